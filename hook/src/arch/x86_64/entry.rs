@@ -1,0 +1,255 @@
+//! The code between a relay and its handler, and the frames that it builds.
+
+use std::arch::naked_asm;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Acquire;
+
+use crate::listener::personality;
+use crate::{Listener, Numbers, Watch};
+
+/// Where the program was when it entered a hook: what it takes to unwind its stack.
+#[derive(Clone, Copy, Debug)]
+pub struct Registers {
+    /// The address that it goes on at.
+    pub return_address: usize,
+    /// Its stack pointer there.
+    pub stack_pointer: usize,
+    /// Where its frame pointer is saved: on the same stack, further in.
+    pub frame_pointer_slot: usize,
+}
+
+/// A call that a listener has caught.
+#[repr(C)]
+pub struct Call {
+    /// The arguments that came in registers.
+    pub arguments: [usize; 6],
+    rax: usize,
+    rbp: usize,
+    listener: &'static Listener,
+    return_address: usize,
+}
+
+impl Call {
+    /// The [`Hook::context`](crate::Hook::context).
+    #[inline(always)]
+    pub fn context(&self) -> usize {
+        self.listener.context
+    }
+
+    /// Where the call came from.
+    #[inline(always)]
+    pub fn caller(&self) -> Registers {
+        let stack_pointer = std::ptr::from_ref(self) as usize + size_of::<Self>();
+        Registers {
+            return_address: self.return_address,
+            stack_pointer,
+            frame_pointer_slot: &raw const self.rbp as usize,
+        }
+    }
+
+    /// Makes the call, with the same arguments.
+    ///
+    /// # Safety
+    ///
+    /// It does whatever the function does, and the function must take at most six arguments.
+    #[inline(always)]
+    pub unsafe fn forward(&self) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { forward(self) }
+    }
+
+    /// The seventh argument, or whatever lies in its place.
+    pub fn seventh(&self) -> usize {
+        // SAFETY: the caller's own frame starts there.
+        unsafe { *(self.caller().stack_pointer as *const usize) }
+    }
+
+    /// Makes a call that has up to seven arguments.
+    ///
+    /// # Safety
+    ///
+    /// It does whatever the function does.
+    pub unsafe fn forward_seven(&self) -> usize {
+        type Seven = unsafe extern "C-unwind" fn(usize, ...) -> usize;
+        let [a, b, c, d, e, f] = self.arguments;
+        // SAFETY: `next` is code with the function's signature, which ignores arguments that it lacks.
+        unsafe {
+            std::mem::transmute::<usize, Seven>(self.listener.next.load(Acquire))(a, b, c, d, e, f, self.seventh())
+        }
+    }
+}
+
+/// A system call that a [`Watch`] has caught.
+#[repr(C)]
+pub struct SystemCall {
+    rax: usize,
+    /// Its arguments.
+    pub arguments: [usize; 6],
+    rbp: usize,
+    relay: usize,
+    resume_address: usize,
+}
+
+impl SystemCall {
+    /// Which call it is. Like the kernel, this ignores the upper half of the register.
+    pub fn number(&self) -> i64 {
+        (self.rax as u32).into()
+    }
+
+    /// Where it was made.
+    pub fn site(&self) -> Registers {
+        let stack_pointer = std::ptr::from_ref(self) as usize + size_of::<Self>() + 128;
+        Registers {
+            return_address: self.resume_address,
+            stack_pointer,
+            frame_pointer_slot: &raw const self.rbp as usize,
+        }
+    }
+
+    /// Gives it its result. Returns true, for the handler to return.
+    pub fn finish(&mut self, result: isize) -> bool {
+        self.rax = result as usize;
+        true
+    }
+}
+
+macro_rules! each_xmm {
+    ($before:literal, $after:literal) => {
+        concat!(".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n movaps ", $before, ", ", $after, "\n .endr")
+    };
+}
+
+/// Saves `rbp` and the named registers, with unwind rules for a caller whose stack pointer is `$cfa` up.
+macro_rules! push_frame {
+    ($cfa:literal, $registers:literal) => {
+        concat!(
+            "push rbp\n .cfi_adjust_cfa_offset 8\n .cfi_offset rbp, -8 - ",
+            $cfa,
+            "\n",
+            ".irp r, ",
+            $registers,
+            "\n push \\r\n .cfi_adjust_cfa_offset 8\n .endr"
+        )
+    };
+}
+
+/// Entered from a relay that has pushed its [`Listener`].
+#[unsafe(naked)]
+pub unsafe extern "C-unwind" fn enter() {
+    naked_asm!(
+        ".cfi_startproc",
+        ".cfi_personality 0x1b, {personality}",
+        ".cfi_def_cfa_offset 16",
+        push_frame!(16, "rax, r9, r8, rcx, rdx, rsi, rdi"),
+        "mov rdi, rsp",
+        "mov rax, [rsp + {listener}]",
+        "call [rax + {handler}]",
+        "add rsp, {listener} + 8",
+        ".cfi_def_cfa_offset 8",
+        ".cfi_restore rbp",
+        "ret",
+        ".cfi_endproc",
+        personality = sym personality,
+        listener = const offset_of!(Call, listener),
+        handler = const offset_of!(Listener, handler),
+    )
+}
+
+/// Like [`enter`], for callers that may keep a value in any register and leave the stack unaligned.
+#[unsafe(naked)]
+pub unsafe extern "C-unwind" fn enter_preserving() {
+    naked_asm!(
+        ".cfi_startproc",
+        ".cfi_personality 0x1b, {personality}",
+        ".cfi_def_cfa_offset 16",
+        push_frame!(16, "rax, r9, r8, rcx, rdx, rsi, rdi"),
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "push r10",
+        "push r11",
+        "and rsp, -16",
+        "sub rsp, 256",
+        each_xmm!("[rsp + 16 * \\n]", "xmm\\n"),
+        "mov rdi, rbp",
+        "mov rax, [rbp + {listener}]",
+        "call [rax + {handler}]",
+        each_xmm!("xmm\\n", "[rsp + 16 * \\n]"),
+        "lea rsp, [rbp - 16]",
+        ".irp r, r11, r10, rdi, rsi, rdx, rcx, r8, r9\n pop \\r\n .endr",
+        "mov rbp, [rsp + 8]",
+        ".cfi_def_cfa rsp, 32",
+        "add rsp, 24",
+        ".cfi_def_cfa_offset 8",
+        ".cfi_restore rbp",
+        "ret",
+        ".cfi_endproc",
+        personality = sym personality,
+        listener = const offset_of!(Call, listener),
+        handler = const offset_of!(Listener, handler),
+    )
+}
+
+/// Jumps to what follows the call's listener, with the registers that the call came with.
+///
+/// # Safety
+///
+/// As for [`Call::forward`].
+#[unsafe(naked)]
+pub unsafe extern "C-unwind" fn forward(call: &Call) -> usize {
+    naked_asm!(
+        ".cfi_startproc",
+        "mov r11, [rdi + {listener}]",
+        "mov rsi, [rdi + 8]",
+        "mov rdx, [rdi + 16]",
+        "mov rcx, [rdi + 24]",
+        "mov r8, [rdi + 32]",
+        "mov r9, [rdi + 40]",
+        "mov rax, [rdi + 48]",
+        "mov rdi, [rdi]",
+        "jmp [r11 + {next}]",
+        ".cfi_endproc",
+        listener = const offset_of!(Call, listener),
+        next = const offset_of!(Listener, next),
+    )
+}
+
+/// Called from a site's relay with the [`Watch`] in `r11`. Leaves `rcx` zero if the call has been made.
+///
+/// Its unwind rules skip the relay, which has none, and lead straight to the site.
+#[unsafe(naked)]
+pub unsafe extern "C-unwind" fn enter_site() {
+    naked_asm!(
+        ".cfi_startproc",
+        ".cfi_def_cfa_offset 144",
+        ".cfi_offset rip, -136",
+        "mov ecx, eax",
+        "cmp ecx, {limit}",
+        "jae 2f",
+        "shr ecx, 6",
+        "mov rcx, [r11 + rcx * 8]",
+        "bt rcx, rax",
+        "jc 3f",
+        "2: mov ecx, 1",
+        "ret",
+        "3:",
+        push_frame!(144, "r9, r8, r10, rdx, rsi, rdi, rax"),
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "and rsp, -16",
+        "sub rsp, 256",
+        each_xmm!("[rsp + 16 * \\n]", "xmm\\n"),
+        "mov rdi, rbp",
+        "call [r11 + {handler}]",
+        each_xmm!("xmm\\n", "[rsp + 16 * \\n]"),
+        "movzx ecx, al",
+        "xor ecx, 1",
+        "mov rsp, rbp",
+        ".irp r, rax, rdi, rsi, rdx, r10, r8, r9, rbp\n pop \\r\n .endr",
+        ".cfi_def_cfa rsp, 144",
+        ".cfi_restore rbp",
+        "ret",
+        ".cfi_endproc",
+        limit = const Numbers::LIMIT,
+        handler = const offset_of!(Watch, handler),
+    )
+}

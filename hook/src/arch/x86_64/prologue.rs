@@ -1,0 +1,100 @@
+//! Decides which of a function's first instructions make way for a jump, or why none can.
+
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic};
+
+use super::JUMP_BYTES;
+use super::assemble::{Assembler, decoder};
+use crate::Refusal;
+
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+/// A patch ends within this many bytes of its function's start.
+pub const MAX_PROLOGUE_BYTES: usize = ENDBR64.len() + JUMP_BYTES;
+pub const SHORT_JUMP_REACH: usize = 128;
+
+/// Shows `note` where each direct jump in a function goes.
+pub fn jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize)) {
+    let jumps = decoder(code, address).into_iter().filter(|instruction| !instruction.is_call_near());
+    jumps.map(|jump| jump.near_branch_target() as usize).filter(|&target| target != 0).for_each(&mut note);
+}
+
+/// Shows `note` where everything that looks like a 32-bit jump in `code` would go. It is a superset
+/// of the real ones, and needs no function boundaries.
+pub fn far_jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize)) {
+    for at in memchr::memchr2_iter(0xe9, 0x0f, code) {
+        let end = match code[at..] {
+            [0xe9, _, _, _, _, ..] => at + 5,
+            [0x0f, 0x80..=0x8f, _, _, _, _, ..] => at + 6,
+            _ => continue,
+        };
+        let distance = i32::from_le_bytes([code[end - 4], code[end - 3], code[end - 2], code[end - 1]]);
+        note((address + end).wrapping_add_signed(distance as isize));
+    }
+}
+
+fn falls_through(instruction: &Instruction) -> bool {
+    use FlowControl::*;
+    !matches!(instruction.flow_control(), Return | UnconditionalBranch | IndirectBranch | Exception)
+}
+
+/// The instructions that a patch replaces.
+#[derive(Debug, PartialEq)]
+pub struct Prologue {
+    address: usize,
+    code: Vec<u8>,
+    count: usize,
+}
+
+impl Prologue {
+    /// Plans for the function of `size` bytes at `address`. `code` starts there and may go on past its
+    /// end; `landings` are addresses that other code jumps to.
+    pub fn plan(code: &[u8], address: usize, size: usize, landings: &[usize]) -> Result<Self, Refusal> {
+        // An indirect call must still land on the `endbr64`.
+        let kept = if code.starts_with(&ENDBR64) { ENDBR64.len() } else { 0 };
+        let mut instructions = decoder(&code[kept..], address + kept);
+        let (mut moved_bytes, mut count, mut ended) = (0, 0, false);
+        while instructions.position() < JUMP_BYTES {
+            let instruction = instructions.decode();
+            if ended {
+                // Only padding may follow the last instruction, and a function may start at the next boundary.
+                let padding = instruction.mnemonic() == Mnemonic::Nop || instruction.code() == Code::Int3;
+                if !padding || instruction.ip().is_multiple_of(16) {
+                    return Err(Refusal::TooShort);
+                }
+            } else if instruction.is_invalid() {
+                return Err(Refusal::Unmovable);
+            } else if kept + instructions.position() > size {
+                return Err(Refusal::TooShort);
+            } else {
+                (moved_bytes, count, ended) = (instructions.position(), count + 1, !falls_through(&instruction));
+            }
+        }
+        // A jump to the very start is a new call. One to just after the `endbr64` is a loop.
+        let replaced = address + 1..address + kept + JUMP_BYTES;
+        let mut jumped_into = landings.iter().any(|landing| replaced.contains(landing));
+        jump_targets(&code[..size.min(code.len())], address, |target| jumped_into |= replaced.contains(&target));
+        if jumped_into {
+            return Err(Refusal::JumpedInto);
+        }
+        Ok(Self { address: address + kept, code: code[kept..kept + moved_bytes].to_vec(), count })
+    }
+
+    /// Where the jump goes in.
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn is_one_instruction(&self) -> bool {
+        self.count == 1
+    }
+
+    /// Code for `address` that does what the unpatched function does.
+    pub fn trampoline(&self, address: usize) -> Result<Vec<u8>, Refusal> {
+        let mut out = Assembler::new(address);
+        out.moved(&self.code, self.address)?;
+        out.jump(self.address + self.code.len())?;
+        Ok(out.code)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,105 @@
+//! Hooks the slots through which a module calls the functions of others.
+//!
+//! No symbol is looked up here. A listener forwards to what the loader put in the slot, or will put
+//! there, so symbol versions, indirect functions and deep binding all stay as they were.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::symbols::Exports;
+use crate::{Hook, Listener, Module, Patcher, Refusal, arch, code};
+
+const DT_PLTRELSZ: usize = 2;
+const DT_RELA: usize = 7;
+const DT_RELASZ: usize = 8;
+const DT_JMPREL: usize = 23;
+const DT_RELACOUNT: usize = 0x6fff_fff9;
+
+#[repr(C)]
+struct Relocation {
+    offset: AtomicUsize,
+    info: u64,
+    addend: i64,
+}
+
+/// A slot that the loader fills with a function's address.
+pub struct Import<'a> {
+    /// The function's name.
+    pub name: &'a [u8],
+    /// Whether the slot is only ever jumped through. The program may also compare the others.
+    pub call_only: bool,
+    module: &'a Module,
+    relocation: &'a Relocation,
+}
+
+impl Module {
+    /// Its imports, including those of functions that it defines but lets others replace.
+    pub fn imports(&self) -> impl Iterator<Item = Import<'_>> {
+        let table = |start: usize, size: usize| {
+            let start = self.dynamic_address(start)?;
+            let count = self.dynamic(size)? / size_of::<Relocation>();
+            // SAFETY: the dynamic section says that this many relocations are there.
+            Some(unsafe { std::slice::from_raw_parts(start as *const Relocation, count) })
+        };
+        // The relocations without a symbol come first, and can be millions.
+        let data = table(DT_RELA, DT_RELASZ).and_then(|all| all.get(self.dynamic(DT_RELACOUNT).unwrap_or(0)..));
+        let exports = Exports::of(self);
+        [data, table(DT_JMPREL, DT_PLTRELSZ)].into_iter().flatten().flatten().filter_map(move |relocation| {
+            let kind = relocation.info as u32;
+            let call_only = kind == arch::CALL_RELOCATION;
+            (call_only || arch::ADDRESS_RELOCATIONS.contains(&kind) && relocation.addend == 0).then(|| {
+                // SAFETY: the index is from a relocation of the module.
+                let (name, _) = unsafe { exports.symbol((relocation.info >> 32) as usize) };
+                Import { name, call_only, module: self, relocation }
+            })
+        })
+    }
+}
+
+impl Patcher {
+    /// Sends the calls through `import` to `hook`.
+    ///
+    /// # Safety
+    ///
+    /// The loader must be done relocating the module, and the handler must suit the function.
+    pub unsafe fn hook_import(&mut self, import: &Import<'_>, hook: Hook) -> Result<(), Refusal> {
+        let module = import.module;
+        let address = module.bias().wrapping_add(import.relocation.offset.load(Acquire));
+        if !address.is_multiple_of(8) {
+            return Err(Refusal::Unmovable);
+        }
+        // SAFETY: the loader writes a word there too, and it is aligned.
+        let slot = unsafe { AtomicUsize::from_ptr(address as *mut usize) };
+        let store = |cell: &AtomicUsize, value: usize| {
+            let address = cell.as_ptr() as usize;
+            if !module.range().contains(&address) {
+                // A listener's own cell, which an earlier hook made the slot.
+                return Ok(cell.store(value, Release));
+            }
+            // SAFETY: the module is relocated, so its pages have their final protection.
+            unsafe {
+                code::unprotected(address..address + 8, module.protection(address), || cell.store(value, Release))
+            }
+        };
+        let target = slot.load(Acquire);
+        let maybe_unbound = import.call_only && module.range().contains(&target);
+        let key = (target, hook.handler as usize, hook.context);
+        let relay = match self.imports.get(&key) {
+            // A weak import that nothing defines.
+            _ if target == 0 => return Ok(()),
+            Some(&relay) if !maybe_unbound => relay,
+            _ => {
+                let listener = Listener::leak(hook, target);
+                let relay = self.relays.add(&module.range(), |_| Ok(arch::listener_relay(listener, hook.preserve)))?;
+                if maybe_unbound {
+                    // At the first call the loader stores what it has found. Have it go to the listener.
+                    store(&import.relocation.offset, (listener.next.as_ptr() as usize).wrapping_sub(module.bias()))?;
+                } else {
+                    self.imports.insert(key, relay);
+                }
+                relay
+            }
+        };
+        store(slot, relay)
+    }
+}

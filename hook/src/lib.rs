@@ -1,0 +1,82 @@
+//! How to intercept calls in a running process. This crate knows no events, and never enters the
+//! loader or calls a function of libc that could be hooked. Its Rust API is internal to inject.
+//!
+//! Finding things: [`Module`] and its [`symbols`] and [`frames`].
+//!
+//! Changing them, all through a [`Patcher`]:
+//!
+//! - `inline`: a function's first instructions, which lead every caller to a [`Listener`].
+//! - `import`: a module's GOT slot, which leads that module's calls to one.
+//! - `site`: a system-call instruction, which leads to a [`Watch`].
+//!
+//! `arch` plans each change as a pure function from bytes to bytes; `code` writes it.
+
+mod arch;
+mod code;
+pub mod frames;
+mod import;
+mod inline;
+mod listener;
+mod module;
+mod site;
+pub mod symbols;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+pub use arch::{Call, MACHINE, Registers, SystemCall, system_call};
+pub use code::is_readable;
+pub use import::Import;
+pub use inline::Landings;
+pub use listener::{Handler, Hook, Listener, Preserve, on_unwind};
+pub use module::{Module, modules, page_size};
+pub use site::{Numbers, Site, Watch};
+
+/// Whether another thread could be running the code that is being patched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Threads {
+    /// None can: the process has one thread, or the module's constructors have not run yet.
+    Absent,
+    /// One could. Only a patch that replaces a single instruction is safe.
+    Running,
+}
+
+/// Why something was left as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Refusal {
+    #[error("it is too short to hold a jump")]
+    TooShort,
+    #[error("something jumps into the bytes that a patch would replace")]
+    JumpedInto,
+    #[error("one of the instructions that a patch would replace cannot be moved")]
+    Unmovable,
+    #[error("other threads may be running the instructions that a patch would replace")]
+    Live,
+    #[error("there is no free address space near it")]
+    OutOfReach,
+    #[error("the system does not let it be changed: {}", .0.kind())]
+    System(rustix::io::Errno),
+}
+
+/// Makes patches, and remembers them. A process has one.
+#[derive(Default)]
+pub struct Patcher {
+    relays: code::Relays,
+    /// The last listener of each patched function.
+    functions: BTreeMap<usize, &'static Listener>,
+    /// The relay for each target and hook of a bound import, so that the function keeps one address.
+    imports: BTreeMap<(usize, usize, usize), usize>,
+}
+
+impl Patcher {
+    /// A patcher that has changed nothing yet.
+    pub const fn new() -> Self {
+        Self { relays: code::Relays::new(), functions: BTreeMap::new(), imports: BTreeMap::new() }
+    }
+
+    /// Forgets the patches in a module that is being unloaded: another may take its place.
+    pub fn forget(&mut self, module: &Range<usize>) {
+        self.functions.retain(|address, _| !module.contains(address));
+    }
+}

@@ -1,0 +1,73 @@
+//! What an inline patch or a hooked import leads to.
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Release;
+
+use crate::arch::{self, Call};
+
+/// Runs in place of a function whose arguments and result are integers or pointers. It reaches the
+/// function through [`Call::forward`].
+///
+/// An exception from the function passes through it. It must have nothing to drop then, because the
+/// unwinder at work may be a private copy in the program, which cannot run our clean-up code.
+pub type Handler = unsafe extern "C-unwind" fn(&Call) -> usize;
+
+/// Which registers the function's callers rely on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Preserve {
+    /// Those that the calling convention promises.
+    Convention,
+    /// Any: a compiler that sees both caller and callee keeps values wherever the callee leaves them alone.
+    Everything,
+}
+
+/// A handler, and how to call it.
+#[derive(Clone, Copy, Debug)]
+pub struct Hook {
+    /// What to run.
+    pub handler: Handler,
+    /// A value for it, which it gets from [`Call::context`].
+    pub context: usize,
+    /// What to keep from it.
+    pub preserve: Preserve,
+}
+
+/// A hook in place. It lasts for ever, since a thread may be in it at any time.
+#[repr(C)]
+pub struct Listener {
+    /// The code that [`Call::forward`] goes on to: the next listener's relay, or the function.
+    pub(crate) next: AtomicUsize,
+    pub(crate) handler: AtomicUsize,
+    pub(crate) context: usize,
+}
+
+impl Listener {
+    pub(crate) fn leak(hook: Hook, next: usize) -> &'static Self {
+        let handler = AtomicUsize::new(hook.handler as usize);
+        Box::leak(Box::new(Self { next: AtomicUsize::new(next), handler, context: hook.context }))
+    }
+
+    /// Lets later calls pass the handler by. No bytes are restored: they may no longer be ours.
+    pub fn detach(&self) {
+        self.handler.store(arch::forward as Handler as usize, Release);
+    }
+}
+
+static ON_UNWIND: OnceLock<fn()> = OnceLock::new();
+
+/// Has `notify` called whenever an exception or a cancellation leaves a handler. Only the first call counts.
+pub fn on_unwind(notify: fn()) {
+    let _ = ON_UNWIND.set(notify);
+}
+
+/// The personality routine of the frame below every handler. It never touches the unwinder's state.
+pub(crate) extern "C" fn personality(_version: c_int, actions: c_int) -> c_int {
+    const CLEANUP_PHASE: c_int = 2;
+    const CONTINUE_UNWIND: c_int = 8;
+    if let Some(notify) = ON_UNWIND.get().filter(|_| actions & CLEANUP_PHASE != 0) {
+        notify();
+    }
+    CONTINUE_UNWIND
+}

@@ -1,0 +1,203 @@
+//! The modules in memory, read from the list that the loader keeps for debuggers.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ops::Range;
+use std::{iter, slice};
+
+use libc::{Elf64_Ehdr, Elf64_Phdr};
+
+use crate::code::is_readable;
+
+#[repr(C)]
+struct LinkMap {
+    bias: usize,
+    name: *const c_char,
+    dynamic: usize,
+    next: *const LinkMap,
+}
+
+#[repr(C)]
+struct Namespace {
+    version: c_int,
+    first: *const LinkMap,
+    breakpoint: usize,
+    state: c_int,
+    loader: usize,
+    /// Only there from version 2 on.
+    next: *const Namespace,
+}
+
+unsafe extern "C" {
+    static mut _r_debug: Namespace;
+}
+
+fn auxiliary(key: libc::c_ulong) -> usize {
+    // SAFETY: it only reads what the kernel passed to the process.
+    unsafe { libc::getauxval(key) as usize }
+}
+
+/// Bytes in a page.
+pub fn page_size() -> usize {
+    auxiliary(libc::AT_PAGESZ)
+}
+
+/// The modules of every linker namespace, the program first. `wanted` is given an address within each,
+/// and can have it skipped cheaply.
+///
+/// # Safety
+///
+/// No other thread may load or unload a module while the iterator is in use, and a [`Module`] must
+/// not be used after it has been unloaded.
+pub unsafe fn modules(wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = Module> {
+    // SAFETY: the lists stand still, and `next` is read only where the version says that it exists.
+    unsafe {
+        let namespaces = iter::successors(Some(&raw const _r_debug), |&namespace| {
+            ((*namespace).version >= 2).then(|| (*namespace).next).filter(|next| !next.is_null())
+        });
+        let maps =
+            namespaces.flat_map(|namespace| iter::successors((*namespace).first.as_ref(), |map| map.next.as_ref()));
+        maps.filter(move |map| wanted(map.dynamic)).filter_map(|map| Module::of(map))
+    }
+}
+
+/// A program or library in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Module {
+    bias: usize,
+    name: &'static CStr,
+    headers: &'static [Elf64_Phdr],
+}
+
+impl Module {
+    /// # Safety
+    ///
+    /// `map` must be that of a module in memory.
+    unsafe fn of(map: &LinkMap) -> Option<Self> {
+        // SAFETY: the loader keeps the name for as long as the module.
+        let name = if map.name.is_null() { c"" } else { unsafe { CStr::from_ptr(map.name) } };
+        let candidate = |headers: usize, count: usize| {
+            // SAFETY: both callers have found this many program headers at that address.
+            let headers = unsafe { slice::from_raw_parts(headers as *const Elf64_Phdr, count) };
+            let module = Self { bias: map.bias, name, headers };
+            (module.segment(libc::PT_DYNAMIC)?.start == map.dynamic).then_some(module)
+        };
+        let behind_elf_header = |page: usize| {
+            // SAFETY: the page is readable.
+            let header = is_readable(page).then(|| unsafe { &*(page as *const Elf64_Ehdr) })?;
+            let (offset, count) = (header.e_phoff as usize, usize::from(header.e_phnum));
+            let end = page.checked_add(offset)?.checked_add(count * size_of::<Elf64_Phdr>())?;
+            (header.e_ident.starts_with(b"\x7fELF") && is_readable(end - 1)).then(|| candidate(page + offset, count))?
+        };
+        // A library's ELF header is at its bias, unless it was linked for a fixed address.
+        let pages_below = (map.bias..map.dynamic).step_by(page_size()).rev().take(1 << 18);
+        candidate(auxiliary(libc::AT_PHDR), auxiliary(libc::AT_PHNUM))
+            .or_else(|| iter::once(map.bias).chain(pages_below).find_map(behind_elf_header))
+    }
+
+    /// Its path as the loader has it: perhaps relative, and empty for the program.
+    pub fn name(&self) -> &CStr {
+        self.name
+    }
+
+    /// What was added to the addresses in its file.
+    pub fn bias(&self) -> usize {
+        self.bias
+    }
+
+    /// Whether it is the program.
+    pub fn is_program(&self) -> bool {
+        self.headers.as_ptr() as usize == auxiliary(libc::AT_PHDR)
+    }
+
+    /// Whether it is the dynamic loader.
+    pub fn is_loader(&self) -> bool {
+        // SAFETY: the loader sets this field before any other code runs, and never again.
+        self.range().contains(&unsafe { _r_debug.breakpoint })
+    }
+
+    /// Whether it is the code that the kernel maps into every process.
+    pub fn is_vdso(&self) -> bool {
+        self.range().start == auxiliary(libc::AT_SYSINFO_EHDR)
+    }
+
+    fn addresses(&self, header: &Elf64_Phdr) -> Range<usize> {
+        let start = self.bias.wrapping_add(header.p_vaddr as usize);
+        start..start.wrapping_add(header.p_memsz as usize)
+    }
+
+    fn headers_of(&self, kind: u32) -> impl Iterator<Item = &'static Elf64_Phdr> + use<> {
+        self.headers.iter().filter(move |header| header.p_type == kind)
+    }
+
+    pub(crate) fn segment(&self, kind: u32) -> Option<Range<usize>> {
+        self.headers_of(kind).next().map(|header| self.addresses(header))
+    }
+
+    /// From its first loaded address to its last.
+    pub fn range(&self) -> Range<usize> {
+        let loaded = self.headers_of(libc::PT_LOAD).map(|header| self.addresses(header));
+        loaded.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default()
+    }
+
+    fn header_at(&self, address: usize) -> Option<&'static Elf64_Phdr> {
+        self.headers_of(libc::PT_LOAD).find(|header| self.addresses(header).contains(&address))
+    }
+
+    /// Its bytes from `address` to the end of that segment; none if they cannot be read.
+    pub fn bytes_from(&self, address: usize) -> &[u8] {
+        self.header_at(address).filter(|header| header.p_flags & libc::PF_R != 0).map_or(&[], |header| {
+            // SAFETY: a readable segment of a module that is in memory.
+            unsafe { slice::from_raw_parts(address as *const u8, self.addresses(header).end - address) }
+        })
+    }
+
+    /// Its segments of code.
+    pub(crate) fn code(&self) -> impl Iterator<Item = &[u8]> {
+        let executable = self.headers_of(libc::PT_LOAD).filter(|header| header.p_flags & libc::PF_X != 0);
+        executable.map(|header| self.bytes_from(self.addresses(header).start))
+    }
+
+    /// The protection that the loader leaves on the page of `address`.
+    pub(crate) fn protection(&self, address: usize) -> rustix::mm::MprotectFlags {
+        use rustix::mm::MprotectFlags as Flags;
+        let page = |address: usize| address & !(page_size() - 1);
+        if self.segment(libc::PT_GNU_RELRO).is_some_and(|relro| (page(relro.start)..page(relro.end)).contains(&address))
+        {
+            return Flags::READ;
+        }
+        let flags = self.header_at(address).map_or(0, |header| header.p_flags);
+        let rights = [(libc::PF_R, Flags::READ), (libc::PF_W, Flags::WRITE), (libc::PF_X, Flags::EXEC)];
+        rights.into_iter().filter(|(bit, _)| flags & bit != 0).map(|(_, right)| right).collect()
+    }
+
+    /// The value of an entry of its dynamic section.
+    pub(crate) fn dynamic(&self, tag: usize) -> Option<usize> {
+        let section = self.segment(libc::PT_DYNAMIC)?;
+        // SAFETY: the dynamic section is loaded, and is an array of tags and values.
+        let entries = unsafe { slice::from_raw_parts(section.start as *const [usize; 2], section.len() / 16) };
+        entries.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| entry[1])
+    }
+
+    /// The address in an entry of its dynamic section, which the loader may or may not have relocated.
+    pub(crate) fn dynamic_address(&self, tag: usize) -> Option<usize> {
+        self.dynamic(tag).map(|value| if self.range().contains(&value) { value } else { self.bias.wrapping_add(value) })
+    }
+
+    /// Its GNU build ID.
+    pub fn build_id(&self) -> Option<&[u8]> {
+        self.headers_of(libc::PT_NOTE).find_map(|header| {
+            let addresses = self.addresses(header);
+            let mut notes = self.bytes_from(addresses.start).get(..addresses.len())?;
+            let align = if header.p_align == 8 { 8 } else { 4 };
+            loop {
+                let field = |index: usize| Some(u32::from_ne_bytes(*notes.get(index * 4..)?.first_chunk()?) as usize);
+                let (name_bytes, body_bytes, kind) = (field(0)?, field(1)?, field(2)?);
+                let body = (12 + name_bytes).next_multiple_of(align);
+                if kind == 3 && notes.get(12..12 + name_bytes)? == b"GNU\0" {
+                    return notes.get(body..body + body_bytes);
+                }
+                notes = notes.get((body + body_bytes).next_multiple_of(align)..)?;
+            }
+        })
+    }
+}

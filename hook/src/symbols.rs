@@ -1,0 +1,132 @@
+//! Finds a module's functions by name: among its exports, or in its file's symbol table.
+
+use std::ffi::CStr;
+use std::{ptr, slice};
+
+use libc::Elf64_Sym;
+use object::NativeEndian;
+use object::elf::{FileHeader64, PT_DYNAMIC, SHT_SYMTAB, STT_FUNC};
+use object::read::elf::{FileHeader, ProgramHeader, Sym};
+use rustix::fs::{self, Mode, OFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::Module;
+
+const DT_HASH: usize = 4;
+const DT_STRTAB: usize = 5;
+const DT_SYMTAB: usize = 6;
+const DT_SONAME: usize = 14;
+const DT_GNU_HASH: usize = 0x6fff_fef5;
+
+/// A function in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Function {
+    /// Its first instruction.
+    pub address: usize,
+    /// Its length in bytes; 0 if its symbol gives none.
+    pub size: usize,
+}
+
+/// A module's dynamic symbols.
+pub struct Exports<'a> {
+    module: &'a Module,
+    symbols: *const Elf64_Sym,
+    strings: &'a [u8],
+    gnu_hash: &'a [u8],
+    old_hash: &'a [u8],
+}
+
+fn word(table: &[u8], index: usize) -> Option<usize> {
+    table.as_chunks().0.get(index).map(|&bytes| u32::from_ne_bytes(bytes) as usize)
+}
+
+impl<'a> Exports<'a> {
+    /// Those of `module`.
+    pub fn of(module: &'a Module) -> Self {
+        let table = |tag: usize| module.dynamic_address(tag).map_or(&[][..], |address| module.bytes_from(address));
+        let (symbols, strings) = (table(DT_SYMTAB).as_ptr().cast(), table(DT_STRTAB));
+        Self { module, symbols, strings, gnu_hash: table(DT_GNU_HASH), old_hash: table(DT_HASH) }
+    }
+
+    /// The name that the module was linked under.
+    pub fn soname(&self) -> Option<&'a [u8]> {
+        self.string(self.module.dynamic(DT_SONAME)?)
+    }
+
+    fn string(&self, offset: usize) -> Option<&'a [u8]> {
+        CStr::from_bytes_until_nul(self.strings.get(offset..)?).ok().map(CStr::to_bytes)
+    }
+
+    /// # Safety
+    ///
+    /// `index` must come from one of the module's own tables.
+    pub(crate) unsafe fn symbol(&self, index: usize) -> (&'a [u8], &'a Elf64_Sym) {
+        // SAFETY: the loader trusts the same indices.
+        let symbol = unsafe { &*self.symbols.add(index) };
+        (self.string(symbol.st_name as usize).unwrap_or_default(), symbol)
+    }
+
+    /// The function that the module defines under this name. An indirect function is none.
+    pub fn function(&self, name: &str) -> Option<Function> {
+        let defined = |index: usize| {
+            // SAFETY: the index is from a hash table of the module.
+            let (found, symbol) = unsafe { self.symbol(index) };
+            let address = self.module.bias().wrapping_add(symbol.st_value as usize);
+            (found == name.as_bytes() && symbol.st_shndx != 0 && symbol.st_info & 15 == 2)
+                .then_some(Function { address, size: symbol.st_size as usize })
+        };
+        if self.gnu_hash.is_empty() {
+            return (0..word(self.old_hash, 1)?).find_map(defined);
+        }
+        let entry = |index: usize| word(self.gnu_hash, index);
+        let hash = object::elf::gnu_hash(name.as_bytes()) as usize;
+        let (buckets, first_hashed, first_bucket) = (entry(0)?, entry(1)?, 4 + 2 * entry(2)?);
+        let mut index = entry(first_bucket + hash.checked_rem(buckets)?).filter(|&index| index != 0)?;
+        loop {
+            let link = entry(first_bucket + buckets + index.checked_sub(first_hashed)?)?;
+            let found = if link | 1 == hash | 1 { defined(index) } else { None };
+            if found.is_some() || link & 1 == 1 {
+                return found;
+            }
+            index += 1;
+        }
+    }
+}
+
+/// Shows `visit` each function in the program's full symbol table, if it has one, except those private
+/// to a source file: they may bear any name.
+pub fn each_global_in_program(module: &Module, mut visit: impl FnMut(&[u8], Function)) -> Option<()> {
+    let file = fs::open(c"/proc/self/exe", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let length = fs::fstat(&file).ok()?.st_size as usize;
+    // SAFETY: a new private mapping of the whole file.
+    let memory = unsafe { mm::mmap(ptr::null_mut(), length, ProtFlags::READ, MapFlags::PRIVATE, &file, 0) }.ok()?;
+    let mut walk = |bytes: &[u8]| {
+        let header = FileHeader64::<NativeEndian>::parse(bytes).ok()?;
+        // It is the loader's file if that was run with the program as its argument.
+        let dynamic = header
+            .program_headers(NativeEndian, bytes)
+            .ok()?
+            .iter()
+            .find(|segment| segment.p_type(NativeEndian) == PT_DYNAMIC)?;
+        if module.bias().wrapping_add(dynamic.p_vaddr(NativeEndian) as usize) != module.segment(libc::PT_DYNAMIC)?.start
+        {
+            return None;
+        }
+        let table = header.sections(NativeEndian, bytes).ok()?.symbols(NativeEndian, bytes, SHT_SYMTAB).ok()?;
+        for symbol in table
+            .iter()
+            .filter(|symbol| symbol.st_type() == STT_FUNC && !symbol.is_local() && !symbol.is_undefined(NativeEndian))
+        {
+            let address = module.bias().wrapping_add(symbol.st_value(NativeEndian) as usize);
+            let function = Function { address, size: symbol.st_size(NativeEndian) as usize };
+            visit(table.symbol_name(NativeEndian, symbol).ok()?, function);
+        }
+        Some(())
+    };
+    // SAFETY: the mapping lasts until after the walk, which keeps no borrow of it.
+    unsafe {
+        let walked = walk(slice::from_raw_parts(memory.cast(), length));
+        let _ = mm::munmap(memory, length);
+        walked
+    }
+}
