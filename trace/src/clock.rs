@@ -1,0 +1,73 @@
+//! The stamps on events, and the samples that turn them into nanoseconds.
+
+use rustix::time::{ClockId, clock_gettime};
+
+pub use crate::arch::counter;
+use crate::folder::read_small;
+
+/// Whether the CPU's counter can order events across threads: the kernel keeps its own time by it.
+pub fn counter_is_reliable() -> bool {
+    read_small(c"/sys/devices/system/clocksource/clocksource0/current_clocksource", &mut [0; 32])
+        .is_ok_and(|name| name.trim_ascii() == crate::arch::COUNTER_CLOCKSOURCE)
+}
+
+/// The system's monotonic clock.
+pub fn monotonic_ns() -> u64 {
+    nanoseconds(ClockId::Monotonic)
+}
+
+/// Nanoseconds since 1970.
+pub fn wall_ns() -> u64 {
+    nanoseconds(ClockId::Realtime)
+}
+
+fn nanoseconds(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
+    (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec as u64)
+}
+
+/// What stamps a process's events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Clock {
+    /// The CPU's counter.
+    Counter,
+    /// The monotonic clock.
+    System,
+}
+
+impl Clock {
+    /// The stamp for this moment.
+    #[inline(always)]
+    pub fn now(self) -> u64 {
+        match self {
+            Self::Counter => counter(),
+            Self::System => monotonic_ns(),
+        }
+    }
+
+    /// Reads this clock and the monotonic one together.
+    pub fn sample(self) -> Sample {
+        if self == Self::System {
+            let now = monotonic_ns();
+            return Sample { stamp: now, monotonic_ns: now };
+        }
+        // The tightest of three tries is one that nothing interrupted.
+        let bracket = || {
+            let (before, monotonic_ns, after) = (counter(), monotonic_ns(), counter());
+            let width = after.wrapping_sub(before);
+            (width, Sample { stamp: before.wrapping_add(width / 2), monotonic_ns })
+        };
+        bracket().min(bracket()).min(bracket()).1
+    }
+}
+
+/// One moment on two clocks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct Sample {
+    /// On the clock that stamps events.
+    #[prost(uint64, tag = "1")]
+    pub stamp: u64,
+    /// On the monotonic clock.
+    #[prost(uint64, tag = "2")]
+    pub monotonic_ns: u64,
+}

@@ -1,0 +1,124 @@
+//! The one writer of events files, used by producers and by the launcher alike.
+//!
+//! A file is opened for each write and closed again, so the program owns every descriptor number.
+//! [`drain`] never allocates.
+
+use std::ffi::CStr;
+
+use rustix::fd::OwnedFd;
+use rustix::fs::{self, OFlags};
+use rustix::io::{self, Errno};
+
+use crate::chunk::{self, Content, HEADER_BYTES, MAX_WORDS, Span};
+use crate::clock::Clock;
+use crate::codec::{self, Columns, MAX_ENCODED_BYTES};
+use crate::folder::{Folder, ImageFiles, ImageName, Place, check_size_limit, open};
+use crate::live::{MappedSlot, Ring};
+use crate::message::{Ending, Info, Seal};
+
+/// A drainer's working memory. Any bytes will do as its first value.
+#[repr(C)]
+pub struct Scratch {
+    words: [u64; MAX_WORDS],
+    chunk: [u8; HEADER_BYTES + MAX_ENCODED_BYTES],
+    pub(crate) columns: Columns,
+}
+
+impl Scratch {
+    /// One on the heap.
+    pub fn boxed() -> Box<Self> {
+        // SAFETY: it is all integers.
+        unsafe { Box::new_zeroed().assume_init() }
+    }
+}
+
+fn open_to_append(events: &CStr) -> io::Result<OwnedFd> {
+    open(events, OFlags::WRONLY | OFlags::APPEND)
+}
+
+/// One `write`, so that the chunks of different drainers never interleave.
+fn append(file: &OwnedFd, chunk: &[u8]) -> io::Result<()> {
+    check_size_limit(|| Ok(fs::fstat(file)?.st_size as u64 + chunk.len() as u64))?;
+    if io::retry_on_intr(|| io::write(file, chunk))? == chunk.len() { Ok(()) } else { Err(Errno::NOSPC) }
+}
+
+/// Stores what ring number `index` holds now, and gives its room back to the producer.
+pub fn drain(ring: Ring<'_>, index: u32, events: &CStr, clock: Clock, scratch: &mut Scratch) -> io::Result<()> {
+    let goal = ring.head();
+    if ring.tail() >= goal {
+        return Ok(());
+    }
+    let file = open_to_append(events)?;
+    loop {
+        let (position, words) = ring.peek(&mut scratch.words);
+        if position >= goal {
+            return Ok(());
+        }
+        let (taken, bytes) = codec::encode(words, &mut scratch.columns, &mut scratch.chunk[HEADER_BYTES..]);
+        if taken == 0 {
+            // Something other than the producer has written to the ring.
+            return Err(Errno::BADMSG);
+        }
+        let chunk = &mut scratch.chunk[..HEADER_BYTES + bytes];
+        let span = Span { ring: index, position, words: taken as u32, first_stamp: words[1] };
+        chunk::frame(chunk, Content::Records, span, clock.sample());
+        append(&file, chunk)?;
+        ring.release(position + taken as u64);
+    }
+}
+
+/// Makes the events file of a new image. An earlier image of the same process ID has ended, by exec
+/// or otherwise, and is sealed on the way.
+pub fn begin(folder: &Folder, place: Place, info: &Info, scratch: &mut Scratch) -> io::Result<ImageFiles> {
+    let mut name = ImageName { pid: info.pid, space: place.space, serial: 0 };
+    loop {
+        let files = folder.image(name);
+        match open(&files.events, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL) {
+            Ok(file) => {
+                return append(&file, &chunk::of_message(Content::Info, info, info.clock().sample())).map(|()| files);
+            }
+            Err(Errno::EXIST) => {
+                // If this fails, the rings stay, and the reader takes the records from there.
+                let _ = seal(&files, scratch);
+                name.serial += 1;
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// Stores what is left in an ended image's rings, closes its events file and removes the rings.
+pub fn seal(files: &ImageFiles, scratch: &mut Scratch) -> io::Result<()> {
+    let first = MappedSlot::open(&files.rings, 0)?;
+    let status = first.status();
+    if !status.is_published() {
+        return Err(Errno::NODATA);
+    }
+    let mut finish = |slot: &MappedSlot, index: u32| {
+        drain(slot.ring(), index, &files.events, status.clock(), scratch).map(|()| slot.ring().tail())
+    };
+    // The first ring goes last: it defines the stacks that the others refer to.
+    let mut ends = vec![0];
+    for index in 1..status.rings() {
+        ends.push(finish(&MappedSlot::open(&files.rings, index)?, index)?);
+    }
+    ends[0] = finish(&first, 0)?;
+    append_seal(files, &status.seal(ends), status.clock())?;
+    fs::unlink(&files.rings)
+}
+
+/// Closes an image that never had rings.
+pub fn seal_empty(files: &ImageFiles, ending: Ending) -> io::Result<()> {
+    append_seal(files, &Seal { ending: ending.to_bits(), ..Seal::default() }, Clock::System)
+}
+
+/// Closes an image whose rings could not be made, as well as that can be done.
+pub fn seal_failed(files: &ImageFiles, cause: Errno) {
+    let _ = fs::unlink(&files.rings);
+    let seal = Seal { lost_events: 1, loss_errno: cause.raw_os_error(), ..Seal::default() };
+    let _ = append_seal(files, &seal, Clock::System);
+}
+
+fn append_seal(files: &ImageFiles, seal: &Seal, clock: Clock) -> io::Result<()> {
+    append(&open_to_append(&files.events)?, &chunk::of_message(Content::Seal, seal, clock.sample()))
+}

@@ -1,0 +1,273 @@
+//! A trace's folder: the names of its files, and which run it belongs to.
+//!
+//! The agent uses this too, so files are reached by raw system calls, never through libc.
+
+use std::ffi::{CStr, CString, OsStr};
+use std::fmt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fd::OwnedFd;
+use rustix::fs::{self, Dir, FlockOperation, Mode, OFlags};
+use rustix::io::{self, Errno};
+use rustix::process::{Resource, getcwd, getrlimit};
+
+use crate::FORMAT_VERSION;
+
+const MANIFEST: &str = "manifest";
+const LIVE: &str = "live";
+const SIGNATURE: &str = "inject trace\n";
+
+/// Opens a file that is private to the user if this creates it.
+pub(crate) fn open(path: impl rustix::path::Arg, flags: OFlags) -> io::Result<OwnedFd> {
+    // Without NONBLOCK, a FIFO in place of a file would hang the caller.
+    fs::open(path, flags | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::RUSR | Mode::WUSR)
+}
+
+/// Reads the start of a file.
+pub fn read_small(path: impl rustix::path::Arg, buffer: &mut [u8]) -> io::Result<&[u8]> {
+    let length = io::read(open(path, OFlags::RDONLY)?, &mut *buffer)?;
+    Ok(&buffer[..length])
+}
+
+/// Fails if a file may not grow to `size`. Asking first keeps the kernel from sending SIGXFSZ.
+pub(crate) fn check_size_limit(size: impl FnOnce() -> io::Result<u64>) -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if size()? > limit => Err(Errno::FBIG),
+        _ => Ok(()),
+    }
+}
+
+fn random() -> u64 {
+    let mut bytes = [0; 8];
+    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
+    u64::from_le_bytes(bytes) ^ crate::clock::wall_ns()
+}
+
+/// Where a process runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// One boot of one machine.
+    pub boot: u32,
+    /// One PID namespace there: within it, a process ID means one process.
+    pub space: u32,
+}
+
+impl Place {
+    /// The calling process's. Without `/proc` it is like no other.
+    pub fn here() -> Self {
+        let boot = read_small(c"/proc/sys/kernel/random/boot_id", &mut [0; 64]).map(crc32fast::hash);
+        let boot = boot.unwrap_or_else(|_| random() as u32);
+        let namespace = fs::stat(c"/proc/self/ns/pid").map_or_else(|_| random(), |namespace| namespace.st_ino);
+        Self { boot, space: boot ^ namespace as u32 }
+    }
+}
+
+/// Tells one run from another. All the ranks of a job have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RunId(pub u64);
+
+impl RunId {
+    /// The job's, if the environment names one; otherwise a new one.
+    pub fn of_job<'a>(variable: impl Fn(&str) -> Option<&'a [u8]>) -> Self {
+        // A batch job's ID alone would join all the runs in its script.
+        let launch = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME", "PMI_JOBID", "SLURM_STEP_ID"];
+        if launch.iter().all(|name| variable(name).is_none()) {
+            return Self(random());
+        }
+        let mut hasher = crc32fast::Hasher::new();
+        for name in launch.into_iter().chain(["SLURM_JOB_ID"]) {
+            hasher.update(variable(name).unwrap_or_default());
+            hasher.update(b"\0");
+        }
+        Self(hasher.finalize().into())
+    }
+}
+
+/// The process's rank in its job, if the environment gives one.
+pub fn rank<'a>(variable: impl Fn(&str) -> Option<&'a [u8]>) -> Option<u32> {
+    let value = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"].into_iter().find_map(variable)?;
+    str::from_utf8(value).ok()?.parse().ok()
+}
+
+/// The name that an image's two files share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ImageName {
+    /// The [`Place::space`] of the process.
+    pub space: u32,
+    /// The process.
+    pub pid: u32,
+    /// How many images with this process ID came before.
+    pub serial: u32,
+}
+
+impl ImageName {
+    fn parse(file: &[u8], extension: &str) -> Option<Self> {
+        let stem = str::from_utf8(file).ok()?.strip_suffix(extension)?;
+        let mut parts = stem.split('-');
+        let pid = parts.next()?.parse().ok()?;
+        let name =
+            Self { pid, space: u32::from_str_radix(parts.next()?, 16).ok()?, serial: parts.next()?.parse().ok()? };
+        (name.to_string() == stem).then_some(name)
+    }
+}
+
+impl fmt::Display for ImageName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}-{:08x}-{}", self.pid, self.space, self.serial)
+    }
+}
+
+/// The paths of an image's files.
+#[derive(Clone, Debug)]
+pub struct ImageFiles {
+    /// Its chunks.
+    pub events: CString,
+    /// Its rings, until it is sealed.
+    pub rings: CString,
+}
+
+/// What a folder's manifest says.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Manifest {
+    Sound { version: u16, run: RunId },
+    Damaged,
+    Foreign,
+}
+
+impl Manifest {
+    fn text(version: u16, run: RunId) -> String {
+        let body = format!("{SIGNATURE}format {version}\nrun {:016x}\n", run.0);
+        format!("{body}crc {:08x}\n", crc32fast::hash(body.as_bytes()))
+    }
+
+    fn parse(bytes: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(bytes);
+        let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name));
+        let sound = || {
+            let (version, run) =
+                (field("format ")?.parse().ok()?, RunId(u64::from_str_radix(field("run ")?, 16).ok()?));
+            (text == Self::text(version, run)).then_some(Self::Sound { version, run })
+        };
+        sound().unwrap_or(if text.starts_with(SIGNATURE) { Self::Damaged } else { Self::Foreign })
+    }
+}
+
+/// Why a run cannot record into a folder.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ClaimError {
+    /// Another run's trace is there.
+    #[error("it holds the trace of another run")]
+    Taken,
+    /// Something else is there.
+    #[error("it is not empty, and holds no trace")]
+    Occupied,
+    /// The system refused.
+    #[error(transparent)]
+    System(#[from] Errno),
+}
+
+/// A trace's folder.
+#[derive(Clone, Debug)]
+pub struct Folder(PathBuf);
+
+impl Folder {
+    /// The folder at `path`, wherever the working directory goes afterwards.
+    pub fn new(path: &Path) -> io::Result<Self> {
+        if path.is_absolute() {
+            return Ok(Self(path.to_owned()));
+        }
+        Ok(Self(Path::new(OsStr::from_bytes(getcwd(Vec::new())?.as_bytes())).join(path)))
+    }
+
+    /// `inject.PROGRAM.PID`.
+    pub fn default_name(program: &OsStr) -> PathBuf {
+        let name = Path::new(program).file_name().unwrap_or_default().as_bytes();
+        let pid = rustix::process::getpid().as_raw_pid().to_string();
+        OsStr::from_bytes(&[b"inject.", &name[..name.len().min(200)], b".", pid.as_bytes()].concat()).into()
+    }
+
+    /// Its absolute path.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Makes the folder this run's, creating it if need be. The other ranks of the run may be doing the same.
+    pub fn claim(&self, run: RunId, overwrite: bool) -> Result<(), ClaimError> {
+        make_folders(&self.0)?;
+        let folder = open(&self.0, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        // On a file system without locks, only ranks that start at the same instant can be refused.
+        let _ = fs::flock(&folder, FlockOperation::LockExclusive);
+        match self.manifest() {
+            Ok(Manifest::Sound { version: FORMAT_VERSION, run: theirs }) if theirs == run => return Ok(()),
+            Ok(Manifest::Foreign) => return Err(ClaimError::Occupied),
+            Ok(_) if overwrite => self.remove_images()?,
+            Ok(_) => return Err(ClaimError::Taken),
+            Err(Errno::NOENT) if list(&self.0)?.is_empty() => {}
+            Err(Errno::NOENT) => return Err(ClaimError::Occupied),
+            Err(error) => return Err(error.into()),
+        }
+        let (path, text) = (self.0.join(MANIFEST), Manifest::text(FORMAT_VERSION, run));
+        check_size_limit(|| Ok(text.len() as u64))?;
+        let manifest = open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
+        io::write(manifest, text.as_bytes()).inspect_err(|_| _ = fs::unlink(&path))?;
+        Ok(make_folders(&self.0.join(LIVE))?)
+    }
+
+    /// Takes back a claim under which nothing was recorded.
+    pub fn abandon(&self) {
+        if self.images().is_ok_and(|images| images.is_empty()) {
+            let _ = (fs::unlink(self.0.join(MANIFEST)), fs::rmdir(self.0.join(LIVE)), fs::rmdir(&self.0));
+        }
+    }
+
+    fn remove_images(&self) -> io::Result<()> {
+        self.live_images().unwrap_or_default().into_iter().try_for_each(|name| fs::unlink(self.image(name).rings))?;
+        self.images()?.into_iter().try_for_each(|name| fs::unlink(self.image(name).events))
+    }
+
+    pub(crate) fn manifest(&self) -> io::Result<Manifest> {
+        read_small(self.0.join(MANIFEST), &mut [0; 256]).map(Manifest::parse)
+    }
+
+    /// Every image, in the order of their names.
+    pub fn images(&self) -> io::Result<Vec<ImageName>> {
+        names(&self.0, ".events")
+    }
+
+    /// The images that still have rings.
+    pub fn live_images(&self) -> io::Result<Vec<ImageName>> {
+        names(&self.0.join(LIVE), ".rings")
+    }
+
+    /// Where an image's files are.
+    pub fn image(&self, name: ImageName) -> ImageFiles {
+        let path = |file: String| CString::new(self.0.join(file).into_os_string().into_vec()).unwrap_or_default();
+        ImageFiles { events: path(format!("{name}.events")), rings: path(format!("{LIVE}/{name}.rings")) }
+    }
+}
+
+fn make_folders(path: &Path) -> io::Result<()> {
+    match (fs::mkdir(path, Mode::RWXU), path.parent()) {
+        (Err(Errno::EXIST), _) => Ok(()),
+        (Err(Errno::NOENT), Some(parent)) if fs::stat(parent).is_err() => {
+            make_folders(parent)?;
+            make_folders(path)
+        }
+        (made, _) => made,
+    }
+}
+
+fn list(folder: &Path) -> io::Result<Vec<CString>> {
+    let entries = Dir::new(open(folder, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+    let mut names = entries.map(|entry| Ok(entry?.file_name().to_owned())).collect::<io::Result<Vec<_>>>()?;
+    names.retain(|name| ![c".", c".."].contains(&(name as &CStr)));
+    Ok(names)
+}
+
+fn names(folder: &Path, extension: &str) -> io::Result<Vec<ImageName>> {
+    let mut names: Vec<_> =
+        list(folder)?.iter().filter_map(|file| ImageName::parse(file.to_bytes(), extension)).collect();
+    names.sort();
+    Ok(names)
+}

@@ -1,0 +1,72 @@
+//! Carries the agent and its settings across an exec, in two variables at the end of the environment.
+//!
+//! The first is a second `LD_PRELOAD`, which the loader prefers to an earlier one. The agent removes
+//! both before the program runs, so the program sees the environment that it was given.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+
+use crate::folder::Folder;
+use crate::settings::Settings;
+
+/// The start of the first entry.
+pub const PRELOAD: &[u8] = b"LD_PRELOAD=";
+/// The start of the second.
+pub const SETTINGS: &[u8] = b"INJECT_HANDOFF=";
+
+/// The first entry: the agent, ahead of whatever the program preloads itself.
+pub fn preload_entry(agent: &[u8], theirs: Option<&[u8]>) -> CString {
+    let separator: &[u8] = if theirs.is_some() { b":" } else { b"" };
+    CString::new([PRELOAD, agent, separator, theirs.unwrap_or_default()].concat()).unwrap_or_default()
+}
+
+/// Who made the handoff.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sender {
+    /// The launcher, for the first process of a run.
+    Launcher = b'L' as isize,
+    /// A recorded process, whose trace announces the exec.
+    Agent = b'A' as isize,
+}
+
+/// The second entry: the sender's letter, then `NAME=LENGTH:VALUE` for each setting that was set and
+/// for the claimed folder.
+pub fn settings_entry(sender: Sender, settings: &Settings, folder: &Folder) -> CString {
+    let mut entry = [SETTINGS, &[sender as u8]].concat();
+    let output = ("OUTPUT", folder.path().as_os_str().as_bytes());
+    for (name, value) in settings.given().filter(|&(name, _)| name != output.0).chain([output]) {
+        entry.extend(format!("{name}={}:", value.len()).bytes().chain(value.iter().copied()));
+    }
+    CString::new(entry).unwrap_or_default()
+}
+
+/// The settings in the second entry.
+pub fn parse_settings(entry: &[u8]) -> Option<(Sender, Settings)> {
+    let (mut rest, mut settings) = (entry.strip_prefix(SETTINGS)?, Settings::default());
+    let letter = *rest.split_off_first()?;
+    let sender = [Sender::Launcher, Sender::Agent].into_iter().find(|&sender| sender as u8 == letter)?;
+    while !rest.is_empty() {
+        let label = rest.split_off(..=memchr::memchr(b':', rest)?)?;
+        let (name, length) = str::from_utf8(label).ok()?.trim_end_matches(':').split_once('=')?;
+        settings.set(name, rest.split_off(..length.parse().ok()?)?).ok()?;
+    }
+    Some((sender, settings))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+
+    use super::*;
+
+    #[test]
+    fn settings_and_any_path_survive() {
+        let folder = Folder::new(OsStr::from_bytes(b"/a b:c=3:\xff\n").as_ref()).unwrap();
+        let mut sent = Settings::default();
+        sent.set("OUTPUT", b"relative").unwrap();
+        sent.set("STACK_DEPTH", b"5").unwrap();
+        let (sender, received) = parse_settings(settings_entry(Sender::Agent, &sent, &folder).as_bytes()).unwrap();
+        assert_eq!(sender, Sender::Agent);
+        assert_eq!((received.output.as_deref(), received.stack_depth), (Some(folder.path()), 5));
+    }
+}

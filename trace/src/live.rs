@@ -1,0 +1,206 @@
+//! The file that holds a running image's rings, mapped by the image and by whoever drains it.
+//!
+//! It is an array of slots, one for each ring. The first slot's [`Status`] speaks for the image.
+
+use std::ffi::CStr;
+use std::mem::offset_of;
+use std::ops::Deref;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
+
+use rustix::fd::AsFd;
+use rustix::fs::{self, FallocateFlags, OFlags};
+use rustix::io::{self, Errno};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::clock::Clock;
+use crate::folder::{check_size_limit, open};
+use crate::message::{Ending, Seal};
+use crate::ring::Control;
+
+/// The capacity of a ring.
+pub const RING_WORDS: usize = 64 << 10;
+/// The most rings in an image, and so the most threads that it can record at once.
+pub const MAX_RINGS: u32 = 1 << 16;
+/// Slots start at multiples of the largest page size, so that each can be mapped by itself.
+const PREFIX_BYTES: usize = 64 << 10;
+pub(crate) const SLOT_BYTES: usize = PREFIX_BYTES + RING_WORDS * 8;
+const READY: u64 = u64::from_le_bytes(*b"injring1");
+
+/// A ring of the size that the format fixes.
+pub type Ring<'a> = crate::ring::Ring<'a, RING_WORDS>;
+/// Its writing end.
+pub type Producer<'a> = crate::ring::Producer<'a, RING_WORDS>;
+
+/// What an image shares with its drainers besides records. It stays writable after the process has
+/// lost the right to open files.
+#[repr(C)]
+pub struct Status {
+    ready: AtomicU64,
+    lost_events: AtomicU64,
+    loss_errno: AtomicI32,
+    rings: AtomicU32,
+    ending: AtomicU32,
+    counter: AtomicU32,
+    watched: AtomicU32,
+}
+
+impl Status {
+    /// Opens a new file to drainers.
+    pub fn publish(&self, clock: Clock) {
+        self.counter.store((clock == Clock::Counter).into(), Relaxed);
+        self.ready.store(READY, Release);
+    }
+
+    pub(crate) fn is_published(&self) -> bool {
+        self.ready.load(Acquire) == READY
+    }
+
+    pub(crate) fn clock(&self) -> Clock {
+        if self.counter.load(Relaxed) == 0 { Clock::System } else { Clock::Counter }
+    }
+
+    /// How many slots the file has.
+    pub fn rings(&self) -> u32 {
+        self.rings.load(Acquire).min(MAX_RINGS)
+    }
+
+    /// Announces that the file has grown to this many slots.
+    pub fn set_rings(&self, count: u32) {
+        self.rings.store(count, Release);
+    }
+
+    /// Counts an event that could not be recorded.
+    pub fn lose(&self, cause: Errno) {
+        self.lost_events.fetch_add(1, Relaxed);
+        self.loss_errno.store(cause.raw_os_error(), Relaxed);
+    }
+
+    /// How the image has ended, or is about to.
+    pub fn ending(&self) -> Ending {
+        Ending::from_bits(self.ending.load(Relaxed))
+    }
+
+    /// Says how the image has ended, or is about to.
+    pub fn set_ending(&self, ending: Ending) {
+        self.ending.store(ending.to_bits(), Relaxed);
+    }
+
+    /// Whether a launcher has taken on the draining.
+    pub fn is_watched(&self) -> bool {
+        self.watched.load(Relaxed) != 0
+    }
+
+    /// Says whether a launcher drains the rings.
+    pub fn set_watched(&self, watched: bool) {
+        self.watched.store(watched.into(), Relaxed);
+    }
+
+    pub(crate) fn seal(&self, ends: Vec<u64>) -> Seal {
+        let (lost_events, loss_errno) = (self.lost_events.load(Relaxed), self.loss_errno.load(Relaxed));
+        Seal { ends, ending: self.ending.load(Relaxed), lost_events, loss_errno }
+    }
+}
+
+#[repr(C)]
+struct Prefix {
+    status: Status,
+    control: Control,
+}
+
+const _: () = assert!(offset_of!(Prefix, control) == 128);
+
+/// One slot, as it lies in the file.
+#[repr(C)]
+pub struct Slot {
+    prefix: Prefix,
+    padding: [AtomicU32; (PREFIX_BYTES - size_of::<Prefix>()) / 4],
+    words: [AtomicU64; RING_WORDS],
+}
+
+impl Slot {
+    /// The image's status, if this is the first slot.
+    pub fn status(&self) -> &Status {
+        &self.prefix.status
+    }
+
+    /// The slot's ring.
+    pub fn ring(&self) -> Ring<'_> {
+        Ring::new(&self.prefix.control, &self.words)
+    }
+}
+
+/// A slot in memory.
+pub struct MappedSlot(NonNull<Slot>);
+
+// SAFETY: a slot is all atomics.
+unsafe impl Send for MappedSlot {}
+
+impl MappedSlot {
+    /// Grows the file by slot number `index` and maps it. The disk space is claimed first, because a
+    /// write to a mapped hole on a full disk is a SIGBUS.
+    pub fn create(path: &CStr, index: u32) -> io::Result<Self> {
+        static ZEROS: [u8; 4096] = [0; 4096];
+        if index >= MAX_RINGS {
+            return Err(Errno::USERS);
+        }
+        let file = open(path, if index == 0 { OFlags::RDWR | OFlags::CREATE } else { OFlags::RDWR })?;
+        let (start, length) = (u64::from(index) * SLOT_BYTES as u64, SLOT_BYTES as u64);
+        check_size_limit(|| Ok(start + length))?;
+        match fs::fallocate(&file, FallocateFlags::empty(), start, length) {
+            Err(Errno::OPNOTSUPP) => (start..start + length).step_by(ZEROS.len()).try_for_each(|at| {
+                if io::pwrite(&file, &ZEROS, at)? == ZEROS.len() { Ok(()) } else { Err(Errno::NOSPC) }
+            }),
+            claimed => claimed,
+        }?;
+        Self::map(&file, index, MapFlags::SHARED)
+    }
+
+    /// Maps a slot that another process, or another part of this one, has made.
+    pub fn open(path: &CStr, index: u32) -> io::Result<Self> {
+        Self::map(&open(path, OFlags::RDWR)?, index, MapFlags::SHARED)
+    }
+
+    /// Maps a slot so that nothing done to it reaches the file.
+    pub(crate) fn open_to_read(path: &CStr, index: u32) -> io::Result<Self> {
+        Self::map(&open(path, OFlags::RDONLY)?, index, MapFlags::PRIVATE)
+    }
+
+    fn map(file: &impl AsFd, index: u32, flags: MapFlags) -> io::Result<Self> {
+        let start = u64::from(index) * SLOT_BYTES as u64;
+        if (fs::fstat(file)?.st_size as u64) < start + SLOT_BYTES as u64 {
+            return Err(Errno::NODATA);
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping, at an address that the kernel picks, of bytes that the file has.
+        let memory = unsafe { mm::mmap(ptr::null_mut(), SLOT_BYTES, access, flags, file, start)? };
+        // Without this, the first touch reads ahead through the whole file.
+        // SAFETY: the advice changes no contents.
+        let _ = unsafe { mm::madvise(memory, SLOT_BYTES, mm::Advice::Random) };
+        NonNull::new(memory.cast()).map(Self).ok_or(Errno::NOMEM)
+    }
+
+    /// Puts private zeros in place of the file, for a forked child that cannot give the address up.
+    pub fn detach(&self) {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: the range is this slot's, and zeros are a valid slot.
+        let _ = unsafe { mm::mmap_anonymous(self.0.as_ptr().cast(), SLOT_BYTES, access, flags) };
+    }
+}
+
+impl Deref for MappedSlot {
+    type Target = Slot;
+
+    fn deref(&self) -> &Slot {
+        // SAFETY: it is mapped until `self` drops, and any bytes are valid atomics.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for MappedSlot {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no borrow of it outlives `self`.
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), SLOT_BYTES) };
+    }
+}

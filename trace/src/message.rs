@@ -1,0 +1,227 @@
+//! The rare, wordy parts of a trace, as Protocol Buffers so that fields can be added.
+
+use std::os::unix::ffi::OsStrExt;
+
+use prost::Message as _;
+
+use crate::clock::{self, Clock, Sample};
+use crate::folder::Place;
+use crate::record::MAX_RECORD_WORDS;
+
+/// A command line is kept up to this many bytes.
+const MAX_COMMAND_BYTES: usize = 64 << 10;
+
+/// Describes an image: one process from its start, fork or exec to its end or next exec.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Info {
+    /// The process.
+    #[prost(uint32, tag = "1")]
+    pub pid: u32,
+    /// Its parent when the image began.
+    #[prost(uint32, tag = "2")]
+    pub parent_pid: u32,
+    /// The machine's name.
+    #[prost(bytes = "vec", tag = "3")]
+    pub host: Vec<u8>,
+    /// Equal for images whose clocks agree.
+    #[prost(fixed32, tag = "4")]
+    pub boot: u32,
+    /// The rank in an MPI or Slurm job.
+    #[prost(uint32, optional, tag = "5")]
+    pub rank: Option<u32>,
+    /// The program and its arguments.
+    #[prost(bytes = "vec", repeated, tag = "6")]
+    pub command: Vec<Vec<u8>>,
+    /// Whether it began as a copy of its parent, holding blocks that it did not allocate.
+    #[prost(bool, tag = "7")]
+    pub forked: bool,
+    /// Bytes in a page.
+    #[prost(uint64, tag = "8")]
+    pub page_size: u64,
+    /// Whether stamps are from the CPU's counter; otherwise they are monotonic nanoseconds.
+    #[prost(bool, tag = "9")]
+    pub counter: bool,
+    /// The clocks when the image began.
+    #[prost(message, required, tag = "10")]
+    pub start: Sample,
+    /// Nanoseconds since 1970 at that moment.
+    #[prost(uint64, tag = "11")]
+    pub wall_ns: u64,
+    /// The names that records' call numbers stand for.
+    #[prost(string, repeated, tag = "12")]
+    pub calls: Vec<String>,
+    /// The [`Events`](crate::settings::Events) that were asked for.
+    #[prost(uint32, tag = "13")]
+    pub events: u32,
+    /// Why the image has no events, if the agent could not enter it.
+    #[prost(string, optional, tag = "14")]
+    pub untraced: Option<String>,
+    /// Whether it began with an exec that a recorded process announced.
+    #[prost(bool, tag = "15")]
+    pub followed: bool,
+}
+
+impl Info {
+    /// Describes the calling process as of now.
+    pub fn of_this_process<'a>(place: Place, clock: Clock, command: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut room = MAX_COMMAND_BYTES;
+        let within_limit = |word: &[u8]| {
+            let kept = (room > 0).then(|| word[..word.len().min(room)].to_vec());
+            room = room.saturating_sub(word.len() + 1);
+            kept
+        };
+        let mut info = Self {
+            host: rustix::system::uname().nodename().to_bytes().to_vec(),
+            boot: place.boot,
+            command: command.into_iter().map_while(within_limit).collect(),
+            counter: clock == Clock::Counter,
+            ..Self::default()
+        };
+        info.restart();
+        info
+    }
+
+    /// Makes this describe an image that the calling process begins now.
+    pub fn restart(&mut self) {
+        self.pid = rustix::process::getpid().as_raw_pid() as u32;
+        self.parent_pid = rustix::process::Pid::as_raw(rustix::process::getppid()) as u32;
+        self.start = self.clock().sample();
+        self.wall_ns = clock::wall_ns();
+    }
+
+    /// What stamps the image's events.
+    pub fn clock(&self) -> Clock {
+        if self.counter { Clock::Counter } else { Clock::System }
+    }
+}
+
+/// How an image ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// Not known. A process that is gone without a word was killed.
+    #[default]
+    Unknown,
+    /// It exited with this status.
+    Exit(u8),
+    /// This signal killed it.
+    Signal(u8),
+    /// The process went on as another program.
+    Exec,
+}
+
+impl Ending {
+    pub(crate) fn to_bits(self) -> u32 {
+        match self {
+            Self::Unknown => 0,
+            Self::Exit(status) => 0x100 | u32::from(status),
+            Self::Signal(signal) => 0x200 | u32::from(signal),
+            Self::Exec => 0x300,
+        }
+    }
+
+    pub(crate) fn from_bits(bits: u32) -> Self {
+        match bits >> 8 {
+            1 => Self::Exit(bits as u8),
+            2 => Self::Signal(bits as u8),
+            3 => Self::Exec,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+/// Closes an image: says how much there must be, so that a reader can tell that it has it all.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Seal {
+    /// For each ring, the position after its last record.
+    #[prost(uint64, repeated, tag = "1")]
+    pub ends: Vec<u64>,
+    #[prost(uint32, tag = "2")]
+    pub ending: u32,
+    #[prost(uint64, tag = "3")]
+    pub lost_events: u64,
+    /// The error number behind the latest loss.
+    #[prost(int32, tag = "4")]
+    pub loss_errno: i32,
+}
+
+/// A program or library in memory.
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
+pub struct Module {
+    /// Its file: an absolute path, unless it has none.
+    #[prost(bytes = "vec", tag = "1")]
+    pub path: Vec<u8>,
+    /// Its GNU build ID, or nothing.
+    #[prost(bytes = "vec", tag = "2")]
+    pub build_id: Vec<u8>,
+    /// What was added to the addresses in the file.
+    #[prost(uint64, tag = "3")]
+    pub bias: u64,
+    /// Its first address.
+    #[prost(uint64, tag = "4")]
+    pub start: u64,
+    /// The address after its last.
+    #[prost(uint64, tag = "5")]
+    pub end: u64,
+    /// When the file was last changed, for one without a build ID.
+    #[prost(uint64, tag = "6")]
+    pub modified_ns: u64,
+}
+
+impl Module {
+    /// Its file.
+    pub fn path(&self) -> &std::path::Path {
+        std::ffi::OsStr::from_bytes(&self.path).as_ref()
+    }
+}
+
+/// An attempt to run another program.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Exec {
+    /// The image's own process, or a child that still shares its memory.
+    #[prost(uint32, tag = "1")]
+    pub pid: u32,
+    /// The program.
+    #[prost(bytes = "vec", tag = "2")]
+    pub path: Vec<u8>,
+}
+
+/// The body of a [`Kind::Message`](crate::record::Kind::Message) record.
+#[derive(Clone, PartialEq, prost::Oneof)]
+pub enum Message {
+    /// A module is in memory.
+    #[prost(message, tag = "1")]
+    Load(Module),
+    /// A module is about to leave it.
+    #[prost(message, tag = "2")]
+    Unload(Module),
+    /// An exec is about to be tried.
+    #[prost(message, tag = "3")]
+    Exec(Exec),
+    /// The exec that this process last tried has failed.
+    #[prost(uint32, tag = "4")]
+    ExecFailed(u32),
+    /// The agent may miss events, for this reason.
+    #[prost(string, tag = "5")]
+    Blind(String),
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Envelope {
+    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5")]
+    message: Option<Message>,
+}
+
+impl Message {
+    /// As the operands of a record: length-prefixed, and padded with zeros. `None` if no record can hold it.
+    pub fn into_words(self) -> Option<Vec<u64>> {
+        let mut bytes = Envelope { message: Some(self) }.encode_length_delimited_to_vec();
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
+        let words: Vec<u64> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+        (words.len() + 2 <= MAX_RECORD_WORDS).then_some(words)
+    }
+
+    pub(crate) fn from_words(words: &[u64]) -> Option<Self> {
+        let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        Envelope::decode_length_delimited(&bytes[..]).ok()?.message
+    }
+}

@@ -1,0 +1,179 @@
+//! Takes stock of one image: what it is, how it ended, and where each ring's records are.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::{fmt, io};
+
+use prost::Message as _;
+
+use super::OpenError;
+use super::scan::{Found, Scanner};
+use super::timeline::Scale;
+use crate::chunk::{Content, Span};
+use crate::clock::Sample;
+use crate::folder::{Folder, ImageName};
+use crate::live::{MappedSlot, RING_WORDS};
+use crate::message::{Ending, Info, Seal};
+use crate::record::CallId;
+
+/// One process, from its start, fork or exec to its end or next exec.
+#[derive(Debug)]
+pub struct Image {
+    /// Its files' name.
+    pub name: ImageName,
+    /// What it said of itself.
+    pub info: Info,
+    /// When it began, since the trace did.
+    pub start_ns: u64,
+    /// How it ended.
+    pub ending: Ending,
+    /// Whether it is known to have ended.
+    pub sealed: bool,
+    /// How many of its events could not be recorded.
+    pub lost_events: u64,
+}
+
+impl Image {
+    pub(super) fn new(name: ImageName, info: Option<Info>) -> Self {
+        let info = info.unwrap_or_else(|| Info { pid: name.pid, ..Info::default() });
+        Self { name, info, start_ns: 0, ending: Ending::Unknown, sealed: false, lost_events: 0 }
+    }
+
+    /// The name of the function or system call behind an event.
+    pub fn call_name(&self, call: CallId) -> &str {
+        self.info.calls.get(usize::from(call.0)).map_or("?", String::as_str)
+    }
+}
+
+impl fmt::Display for Image {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "process {}", self.info.pid)?;
+        self.info.command.first().map_or(Ok(()), |program| write!(out, " ({})", String::from_utf8_lossy(program)))
+    }
+}
+
+/// Consecutive records of one ring.
+pub struct Piece {
+    pub span: Span,
+    pub store: Store,
+}
+
+pub enum Store {
+    /// In the chunk at this offset of the events file.
+    Chunk(u64),
+    /// Copied from the ring, where they still were.
+    Words(Vec<u64>),
+}
+
+/// Where an image's records are.
+pub struct Source {
+    pub events: CString,
+    /// For each ring, its pieces by position, and the position at which it ends.
+    pub rings: Vec<(Vec<Piece>, u64)>,
+    /// The last reading of the image's clocks.
+    pub latest: Sample,
+    pub scale: Scale,
+}
+
+#[derive(Default)]
+struct Stock {
+    info: Option<Info>,
+    seal: Option<Seal>,
+    pieces: BTreeMap<u32, Vec<Piece>>,
+    latest: Sample,
+    damaged: bool,
+    newer: Option<u16>,
+}
+
+impl Stock {
+    /// Copies what is still in the rings, and returns what a seal would say now.
+    fn take_rings(&mut self, rings: &CString) -> Option<Seal> {
+        let first = MappedSlot::open_to_read(rings, 0).ok().filter(|slot| slot.status().is_published())?;
+        let mut buffer = vec![0; RING_WORDS];
+        // Backwards, because the first ring defines the stacks that the others refer to.
+        let mut ends: Vec<u64> = (0..first.status().rings())
+            .rev()
+            .map(|ring| {
+                let Ok(slot) = MappedSlot::open_to_read(rings, ring) else { return u64::MAX };
+                let (position, words) = slot.ring().peek(&mut buffer);
+                if let &[_, first_stamp, ..] = words {
+                    let span = Span { ring, position, words: words.len() as u32, first_stamp };
+                    self.pieces.entry(ring).or_default().push(Piece { span, store: Store::Words(words.to_vec()) });
+                }
+                position.saturating_add(words.len() as u64)
+            })
+            .collect();
+        ends.reverse();
+        Some(first.status().seal(ends))
+    }
+
+    fn take_chunks(&mut self, events: &CString) -> io::Result<()> {
+        let (mut scanner, mut offset) = (Scanner::open(events)?, 0);
+        loop {
+            let start = offset;
+            match scanner.next(&mut offset)? {
+                Found::Chunk(header) => {
+                    self.latest = self.latest.max(header.written);
+                    let payload = &scanner.payload[..];
+                    match header.content {
+                        Content::Info => self.info = Info::decode(payload).ok(),
+                        // The process and the launcher may both have sealed it; the second may know less.
+                        Content::Seal => self.seal = self.seal.take().or_else(|| Seal::decode(payload).ok()),
+                        Content::Records => {
+                            let piece = Piece { span: header.span, store: Store::Chunk(start) };
+                            self.pieces.entry(header.span.ring).or_default().push(piece);
+                        }
+                    }
+                }
+                Found::Damage => self.damaged = true,
+                Found::Unfinished => return Ok(self.damaged = true),
+                Found::Newer(version) => return Ok(self.newer = Some(version)),
+                Found::End => return Ok(()),
+            }
+        }
+    }
+}
+
+/// Reads an image's files once through, and adds to `warnings` whatever may have cost events.
+pub fn read(folder: &Folder, name: ImageName, warnings: &mut Vec<String>) -> Result<(Image, Source), OpenError> {
+    let (files, mut stock) = (folder.image(name), Stock::default());
+    // The rings come first: what leaves them meanwhile is in the events file by then.
+    let so_far = stock.take_rings(&files.rings);
+    let scanned = stock.take_chunks(&files.events);
+    if let Some(version) = stock.newer {
+        return Err(OpenError::Newer(version));
+    }
+    let damaged = stock.damaged || stock.info.is_none();
+    let mut image = Image { sealed: stock.seal.is_some(), ..Image::new(name, stock.info) };
+    let mut warn = |text: String| warnings.push(format!("{image} {text}"));
+    match scanned {
+        Err(error) => warn(format!("cannot be read from {name}.events: {error}")),
+        Ok(()) if damaged => warn(format!("has damaged or missing bytes in {name}.events")),
+        Ok(()) => {}
+    }
+    if let Some(reason) = &image.info.untraced {
+        warn(format!("ran untraced: {reason}"));
+    }
+    match (&stock.seal, &so_far) {
+        (Some(_), _) => {}
+        (None, Some(_)) => warn("is still running, or ended with nobody able to close its record".into()),
+        (None, None) => warn("has lost the end of its record".into()),
+    }
+    let seal = stock.seal.or(so_far);
+    if let Some(Seal { lost_events: lost @ 1.., loss_errno, .. }) = seal {
+        warn(format!("lost {lost} events that could not be written: {}", io::Error::from_raw_os_error(loss_errno)));
+    }
+    let mut pieces = stock.pieces;
+    let rings = match &seal {
+        Some(seal) => {
+            (0..).zip(&seal.ends).map(|(ring, &end)| (pieces.remove(&ring).unwrap_or_default(), end)).collect()
+        }
+        None => pieces.into_values().map(|pieces| (pieces, u64::MAX)).collect(),
+    };
+    let mut source = Source { events: files.events, rings, latest: stock.latest, scale: Scale::default() };
+    source.rings.iter_mut().for_each(|(pieces, _)| pieces.sort_by_key(|piece| piece.span.position));
+    if let Some(seal) = seal {
+        (image.ending, image.lost_events) = (Ending::from_bits(seal.ending), seal.lost_events);
+    }
+    Ok((image, source))
+}

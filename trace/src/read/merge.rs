@@ -1,0 +1,161 @@
+//! Interleaves the rings of all images by time. Only rings that are under way have a chunk in memory.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use super::event::{Event, Parsed, What, parse, split_record};
+use super::index::{Image, Piece, Source, Store};
+use super::scan::{Found, Scanner};
+use super::timeline::nanoseconds;
+use crate::codec::Decoder;
+use crate::message::Message;
+
+/// A place in one ring's records.
+struct Cursor<'a> {
+    image: usize,
+    source: &'a Source,
+    pieces: &'a [Piece],
+    /// The ring position that the next piece should start at, and the one at which the ring ends.
+    position: u64,
+    end: u64,
+    words: Vec<u64>,
+    read: usize,
+    tid: u32,
+    /// Whether it has stepped over missing or unsound records.
+    gap: bool,
+}
+
+impl Cursor<'_> {
+    /// Loads the next records, and says whether there were any.
+    fn refill(&mut self, decoder: &mut Decoder) -> bool {
+        while let Some(piece) = self.pieces.split_off_first() {
+            let start = piece.span.position;
+            let end = start.saturating_add(piece.span.words.into()).min(self.end);
+            // A repeated drain stores some words twice.
+            if end <= self.position.max(start) || self.load(piece, decoder).is_none() {
+                continue;
+            }
+            self.gap |= start > self.position;
+            self.words.truncate((end - start) as usize);
+            self.read = self.position.saturating_sub(start) as usize;
+            self.position = end;
+            return true;
+        }
+        self.gap |= self.position < self.end && self.end != u64::MAX;
+        self.words = Vec::new();
+        false
+    }
+
+    fn load(&mut self, piece: &Piece, decoder: &mut Decoder) -> Option<()> {
+        match piece.store {
+            Store::Words(ref words) => Some(self.words.clone_from(words)),
+            Store::Chunk(mut offset) => {
+                let mut scanner = Scanner::open(&self.source.events).ok()?;
+                let Ok(Found::Chunk(_)) = scanner.next(&mut offset) else { return None };
+                decoder.decode(&scanner.payload, piece.span.words as usize, &mut self.words)
+            }
+        }
+    }
+}
+
+/// The programs that processes went on to run. Each must have left an image.
+#[derive(Default)]
+struct Execs {
+    /// By boot and process ID: the path of each exec that did not fail, in order.
+    paths: BTreeMap<(u32, u32), Vec<Vec<u8>>>,
+}
+
+impl Execs {
+    fn unfollowed(mut self, images: &[Image]) -> impl Iterator<Item = String> {
+        for Image { info, .. } in images.iter().filter(|image| image.info.followed) {
+            if let Some(paths) = self.paths.get_mut(&(info.boot, info.pid)).filter(|paths| !paths.is_empty()) {
+                paths.remove(0);
+            }
+        }
+        self.paths.into_iter().flat_map(|((_, pid), paths)| {
+            paths.into_iter().map(move |path| {
+                format!(
+                    "process {pid} ran {} untraced: that program is static, setuid or for another architecture, \
+                     or it could not reach the agent or the trace",
+                    String::from_utf8_lossy(&path)
+                )
+            })
+        })
+    }
+}
+
+pub fn replay<E>(
+    images: &[Image],
+    sources: &[Source],
+    warnings: &mut Vec<String>,
+    mut visit: impl FnMut(&Event<'_>) -> Result<(), E>,
+) -> Result<(), E> {
+    let (mut cursors, mut queue, mut unfinished) = (Vec::new(), BinaryHeap::new(), vec![0; images.len()]);
+    for (image, source) in sources.iter().enumerate() {
+        // An image without rings gets an empty one, so that it ends like the others.
+        let rings = source.rings.iter().map(|(pieces, end)| (&pieces[..], *end));
+        for (pieces, end) in rings.chain(source.rings.is_empty().then_some((&[][..], 0))) {
+            let first_stamp = pieces.first().map_or(0, |piece| piece.span.first_stamp);
+            queue.push(Reverse((source.scale.fine(first_stamp), cursors.len())));
+            let tid = images[image].info.pid;
+            cursors.push(Cursor {
+                image,
+                source,
+                pieces,
+                position: 0,
+                end,
+                words: Vec::new(),
+                read: 0,
+                tid,
+                gap: false,
+            });
+            unfinished[image] += 1;
+        }
+    }
+    let (mut decoder, mut execs, mut time_ns) = (Decoder::default(), Execs::default(), 0);
+    'turns: while let Some(Reverse((_, index))) = queue.pop() {
+        let rival = queue.peek().map_or((u128::MAX, usize::MAX), |next| next.0);
+        let cursor = &mut cursors[index];
+        let (image, scale) = (cursor.image, cursor.source.scale);
+        while cursor.read < cursor.words.len() || cursor.refill(&mut decoder) {
+            let mut rest = &cursor.words[cursor.read..];
+            while let Some((head, stamp, operands)) = split_record(&mut rest) {
+                let time = scale.fine(stamp);
+                if (time, index) > rival {
+                    queue.push(Reverse((time, index)));
+                    continue 'turns;
+                }
+                cursor.read += head.words();
+                time_ns = nanoseconds(time).max(time_ns);
+                match parse(head, operands) {
+                    Some(Parsed::Event(what)) => visit(&Event { image, tid: cursor.tid, time_ns, what })?,
+                    Some(Parsed::Thread(tid)) => cursor.tid = tid,
+                    Some(Parsed::Message { tid, message }) => {
+                        let boot = images[image].info.boot;
+                        match *message {
+                            Message::Load(module) => visit(&Event { image, tid, time_ns, what: What::Load(&module) })?,
+                            Message::Unload(module) => {
+                                visit(&Event { image, tid, time_ns, what: What::Unload(&module) })?
+                            }
+                            Message::Exec(exec) => execs.paths.entry((boot, exec.pid)).or_default().push(exec.path),
+                            Message::ExecFailed(pid) => _ = execs.paths.get_mut(&(boot, pid)).and_then(Vec::pop),
+                            Message::Blind(reason) => warnings.push(format!("{}: {reason}", images[image])),
+                        }
+                    }
+                    None => cursor.gap = true,
+                }
+            }
+            cursor.gap |= cursor.read < cursor.words.len();
+            cursor.read = cursor.words.len();
+        }
+        if cursor.gap {
+            warnings.push(format!("{} has a gap in its record", images[image]));
+        }
+        unfinished[image] -= 1;
+        if unfinished[image] == 0 {
+            visit(&Event { image, tid: cursor.tid, time_ns, what: What::End })?;
+        }
+    }
+    warnings.extend(execs.unfollowed(images));
+    Ok(())
+}

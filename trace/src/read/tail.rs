@@ -1,0 +1,102 @@
+//! Follows a trace's events files as they grow, whoever writes them.
+
+use std::collections::{BTreeMap, HashMap};
+
+use prost::Message as _;
+
+use super::event::{Parsed, What, parse, split_record};
+use super::index::Image;
+use super::scan::{Found, Scanner};
+use crate::chunk::Content;
+use crate::codec::Decoder;
+use crate::folder::{Folder, ImageName};
+use crate::message::{Info, Message};
+
+struct Followed {
+    image: Image,
+    offset: u64,
+    /// For each ring, the position that has been shown, and its thread there.
+    rings: HashMap<u32, (u64, u32)>,
+}
+
+/// A place in a trace that is being written.
+pub struct Tail {
+    folder: Folder,
+    images: BTreeMap<ImageName, Followed>,
+    decoder: Decoder,
+}
+
+impl Tail {
+    /// Starts at the beginning.
+    pub fn new(folder: Folder) -> Self {
+        Self { folder, images: BTreeMap::new(), decoder: Decoder::default() }
+    }
+
+    /// Shows `visit` the image, thread and substance of events written since the last call, and says
+    /// whether more are waiting. One call's events are in time order for each image; a thread's always are.
+    pub fn poll(&mut self, mut visit: impl FnMut(&Image, u32, &What<'_>)) -> bool {
+        let mut more = false;
+        for name in self.folder.images().unwrap_or_default() {
+            let new = || Followed { image: Image::new(name, None), offset: 0, rings: HashMap::new() };
+            let followed = self.images.entry(name).or_insert_with(new);
+            if !followed.image.sealed
+                && let Ok(scanner) = Scanner::open(&self.folder.image(name).events)
+            {
+                more |= followed.poll(scanner, &mut self.decoder, &mut visit);
+            }
+        }
+        more
+    }
+}
+
+impl Followed {
+    const CHUNKS_AT_ONCE: usize = 64;
+
+    fn poll(
+        &mut self,
+        mut scanner: Scanner,
+        decoder: &mut Decoder,
+        visit: &mut impl FnMut(&Image, u32, &What<'_>),
+    ) -> bool {
+        let mut batch: Vec<(u32, Vec<u64>)> = Vec::new();
+        while batch.len() < Self::CHUNKS_AT_ONCE {
+            let header = match scanner.next(&mut self.offset) {
+                Ok(Found::Chunk(header)) => header,
+                Ok(Found::Damage) => continue,
+                _ => break,
+            };
+            let (span, mut words) = (header.span, Vec::new());
+            match header.content {
+                Content::Info => self.image = Image::new(self.image.name, Info::decode(&scanner.payload[..]).ok()),
+                Content::Seal => self.image.sealed = true,
+                Content::Records if decoder.decode(&scanner.payload, span.words as usize, &mut words).is_some() => {
+                    let (shown, _) = self.rings.entry(span.ring).or_default();
+                    words.drain(..shown.saturating_sub(span.position).min(span.words.into()) as usize);
+                    *shown = (*shown).max(span.position + u64::from(span.words));
+                    batch.push((span.ring, words));
+                }
+                Content::Records => {}
+            }
+        }
+        let mut records = Vec::new();
+        for (ring, words) in &batch {
+            let mut rest = &words[..];
+            records.extend(std::iter::from_fn(|| split_record(&mut rest)).map(|record| (*ring, record)));
+        }
+        records.sort_by_key(|&(_, (_, stamp, _))| stamp);
+        for (ring, (head, _, operands)) in records {
+            let (_, thread) = self.rings.entry(ring).or_default();
+            match parse(head, operands) {
+                Some(Parsed::Thread(tid)) => *thread = tid,
+                Some(Parsed::Event(what)) => visit(&self.image, *thread, &what),
+                Some(Parsed::Message { tid, message }) => match &*message {
+                    Message::Load(module) => visit(&self.image, tid, &What::Load(module)),
+                    Message::Unload(module) => visit(&self.image, tid, &What::Unload(module)),
+                    _ => {}
+                },
+                None => {}
+            }
+        }
+        batch.len() == Self::CHUNKS_AT_ONCE
+    }
+}

@@ -1,0 +1,57 @@
+//! Turns each image's stamps into nanoseconds since the trace began.
+//!
+//! All the images of one boot share one scale, so their order is exact. Across machines it is as good
+//! as their wall clocks.
+
+use std::collections::HashMap;
+
+use super::index::{Image, Source};
+use crate::clock::Sample;
+
+/// A linear map from stamps to nanoseconds.
+#[derive(Clone, Copy, Default)]
+pub struct Scale {
+    first_stamp: u64,
+    first_ns: u64,
+    /// Nanoseconds in a tick, times 2^32.
+    rate: u64,
+}
+
+impl Scale {
+    /// The time of a stamp in units of 2^-32 ns, which keeps stamps within one nanosecond in order.
+    #[inline(always)]
+    pub fn fine(self, stamp: u64) -> u128 {
+        let elapsed = u128::from(stamp.saturating_sub(self.first_stamp)) * u128::from(self.rate);
+        elapsed.saturating_add(u128::from(self.first_ns) << 32)
+    }
+}
+
+/// A [`Scale::fine`] time in nanoseconds.
+pub fn nanoseconds(fine: u128) -> u64 {
+    u64::try_from(fine >> 32).unwrap_or(u64::MAX)
+}
+
+pub fn calibrate(images: &mut [Image], sources: &mut [Source]) {
+    let mut clocks: HashMap<_, (Sample, u64, Sample)> = HashMap::new();
+    // An image whose description is lost has no clock.
+    for (Image { info, .. }, source) in images.iter().zip(&*sources).filter(|(image, _)| image.info.wall_ns != 0) {
+        let (first, wall_ns, last) =
+            clocks.entry((info.boot, info.counter)).or_insert((info.start, info.wall_ns, source.latest));
+        (*first, *wall_ns) = (*first, *wall_ns).min((info.start, info.wall_ns));
+        *last = source.latest.max(*last);
+    }
+    let origin = clocks.values().map(|&(_, wall_ns, _)| wall_ns).min().unwrap_or(0);
+    for (image, source) in images.iter_mut().zip(sources) {
+        source.scale = match clocks.get(&(image.info.boot, image.info.counter)) {
+            Some(&(first, wall_ns, last)) => {
+                let elapsed = u128::from(last.monotonic_ns.saturating_sub(first.monotonic_ns)) << 32;
+                let rate = elapsed.checked_div(last.stamp.saturating_sub(first.stamp).into());
+                let rate = rate.and_then(|rate| u64::try_from(rate).ok()).filter(|&rate| rate > 0);
+                Scale { first_stamp: first.stamp, first_ns: wall_ns - origin, rate: rate.unwrap_or(1 << 32) }
+            }
+            // Its events at least keep their order.
+            None => Scale { rate: 1, ..Scale::default() },
+        };
+        image.start_ns = nanoseconds(source.scale.fine(image.info.start.stamp));
+    }
+}

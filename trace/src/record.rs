@@ -1,0 +1,145 @@
+//! An event as 64-bit words: a head, a stamp, and the operands that the head's shape announces.
+
+/// The most frames that a stack record holds.
+pub const MAX_STACK_DEPTH: usize = 1024;
+/// The longest record, in words.
+pub const MAX_RECORD_WORDS: usize = 2048;
+
+/// What follows a record's stamp.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    Bare,
+    Address,
+    Range,
+    /// As many words as the head's detail says.
+    List,
+}
+
+/// What a record tells. The low two bits are its shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// The ring's next records are by the thread in the reference.
+    Thread = 1 << 2,
+    /// A block is about to be freed.
+    Free = 2 << 2 | 1,
+    /// A block was allocated.
+    Alloc = 3 << 2 | 2,
+    /// An allocation failed; the address is 0.
+    AllocFailed = 4 << 2 | 2,
+    /// A range was mapped. The detail is a [`Mapping`].
+    Map = 5 << 2 | 2,
+    /// A range is about to be unmapped.
+    Unmap = 6 << 2 | 2,
+    /// A range is about to lose its pages, and stays mapped.
+    Discard = 7 << 2 | 2,
+    /// A range's protection changed to the detail.
+    Protect = 8 << 2 | 2,
+    /// Defines the stack in the reference: one address in each frame's instruction, innermost first.
+    Stack = 9 << 2 | 3,
+    /// A [`Message`](crate::message::Message) by the thread in the reference.
+    Message = 10 << 2 | 3,
+}
+
+impl Kind {
+    #[inline]
+    fn from_byte(byte: u8) -> Option<Self> {
+        use Kind::*;
+        let kinds = [Thread, Free, Alloc, AllocFailed, Map, Unmap, Discard, Protect, Stack, Message];
+        kinds.get(usize::from(byte >> 2).wrapping_sub(1)).copied().filter(|&kind| kind as u8 == byte)
+    }
+}
+
+/// Names a call stack within one process image. 0 is no stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct StackId(pub u32);
+
+/// An index into the image's list of call names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CallId(pub u8);
+
+/// A record's first word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head(pub u64);
+
+impl Head {
+    /// Packs the four fields.
+    #[inline(always)]
+    pub const fn new(kind: Kind, call: CallId, detail: u16, reference: u32) -> Self {
+        Self(kind as u64 | (call.0 as u64) << 8 | (detail as u64) << 16 | (reference as u64) << 32)
+    }
+
+    #[inline]
+    pub(crate) fn kind(self) -> Option<Kind> {
+        Kind::from_byte(self.0 as u8)
+    }
+
+    #[inline]
+    pub(crate) fn shape(self) -> Shape {
+        [Shape::Bare, Shape::Address, Shape::Range, Shape::List][self.0 as usize & 3]
+    }
+
+    pub(crate) fn call(self) -> CallId {
+        CallId((self.0 >> 8) as u8)
+    }
+
+    pub(crate) fn detail(self) -> u16 {
+        (self.0 >> 16) as u16
+    }
+
+    pub(crate) fn reference(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    /// The length of the whole record.
+    #[inline]
+    pub(crate) fn words(self) -> usize {
+        match self.0 as usize & 3 {
+            3 => 2 + usize::from(self.detail()),
+            operands => 2 + operands,
+        }
+    }
+}
+
+/// On whose behalf a range was mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// The program or one of its libraries.
+    Program,
+    /// The heap allocator.
+    Allocator,
+    /// The dynamic loader.
+    Loader,
+    /// The C library, for thread stacks, locales and the like.
+    Libc,
+}
+
+impl Owner {
+    /// The owner whose number is in the low two bits.
+    pub fn from_bits(bits: u64) -> Self {
+        [Self::Program, Self::Allocator, Self::Loader, Self::Libc][bits as usize & 3]
+    }
+}
+
+/// The detail of a [`Kind::Map`] record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    /// `PROT_READ`, `PROT_WRITE` and `PROT_EXEC` bits.
+    pub prot: u8,
+    /// Who asked for it.
+    pub owner: Owner,
+    /// Whether it continues the range just unmapped or the one just before it, as after `mremap`.
+    /// Its protection is then that range's, and `prot` is 0.
+    pub remapped: bool,
+}
+
+impl Mapping {
+    /// As a record's detail.
+    pub fn to_detail(self) -> u16 {
+        u16::from(self.prot & 7) | (self.owner as u16) << 3 | u16::from(self.remapped) << 5
+    }
+
+    pub(crate) fn from_detail(detail: u16) -> Self {
+        Self { prot: detail as u8 & 7, owner: Owner::from_bits(u64::from(detail >> 3)), remapped: detail >> 5 & 1 == 1 }
+    }
+}

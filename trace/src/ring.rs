@@ -1,0 +1,150 @@
+//! A lock-free queue of words with one producer and any number of drainers, in any processes.
+//!
+//! A position counts every word that the ring has ever held. The producer owns `head` and writes
+//! only below `tail + capacity`. A drainer copies words from `tail`, checks that `tail` stood still
+//! meanwhile, stores the copy with its position, and only then moves `tail`. So a drainer may die or
+//! stall at any point, and two may store the same words: the token merely saves them the double work.
+
+#[cfg(loom)]
+use loom::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(not(loom))]
+use std::sync::atomic::{AtomicU64, fence};
+
+#[derive(Default)]
+#[repr(C, align(128))]
+struct OwnLine(AtomicU64);
+
+/// A ring's shared counters. All zeros is an empty ring.
+#[derive(Default)]
+#[repr(C)]
+pub struct Control {
+    head: OwnLine,
+    tail: OwnLine,
+    /// 0, or a number that its holder chose.
+    token: OwnLine,
+}
+
+/// A view of a ring.
+#[derive(Clone, Copy)]
+pub struct Ring<'a, const WORDS: usize> {
+    control: &'a Control,
+    words: &'a [AtomicU64; WORDS],
+}
+
+impl<'a, const WORDS: usize> Ring<'a, WORDS> {
+    /// The ring that these two parts make up.
+    pub fn new(control: &'a Control, words: &'a [AtomicU64; WORDS]) -> Self {
+        Self { control, words }
+    }
+
+    /// The position after the last published word.
+    pub fn head(self) -> u64 {
+        self.control.head.0.load(Acquire)
+    }
+
+    /// The position of the first word that is not known to be stored.
+    pub fn tail(self) -> u64 {
+        self.control.tail.0.load(Acquire)
+    }
+
+    /// Copies the oldest words, and returns their position and the copy.
+    pub fn peek(self, into: &mut [u64]) -> (u64, &[u64]) {
+        loop {
+            let tail = self.tail();
+            let count = self.head().wrapping_sub(tail).min(into.len().min(WORDS) as u64) as usize;
+            for (index, word) in into[..count].iter_mut().enumerate() {
+                *word = self.word(tail.wrapping_add(index as u64)).load(Relaxed);
+            }
+            // Pairs with the fence in `has_room`: whoever saw an overwritten word also sees the moved tail.
+            fence(Acquire);
+            if self.control.tail.0.load(Relaxed) == tail {
+                return (tail, &into[..count]);
+            }
+        }
+    }
+
+    /// Lets the producer reuse the words before `position`, which must be stored by now.
+    pub fn release(self, position: u64) {
+        self.control.tail.0.fetch_max(position, Release);
+    }
+
+    /// Takes the drain token under the non-zero name `holder`, if it is free or still with `overdue`.
+    /// Otherwise returns who has it.
+    pub fn take_token(self, holder: u64, overdue: Option<u64>) -> Result<Token<'a>, u64> {
+        let token = &self.control.token.0;
+        let current = token.load(Relaxed);
+        if current != 0 && Some(current) != overdue {
+            return Err(current);
+        }
+        token.compare_exchange(current, holder, Relaxed, Relaxed).map(|_| Token { token, holder })
+    }
+
+    #[inline(always)]
+    fn word(self, position: u64) -> &'a AtomicU64 {
+        &self.words[position as usize % WORDS]
+    }
+}
+
+/// The turn to drain a ring.
+pub struct Token<'a> {
+    token: &'a AtomicU64,
+    holder: u64,
+}
+
+impl Drop for Token<'_> {
+    fn drop(&mut self) {
+        // It is no longer ours if we were taken for dead.
+        let _ = self.token.compare_exchange(self.holder, 0, Relaxed, Relaxed);
+    }
+}
+
+/// The writing end of a ring. A ring must have only one.
+pub struct Producer<'a, const WORDS: usize> {
+    ring: Ring<'a, WORDS>,
+    head: u64,
+    /// Words may be written up to here without a look at the tail.
+    limit: u64,
+}
+
+impl<'a, const WORDS: usize> Producer<'a, WORDS> {
+    /// Starts writing where the ring's last record ends.
+    pub fn new(ring: Ring<'a, WORDS>) -> Self {
+        let head = ring.head();
+        Self { ring, head, limit: head }
+    }
+
+    /// The ring that it writes.
+    pub fn ring(&self) -> Ring<'a, WORDS> {
+        self.ring
+    }
+
+    /// Whether a record of this length fits now.
+    #[inline(always)]
+    pub fn has_room(&mut self, words: usize) -> bool {
+        self.head + words as u64 <= self.limit || {
+            self.limit = self.ring.tail() + WORDS as u64;
+            fence(Release);
+            self.head + words as u64 <= self.limit
+        }
+    }
+
+    /// Publishes a record, made of two parts, all at once. Returns false if it does not fit.
+    #[inline(always)]
+    #[must_use]
+    pub fn push<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
+        if !self.has_room(N + rest.len()) {
+            return false;
+        }
+        let (ring, mut head) = (self.ring, self.head);
+        for part in [&first[..], rest] {
+            for &word in part {
+                ring.word(head).store(word, Relaxed);
+                head += 1;
+            }
+        }
+        self.head = head;
+        ring.control.head.0.store(head, Release);
+        true
+    }
+}
