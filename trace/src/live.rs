@@ -181,6 +181,16 @@ impl MappedSlot {
         NonNull::new(memory.cast()).map(Self).ok_or(Errno::NOMEM)
     }
 
+    /// The slot, without a borrow of the mapping.
+    ///
+    /// # Safety
+    ///
+    /// It must not be used after the mapping is dropped.
+    pub unsafe fn unbound(&self) -> &'static Slot {
+        // SAFETY: the caller's promise, and any bytes are valid atomics.
+        unsafe { self.0.as_ref() }
+    }
+
     /// Puts private zeros in place of the file, for a forked child that cannot give the address up.
     pub fn detach(&self) {
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);

@@ -1,0 +1,57 @@
+//! Runs code on another stack, and keeps the vector registers from it.
+
+use std::arch::{asm, naked_asm};
+use std::mem::MaybeUninit;
+
+/// The x87, SSE, AVX and AVX-512 registers.
+const COMPONENTS: u32 = 0xe7;
+
+#[repr(C, align(64))]
+struct VectorState {
+    legacy: MaybeUninit<[u8; 512]>,
+    header: [u64; 8],
+    extended: MaybeUninit<[u8; 3520]>,
+}
+
+/// Runs `work`, which must not unwind, on the stack that ends at `top`.
+///
+/// # Safety
+///
+/// The stack must be 16-byte aligned, large enough, and used by nothing else.
+pub unsafe fn on_stack(top: *mut u8, mut work: &mut dyn FnMut()) {
+    // SAFETY: the caller's promise.
+    unsafe { switch(&mut work, top) }
+}
+
+#[unsafe(naked)]
+unsafe extern "C" fn switch(work: &mut &mut dyn FnMut(), top: *mut u8) {
+    naked_asm!(
+        ".cfi_startproc",
+        "push rbp",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset rbp, -16",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "mov rsp, rsi",
+        "call {arrive}",
+        "leave",
+        ".cfi_def_cfa rsp, 8",
+        "ret",
+        ".cfi_endproc",
+        arrive = sym arrive,
+    )
+}
+
+/// The entry code of a hook saves 128 bits of each register, which is all that the agent's own code
+/// touches. `memcpy` and the checksums use wider ones.
+extern "C" fn arrive(work: &mut &mut dyn FnMut()) {
+    if !is_x86_feature_detected!("xsave") {
+        return work();
+    }
+    let mut saved = VectorState { legacy: MaybeUninit::uninit(), header: [0; 8], extended: MaybeUninit::uninit() };
+    // SAFETY: the area is aligned, has a zeroed header, and is larger than these components.
+    unsafe { asm!("xsave64 [{}]", in(reg) &raw mut saved, in("eax") COMPONENTS, in("edx") 0, options(nostack)) };
+    work();
+    // SAFETY: it restores what was saved above, and the compiler is told that the registers change.
+    unsafe { asm!("xrstor64 [rdi]", in("rdi") &raw const saved, in("eax") COMPONENTS, in("edx") 0, clobber_abi("C")) };
+}

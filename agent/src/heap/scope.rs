@@ -1,0 +1,58 @@
+//! Tells the program's calls from those that an allocator makes to serve them, as `operator new`
+//! calls `malloc`. Only the outermost is an event.
+
+use std::ptr;
+
+use hook::Call;
+
+use super::handlers::Target;
+use crate::thread::Thread;
+
+/// The kernel's frame for a signal handler is larger than this.
+const SIGNAL_FRAME_BYTES: usize = 1024;
+
+/// The outermost allocator call that a thread is in. All zeros is none.
+#[derive(Clone, Copy)]
+pub struct Scope {
+    call: *const Call,
+    /// To know the frame again: a signal handler may have left it by `longjmp`.
+    return_address: usize,
+}
+
+impl Scope {
+    pub const NONE: Self = Self { call: ptr::null(), return_address: 0 };
+
+    #[inline(always)]
+    pub fn of(call: &Call) -> Self {
+        Self { call, return_address: call.caller().return_address }
+    }
+
+    #[inline(always)]
+    pub fn is(self, call: &Call) -> bool {
+        ptr::eq(self.call, call)
+    }
+
+    /// Its call, if that is still under way further out on the stack than `stack_pointer`, and how far.
+    #[inline(always)]
+    pub fn around<'a>(self, stack_pointer: usize) -> Option<(&'a Call, usize)> {
+        let distance = (self.call as usize).checked_sub(stack_pointer)?;
+        // A frame in the next page or two is on this stack. One further off may be on a stack that is gone.
+        // SAFETY: it is readable, and only its return address is looked at until that has matched.
+        let call = (distance < 8192 || hook::is_readable(self.call as usize)).then(|| unsafe { &*self.call })?;
+        (call.caller().return_address == self.return_address).then_some((call, distance))
+    }
+
+    /// The call that `inner` is made to serve, if there is one.
+    #[inline(always)]
+    pub fn served_by<'a>(self, inner: &Call) -> Option<&'a Call> {
+        let (outer, distance) = self.around(ptr::from_ref(inner) as usize)?;
+        // Far down, and from other code than the allocator's: that is a signal handler or a callback.
+        (distance < SIGNAL_FRAME_BYTES || Target::of(outer).module.contains(&inner.caller().return_address))
+            .then_some(outer)
+    }
+}
+
+/// Whether the code at `stack_pointer` runs within a call to an allocator.
+pub fn in_allocator(thread: &Thread, stack_pointer: usize) -> bool {
+    thread.scope.get().around(stack_pointer).is_some()
+}

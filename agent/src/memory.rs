@@ -1,0 +1,130 @@
+//! The agent's own memory, straight from the kernel. It never uses the program's allocator.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::cell::UnsafeCell;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use dlmalloc::Dlmalloc;
+use rustix::io::{self, Errno};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// Maps zeroed pages for a `T`.
+pub fn map<T>() -> io::Result<NonNull<T>> {
+    map_bytes(size_of::<T>()).map(NonNull::cast)
+}
+
+fn map_bytes(bytes: usize) -> io::Result<NonNull<u8>> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: a new mapping, at an address that the kernel picks.
+    let pages = unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE)? };
+    NonNull::new(pages.cast()).ok_or(Errno::NOMEM)
+}
+
+/// Gives back what [`map`] returned.
+///
+/// # Safety
+///
+/// Nothing may use it afterwards.
+pub unsafe fn unmap<T>(pages: NonNull<T>) {
+    // SAFETY: the caller's promise.
+    let _ = unsafe { mm::munmap(pages.as_ptr().cast(), size_of::<T>()) };
+}
+
+/// A failed allocation would abort the program, so this much is set aside for when it has used up its
+/// address space. It costs nothing until it is touched.
+const RESERVE_BYTES: usize = 4 << 20;
+const GROWTH_BYTES: usize = 1 << 20;
+
+#[repr(C, align(4096))]
+struct Reserve(UnsafeCell<[u8; RESERVE_BYTES]>);
+
+// SAFETY: it is handed out once, to the one heap.
+unsafe impl Sync for Reserve {}
+
+static RESERVE: Reserve = Reserve(UnsafeCell::new([0; RESERVE_BYTES]));
+
+struct Pages {
+    reserve_used: AtomicBool,
+}
+
+// SAFETY: `alloc` returns memory that nothing else uses, and none is ever taken back.
+unsafe impl dlmalloc::Allocator for Pages {
+    fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
+        let size = size.next_multiple_of(GROWTH_BYTES);
+        match map_bytes(size) {
+            Ok(pages) => (pages.as_ptr(), size, 0),
+            Err(_) if size <= RESERVE_BYTES && !self.reserve_used.swap(true, Relaxed) => {
+                (RESERVE.0.get().cast(), RESERVE_BYTES, 0)
+            }
+            Err(_) => (ptr::null_mut(), 0, 0),
+        }
+    }
+
+    fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
+        ptr::null_mut()
+    }
+
+    fn free_part(&self, _: *mut u8, _: usize, _: usize) -> bool {
+        false
+    }
+
+    fn free(&self, _: *mut u8, _: usize) -> bool {
+        false
+    }
+
+    fn can_release_part(&self, _: u32) -> bool {
+        false
+    }
+
+    fn allocates_zeros(&self) -> bool {
+        true
+    }
+
+    fn page_size(&self) -> usize {
+        hook::page_size()
+    }
+}
+
+struct Heap {
+    locked: AtomicBool,
+    blocks: UnsafeCell<Dlmalloc<Pages>>,
+}
+
+// SAFETY: `blocks` is reached only through `with`.
+unsafe impl Sync for Heap {}
+
+static HEAP: Heap = Heap {
+    locked: AtomicBool::new(false),
+    blocks: UnsafeCell::new(Dlmalloc::new_with_allocator(Pages { reserve_used: AtomicBool::new(false) })),
+};
+
+impl Heap {
+    /// The agent allocates only inside `state::with`, so nobody waits here unless it is panicking.
+    fn with<T>(&self, work: impl FnOnce(&mut Dlmalloc<Pages>) -> T) -> T {
+        while self.locked.swap(true, Acquire) {
+            rustix::thread::sched_yield();
+        }
+        // SAFETY: the lock is held.
+        let result = work(unsafe { &mut *self.blocks.get() });
+        self.locked.store(false, Release);
+        result
+    }
+}
+
+/// The global allocator of `libagent.so`.
+pub struct Allocator;
+
+// SAFETY: dlmalloc keeps the contract.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        HEAP.with(|heap| unsafe { heap.malloc(layout.size(), layout.align()) })
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        HEAP.with(|heap| unsafe { heap.free(block, layout.size(), layout.align()) });
+    }
+}

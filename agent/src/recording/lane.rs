@@ -1,0 +1,236 @@
+//! A lane is what one hook needs to record: a ring, an unwinder, and a stack to drain on.
+//!
+//! A hook holds its lane from its first stamp to its last record, so a ring is always in time order.
+//! A hook that interrupts it, in a signal handler or within `realloc`, takes the thread's next lane.
+
+use std::cell::Cell;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, compiler_fence};
+
+use rustix::io::{self, Errno};
+use trace::drain::Scratch;
+use trace::record::{CallId, Head, Kind};
+
+use super::lose;
+use super::writer::Writer;
+use crate::shelter::{Stack, without_signals};
+use crate::stack::Unwinder;
+use crate::state;
+use crate::thread::Thread;
+
+/// Hooks may be this deep within each other on one thread.
+const MAX_NESTING: usize = 6;
+/// After failing to get a lane, a thread only counts this many events before it tries again.
+const RETRY_AFTER: u32 = 1 << 14;
+
+/// A lane with the words that say who may use it. Apart from `lane.writer`, it starts as zeros.
+#[repr(C)]
+pub struct Seat {
+    /// 0 if the lane is free. Otherwise the address of a word in the holder's frame, which holds its
+    /// own complement: a hook that was left by `longjmp` gives itself away when that is overwritten.
+    holder: AtomicUsize,
+    next: AtomicPtr<Seat>,
+    /// Whether two tasks may be running with the owner's thread-local storage.
+    contended: AtomicBool,
+    pub lane: std::cell::UnsafeCell<Lane>,
+}
+
+#[repr(C)]
+pub struct Lane {
+    pub(super) writer: Writer,
+    /// The owner's thread ID, until the ring has been told.
+    unannounced: u32,
+    pub unwinder: Unwinder,
+    scratch: Scratch,
+    stack: Stack<{ 128 << 10 }>,
+}
+
+/// A thread's hold on its lanes. All zeros is none.
+pub struct ThreadLanes {
+    /// The serial number of the image that `first` belongs to.
+    image: Cell<u32>,
+    first: Cell<Option<NonNull<Seat>>>,
+    events_until_retry: Cell<u32>,
+    failure: Cell<i32>,
+}
+
+impl Lane {
+    /// The stamp for this moment.
+    #[inline(always)]
+    pub fn now(&self) -> u64 {
+        self.writer.now()
+    }
+
+    /// Records an event, or counts it as lost.
+    #[inline(always)]
+    pub fn push<const N: usize>(&mut self, record: [u64; N]) {
+        if self.unannounced != 0 || !self.writer.push(record, &[]) {
+            self.push_slowly(&record);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn push_slowly(&mut self, record: &[u64]) {
+        let owner = [Head::new(Kind::Thread, CallId(0), 0, self.unannounced).0, record[1]];
+        let push = |writer: &mut Writer, unannounced: u32| {
+            if unannounced == 0 { writer.push([], record) } else { writer.push(owner, record) }
+        };
+        if push(&mut self.writer, self.unannounced) {
+            return self.unannounced = 0;
+        }
+        let Self { writer, scratch, stack, .. } = self;
+        let room = writer.check_stall().and_then(|()| {
+            // SAFETY: the stack is this lane's, which is held, and signals are blocked.
+            let made =
+                without_signals(|| unsafe { stack.run(|| writer.make_room(owner.len() + record.len(), scratch)) });
+            made.unwrap_or(Err(Errno::NOTRECOVERABLE))
+        });
+        match room {
+            Ok(()) if push(&mut self.writer, self.unannounced) => self.unannounced = 0,
+            failed => lose(failed.err().unwrap_or(Errno::NOBUFS)),
+        }
+    }
+}
+
+impl Seat {
+    /// Hands it to a thread.
+    ///
+    /// # Safety
+    ///
+    /// No live thread may have it.
+    pub unsafe fn assign(&self, tid: u32) {
+        self.holder.store(0, Relaxed);
+        self.next.store(ptr::null_mut(), Relaxed);
+        self.contended.store(false, Relaxed);
+        // SAFETY: the caller's promise.
+        let lane = unsafe { &mut *self.lane.get() };
+        lane.unannounced = tid;
+        lane.unwinder.forget_pages();
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.holder.load(Relaxed) != 0
+    }
+
+    /// Only signal handlers compete for a lane, and they put it back before they return.
+    #[inline(always)]
+    fn take(&self, marker: usize) -> bool {
+        let taken = if self.contended.load(Relaxed) {
+            self.holder.compare_exchange(0, marker, SeqCst, Relaxed).is_ok()
+        } else {
+            !self.is_held() && {
+                self.holder.store(marker, Relaxed);
+                true
+            }
+        };
+        compiler_fence(SeqCst);
+        taken
+    }
+
+    /// Takes it from a holder that will never return. If `desperate`, one that is not further out on
+    /// the stack counts as such, though it could be on another stack.
+    fn take_over(&self, marker: usize, desperate: bool) -> bool {
+        let holder = self.holder.load(Relaxed);
+        // SAFETY: the word is readable.
+        let intact = || hook::is_readable(holder) && unsafe { ptr::read_volatile(holder as *const usize) } == !holder;
+        let gone = !self.contended.load(Relaxed) && (holder == marker || !intact() || desperate && holder < marker);
+        if gone {
+            // Its event may have happened without being recorded.
+            lose(Errno::INTR);
+            self.holder.store(marker, Relaxed);
+            // SAFETY: the lane is now held by us.
+            unsafe { (*self.lane.get()).unwinder.forget_walks() };
+        }
+        gone
+    }
+}
+
+impl ThreadLanes {
+    #[inline(always)]
+    fn first(&self) -> Option<&'static Seat> {
+        // SAFETY: a seat stays mapped for as long as its image is the current one.
+        self.first.get().filter(|_| state::is_current(self.image.get())).map(|seat| unsafe { seat.as_ref() })
+    }
+
+    /// Gets the thread a lane in the current image, to follow `last`.
+    fn add(&self, thread: &Thread, last: Option<&Seat>) -> io::Result<&'static Seat> {
+        if self.events_until_retry.get() > 0 && state::is_current(self.image.get()) {
+            self.events_until_retry.update(|left| left - 1);
+            return Err(Errno::from_raw_os_error(self.failure.get()));
+        }
+        // This all happens with signals blocked, after a look at what a handler may have done before.
+        let added = state::with(|state| {
+            // SAFETY: as in `first`.
+            let existing = last.map_or_else(|| self.first(), |last| unsafe { last.next.load(Relaxed).as_ref() });
+            if let Some(seat) = existing {
+                return Ok(seat);
+            }
+            if self.image.replace(state.recorder.serial()) != state.recorder.serial() {
+                self.first.set(None);
+            }
+            let image = state.recorder.first.as_ref().map_err(|cause| *cause)?.image;
+            let seat = state.recorder.pool.assign(image, thread.key(), last.is_none())?;
+            match last {
+                Some(last) => last.next.store(ptr::from_ref(seat).cast_mut(), Relaxed),
+                None => self.first.set(Some(seat.into())),
+            }
+            Ok(seat)
+        });
+        added.unwrap_or(Err(Errno::NOTRECOVERABLE)).inspect_err(|cause| {
+            self.failure.set(cause.raw_os_error());
+            self.events_until_retry.set(RETRY_AFTER);
+        })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_slowly(&self, thread: &Thread, marker: usize) -> io::Result<&'static Seat> {
+        let first = self.first().map_or_else(|| self.add(thread, None), Ok)?;
+        let (mut seat, mut depth) = (first, 1);
+        while !(seat.take(marker) || seat.take_over(marker, false)) {
+            if depth == MAX_NESTING {
+                return if first.take_over(marker, true) { Ok(first) } else { Err(Errno::DEADLK) };
+            }
+            // SAFETY: as in `first`.
+            seat = unsafe { seat.next.load(Relaxed).as_ref() }.map_or_else(|| self.add(thread, Some(seat)), Ok)?;
+            depth += 1;
+        }
+        Ok(seat)
+    }
+
+    /// Prepares for a child that will run with this thread's storage: what it does is recorded as this
+    /// thread's. It runs `alongside` the thread, or else while the thread waits.
+    pub fn prepare_to_share(&self, thread: &Thread, alongside: bool) {
+        let mut last = None;
+        for _ in 0..if alongside { 3 } else { 1 } {
+            let known = if last.is_none() { self.first() } else { None };
+            let Ok(seat) = known.map_or_else(|| self.add(thread, last), Ok) else { return };
+            seat.contended.fetch_or(alongside, Relaxed);
+            last = Some(seat);
+        }
+    }
+}
+
+/// Runs `record` with a lane of the calling thread's. If there is none to be had, it counts a lost
+/// event and returns `None`.
+///
+/// There is no guard to drop: see [`hook::Handler`].
+#[inline(always)]
+pub fn with_lane<T>(thread: &Thread, record: impl FnOnce(&mut Lane) -> T) -> Option<T> {
+    let mut marker = 0usize;
+    let address = &raw mut marker;
+    // SAFETY: a local variable.
+    unsafe { address.write_volatile(!(address as usize)) };
+    let seat = match thread.lanes.first() {
+        Some(seat) if seat.take(address as usize) => seat,
+        _ => thread.lanes.take_slowly(thread, address as usize).inspect_err(|&cause| lose(cause)).ok()?,
+    };
+    // SAFETY: the lane is held.
+    let result = record(unsafe { &mut *seat.lane.get() });
+    seat.holder.store(0, std::sync::atomic::Ordering::Release);
+    // SAFETY: a local variable. The write also keeps it in place until here.
+    unsafe { address.write_volatile(0) };
+    Some(result)
+}

@@ -1,0 +1,150 @@
+//! Gets records into the image's rings: a hook's through its thread's [`Lane`], and the rare ones
+//! through the [`Recorder`], which has the first ring to itself.
+
+mod lane;
+mod pool;
+mod writer;
+
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use rustix::io::{self, Errno};
+use trace::clock::Clock;
+use trace::drain::{self, Scratch};
+use trace::folder::{Folder, ImageFiles, Place};
+use trace::live::{MappedSlot, Status};
+use trace::message::{Ending, Info, Message};
+use trace::record::{CallId, Head, Kind};
+
+pub use self::lane::{Lane, ThreadLanes, with_lane};
+use self::pool::Pool;
+use self::writer::Writer;
+use crate::{memory, thread};
+
+/// What an image's writers share. It lasts for ever.
+struct Image {
+    files: ImageFiles,
+    clock: Clock,
+    status: &'static Status,
+}
+
+/// The latest image that could be begun. A child that cannot begin its own counts its losses here.
+static LATEST: AtomicPtr<Image> = AtomicPtr::new(ptr::null_mut());
+
+/// Counts an event that could not be recorded.
+#[cold]
+pub fn lose(cause: Errno) {
+    // SAFETY: images are never freed.
+    if let Some(image) = unsafe { LATEST.load(Acquire).as_ref() } {
+        image.status.lose(cause);
+    }
+}
+
+/// The process's side of the trace.
+pub struct Recorder {
+    folder: Folder,
+    place: Place,
+    info: Info,
+    /// Counts the images that this memory has been part of, from 1.
+    serial: u32,
+    scratch: NonNull<Scratch>,
+    /// The first ring's writer, or why this image is not recorded.
+    first: io::Result<Writer>,
+    pool: Pool,
+}
+
+impl Recorder {
+    /// Begins the image of a program that has just started.
+    pub fn begin(folder: Folder, place: Place, info: Info) -> io::Result<Self> {
+        let (scratch, first) = (memory::map()?, Err(Errno::NOENT));
+        let mut recorder = Self { folder, place, info, serial: 1, scratch, first, pool: Pool::default() };
+        recorder.first = Ok(recorder.create_files()?);
+        Ok(recorder)
+    }
+
+    /// Leaves the parent's rings to the parent, and begins an image for this copy of it.
+    pub fn begin_child(&mut self) {
+        std::mem::take(&mut self.pool).abandon();
+        self.serial += 1;
+        self.place.space = Place::here().space;
+        self.info.restart();
+        (self.info.forked, self.info.followed) = (true, false);
+        let own = self.create_files().inspect_err(|&cause| lose(cause));
+        let inherited = std::mem::replace(&mut self.first, own);
+        if self.first.is_err() {
+            // Its status is where this child's losses are counted.
+            std::mem::forget(inherited);
+        }
+    }
+
+    fn scratch<'a>(&mut self) -> &'a mut Scratch {
+        // SAFETY: any bytes are a valid `Scratch`, and no caller keeps it across another call.
+        unsafe { self.scratch.as_mut() }
+    }
+
+    fn create_files(&mut self) -> io::Result<Writer> {
+        let scratch = self.scratch();
+        let files = drain::begin(&self.folder, self.place, &self.info, scratch)?;
+        let slot = MappedSlot::create(&files.rings, 0).inspect_err(|&cause| drain::seal_failed(&files, cause))?;
+        slot.status().set_rings(1);
+        slot.status().publish(self.info.clock());
+        // SAFETY: the slot is unmapped only in a child, once it has an image of its own.
+        let status = unsafe { slot.unbound() }.status();
+        let image = Box::leak(Box::new(Image { files, clock: self.info.clock(), status }));
+        LATEST.store(image, Release);
+        Ok(Writer::new(image, slot, 0))
+    }
+
+    pub fn serial(&self) -> u32 {
+        self.serial
+    }
+
+    /// Whether the caller is the image's process, and not a child that shares its memory.
+    pub fn is_own_process(&self) -> bool {
+        self.info.pid == thread::pid()
+    }
+
+    /// Records a list of words in the first ring, and says whether it could.
+    pub fn list(&mut self, kind: Kind, reference: u32, words: &[u64]) -> bool {
+        let scratch = self.scratch();
+        let pushed = self.first.as_mut().map_err(|cause| *cause).and_then(|writer| {
+            writer.make_room(2 + words.len(), scratch)?;
+            let head = Head::new(kind, CallId(0), words.len() as u16, reference);
+            writer.push([head.0, writer.now()], words).then_some(()).ok_or(Errno::NOBUFS)
+        });
+        pushed.inspect_err(|&cause| lose(cause)).is_ok()
+    }
+
+    pub fn message(&mut self, message: Message) {
+        match message.into_words() {
+            Some(words) => _ = self.list(Kind::Message, thread::tid(), &words),
+            None => lose(Errno::NAMETOOLONG),
+        }
+    }
+
+    /// Has the trace say that it may be missing events, and why.
+    pub fn blind(&mut self, reason: String) {
+        self.message(Message::Blind(reason));
+    }
+
+    /// Says how the image is about to end, for whoever seals it.
+    pub fn expect(&self, ending: Ending) {
+        if let Ok(writer) = &self.first
+            && self.is_own_process()
+        {
+            writer.image.status.set_ending(ending);
+        }
+    }
+
+    /// Closes the image. If that fails, its rings stay behind for the launcher or the reader.
+    pub fn seal(&mut self, ending: Ending) {
+        self.expect(ending);
+        let scratch = self.scratch();
+        if let Ok(writer) = &self.first
+            && self.is_own_process()
+        {
+            let _ = drain::seal(&writer.image.files, scratch);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The producer's end of one ring, and what it does when the ring is full.
+
+use rustix::io::{self, Errno};
+use rustix::thread::{Timespec, nanosleep};
+use trace::clock::{Clock, monotonic_ns};
+use trace::drain::{Scratch, drain};
+use trace::live::{MappedSlot, Producer};
+
+use super::Image;
+
+/// After this long, the holder of the drain token is taken for dead. Being wrong costs only a repeated chunk.
+const TOKEN_LEASE_NS: u64 = 50_000_000;
+/// How long a thread that cannot write the trace waits for a launcher to do it.
+const LAUNCHER_PATIENCE_NS: u64 = 2_000_000_000;
+/// After a failure, this many events are only counted before writing is tried again.
+const RETRY_AFTER: u32 = 1 << 14;
+
+#[derive(Clone, Copy)]
+struct Stall {
+    cause: Errno,
+    tail: u64,
+    events_until_retry: u32,
+}
+
+pub struct Writer {
+    producer: Producer<'static>,
+    clock: Clock,
+    pub(super) image: &'static Image,
+    slot: MappedSlot,
+    index: u32,
+    stall: Option<Stall>,
+}
+
+impl Writer {
+    pub(super) fn new(image: &'static Image, slot: MappedSlot, index: u32) -> Self {
+        // SAFETY: the mapping stays in place for as long as `slot` lives, and the producer goes with it.
+        let ring = unsafe { slot.unbound() }.ring();
+        Self { producer: Producer::new(ring), clock: image.clock, image, slot, index, stall: None }
+    }
+
+    #[inline(always)]
+    pub fn now(&self) -> u64 {
+        self.clock.now()
+    }
+
+    #[inline(always)]
+    pub fn push<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
+        self.producer.push(first, rest)
+    }
+
+    /// Makes whatever is still pushed go nowhere.
+    pub fn disown(&mut self) {
+        self.slot.detach();
+        self.stall = Some(Stall { cause: Errno::INTR, tail: 0, events_until_retry: u32::MAX });
+    }
+
+    /// Fails at once if the ring has not moved since it last could not be drained.
+    pub fn check_stall(&mut self) -> io::Result<()> {
+        self.stall = self.stall.filter(|stall| stall.tail == self.producer.ring().tail());
+        match &mut self.stall {
+            Some(stall) if stall.events_until_retry > 0 => {
+                stall.events_until_retry -= 1;
+                Err(stall.cause)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes room for a record: drains the ring, or waits for the launcher if that is at it or if this
+    /// process can no longer write the trace.
+    pub fn make_room(&mut self, words: usize, scratch: &mut Scratch) -> io::Result<()> {
+        if self.producer.has_room(words) {
+            return Ok(());
+        }
+        self.check_stall()?;
+        let (ring, start) = (self.producer.ring(), monotonic_ns());
+        let (mut holder, mut failure) = (None, None);
+        while !self.producer.has_room(words) {
+            let waited = monotonic_ns() - start;
+            if let Some(cause) = failure {
+                // A launcher takes a moment to find a new image.
+                let patience = if self.image.status.is_watched() { LAUNCHER_PATIENCE_NS } else { TOKEN_LEASE_NS };
+                if self.stall.is_some() || waited > patience {
+                    self.stall = Some(Stall { cause, tail: ring.tail(), events_until_retry: RETRY_AFTER });
+                    return Err(cause);
+                }
+            } else {
+                match ring.take_token(start | 1, holder.filter(|_| waited > TOKEN_LEASE_NS)) {
+                    Ok(_token) => {
+                        let drained = drain(ring, self.index, &self.image.files.events, self.clock, scratch);
+                        failure = Some(drained.err().unwrap_or(Errno::BADMSG));
+                        continue;
+                    }
+                    Err(current) => holder = Some(current),
+                }
+            }
+            let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! Remembers, for each stack that a lane has walked, the words that the walk read.
+//!
+//! The call site and stack pointer lead to a first entry. If one of its words differs, that word's
+//! place and new value lead to the next entry, which is checked from there on. So the entries form a
+//! tree, and each word of the stack is compared about once. A hit is exact: no hash is trusted.
+
+use hook::Registers;
+use trace::record::{Owner, StackId};
+
+use super::Stack;
+
+const ARENA_WORDS: usize = 1 << 15;
+const SLOT_BITS: u32 = 12;
+const SLOTS: usize = 1 << SLOT_BITS;
+/// An entry is its key, the stack's base, its result and length, and then its checks. A check is a
+/// value in the upper 48 bits, and in the lower 16 its distance from the base in words.
+const HEADER_WORDS: usize = 3;
+const MAX_ENTRY_WORDS: usize = 1 << 10;
+
+/// Where a stack that was not found belongs.
+#[derive(Clone, Copy)]
+pub struct Key(u64);
+
+impl Key {
+    #[inline(always)]
+    fn first(registers: Registers) -> Self {
+        Self((registers.return_address as u64) << 16 | ARENA_WORDS as u64)
+    }
+
+    #[inline(always)]
+    fn after(failed_check: usize, value: u64) -> Self {
+        Self(value << 16 | failed_check as u64)
+    }
+
+    #[inline(always)]
+    fn slot(self, base: u64) -> usize {
+        ((self.0 ^ base.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS)) as usize
+    }
+}
+
+/// All zeros is an expired one.
+#[repr(C)]
+pub struct Memo {
+    /// The store's generation that the entries were made in; that is never 0.
+    generation: u64,
+    used: usize,
+    entries: usize,
+    /// Where entries start, by open addressing. 0 is an empty slot.
+    slots: [u16; SLOTS],
+    arena: [u64; ARENA_WORDS],
+}
+
+impl Memo {
+    pub fn expire(&mut self) {
+        self.generation = 0;
+    }
+
+    #[inline(always)]
+    fn find(&self, key: Key, base: u64) -> Option<usize> {
+        let mut slot = key.slot(base);
+        loop {
+            let at = usize::from(self.slots[slot % SLOTS]);
+            if at == 0 {
+                return None;
+            }
+            if self.arena[at % ARENA_WORDS] == key.0 && self.arena[(at + 1) % ARENA_WORDS] == base {
+                return Some(at);
+            }
+            slot += 1;
+        }
+    }
+
+    /// The stack that `registers` lead to, or where to keep it once it has been walked.
+    ///
+    /// # Safety
+    ///
+    /// The registers must be those of a call that is under way.
+    #[inline(always)]
+    pub unsafe fn recall(&mut self, registers: Registers, generation: u64) -> Result<Stack, Key> {
+        let (mut key, base, mut checked) = (Key::first(registers), registers.frame_pointer_slot, 0);
+        if self.generation != generation {
+            self.clear(generation);
+        }
+        'entries: loop {
+            let at = self.find(key, base as u64).ok_or(key)?;
+            let result = self.arena[(at + 2) % ARENA_WORDS];
+            let first_check = at + HEADER_WORDS;
+            let checks = self.arena.get(first_check + checked..first_check + (result >> 48) as usize).ok_or(key)?;
+            for (index, &check) in checks.iter().enumerate() {
+                // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
+                let value = unsafe { (base as *const u64).add(check as u16 as usize).read_volatile() };
+                if value != check >> 16 {
+                    if value >> 48 != 0 {
+                        // No check can hold this value, so the walk will not be kept.
+                        return Err(key);
+                    }
+                    key = Key::after(first_check + checked + index, value);
+                    checked += index + 1;
+                    continue 'entries;
+                }
+            }
+            return Ok(Stack { id: StackId(result as u32), caller: Owner::from_bits(result >> 32) });
+        }
+    }
+
+    #[cold]
+    fn clear(&mut self, generation: u64) {
+        // Not `fill`: that calls libc, which uses registers that a hook's entry does not save.
+        // SAFETY: each pointer is from a reference.
+        self.slots
+            .as_chunks_mut::<8>()
+            .0
+            .iter_mut()
+            .for_each(|slots| unsafe { std::ptr::write_volatile(slots, [0; 8]) });
+        (self.generation, self.used, self.entries) = (generation, 1, 0);
+    }
+
+    /// Starts an entry for the walk that `recall` has just asked for.
+    pub fn draft(&mut self, registers: Registers, mut key: Key) -> Draft<'_> {
+        if self.used + MAX_ENTRY_WORDS > ARENA_WORDS || self.entries >= SLOTS / 2 {
+            self.clear(self.generation);
+            key = Key::first(registers);
+        }
+        let end = self.used + HEADER_WORDS;
+        Draft { memo: self, key, base: registers.frame_pointer_slot, end, sound: registers.return_address >> 48 == 0 }
+    }
+}
+
+/// An entry in the making.
+pub struct Draft<'a> {
+    memo: &'a mut Memo,
+    key: Key,
+    base: usize,
+    end: usize,
+    sound: bool,
+}
+
+impl Draft<'_> {
+    /// Notes that the walk read `value` at `address`, and passes the value on.
+    #[inline(always)]
+    pub fn note(&mut self, address: usize, value: usize) -> usize {
+        let distance = address.wrapping_sub(self.base) / 8;
+        if distance >> 16 | value >> 48 == 0 && self.end < self.memo.used + MAX_ENTRY_WORDS {
+            self.memo.arena[self.end % ARENA_WORDS] = (value << 16 | distance) as u64;
+            self.end += 1;
+        } else {
+            self.spoil();
+        }
+        value
+    }
+
+    /// Notes that the walk depended on something that no check can express.
+    pub fn spoil(&mut self) {
+        self.sound = false;
+    }
+
+    pub fn keep(self, stack: Stack) {
+        let Self { memo, key, base, end, sound: true } = self else { return };
+        let (at, checks) = (memo.used, (end - memo.used - HEADER_WORDS) as u64);
+        let header = [key.0, base as u64, u64::from(stack.id.0) | (stack.caller as u64) << 32 | checks << 48];
+        memo.arena[at..][..HEADER_WORDS].copy_from_slice(&header);
+        let start = key.slot(base as u64);
+        if let Some(slot) = (start..start + SLOTS).map(|slot| slot % SLOTS).find(|&slot| memo.slots[slot] == 0) {
+            (memo.slots[slot], memo.used) = (at as u16, end);
+            memo.entries += 1;
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Everything that the agent changes rarely, behind one lock.
+//!
+//! The holder has signals blocked and calls nothing of the program's, so whoever waits for the lock
+//! gets it, whatever locks of the program's it holds itself.
+
+use std::cell::UnsafeCell;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use hook::Patcher;
+use rustix::io::{self, Errno};
+use rustix::thread::futex;
+
+use crate::shelter::{Stack, without_signals};
+use crate::thread::Thread;
+use crate::{heap, mapping, memory, modules, process, recording, stack};
+
+pub struct State {
+    pub recorder: recording::Recorder,
+    pub patcher: Patcher,
+    pub modules: modules::Loaded,
+    pub stacks: stack::Store,
+    pub heap: heap::Hooks,
+    pub segments: mapping::Segments,
+    pub handoff: process::Handoff,
+}
+
+/// A page that the kernel clears in a forked child, however the child was made.
+pub struct Wiped {
+    /// 0 if free, 1 if held, 2 if someone may be waiting too.
+    lock: AtomicU32,
+    /// The complement of the image's serial number. A thread that has not met the image, or has
+    /// been copied out of it, holds a number that does not match.
+    image: AtomicU32,
+}
+
+struct Shared(UnsafeCell<Option<State>>);
+
+// SAFETY: it is reached only with the lock held.
+unsafe impl Sync for Shared {}
+
+static WIPED: OnceLock<&'static Wiped> = OnceLock::new();
+static STATE: Shared = Shared(UnsafeCell::new(None));
+static STACK: Stack<{ 512 << 10 }> = Stack::new();
+/// Stays set if a change was left half made: by a panic, or by a thread that a fork left behind.
+static CHANGING: AtomicBool = AtomicBool::new(false);
+
+impl Wiped {
+    fn lock(&self) {
+        if self.lock.compare_exchange(0, 1, Acquire, Relaxed).is_err() {
+            while self.lock.swap(2, Acquire) != 0 {
+                let _ = futex::wait(&self.lock, futex::Flags::PRIVATE, 2, None);
+            }
+        }
+    }
+
+    fn unlock(&self) {
+        if self.lock.swap(0, Release) == 2 {
+            let _ = futex::wake(&self.lock, futex::Flags::PRIVATE, 1);
+        }
+    }
+}
+
+/// Whether the image with this serial number is the one that the process is running.
+#[inline(always)]
+pub fn is_current(serial: u32) -> bool {
+    WIPED.get().is_some_and(|wiped| wiped.image.load(Relaxed) == !serial)
+}
+
+impl State {
+    /// Begins a new image if the process is a child that has none yet.
+    pub fn notice_fork(&mut self, certain: bool) {
+        if certain || !is_current(self.recorder.serial()) {
+            self.recorder.begin_child();
+            self.stacks.forget_stacks();
+            self.modules.announce_all(&mut self.recorder);
+            self.make_current();
+        }
+    }
+
+    fn make_current(&self) {
+        WIPED.get().inspect(|wiped| wiped.image.store(!self.recorder.serial(), Relaxed));
+    }
+}
+
+fn locked<T>(work: impl FnOnce(&mut Option<State>) -> Option<T>) -> Option<T> {
+    let (wiped, thread) = (WIPED.get()?, Thread::current());
+    if thread.has_state.get() {
+        return None;
+    }
+    without_signals(|| {
+        wiped.lock();
+        thread.has_state.set(true);
+        let finished = match CHANGING.swap(true, Relaxed) {
+            // SAFETY: the lock guards the stack and the state, and signals are blocked.
+            false => unsafe { STACK.run(|| work(&mut *STATE.0.get())) },
+            true => None,
+        };
+        match finished {
+            Some(_) => CHANGING.store(false, Relaxed),
+            None => recording::lose(Errno::NOTRECOVERABLE),
+        }
+        thread.has_state.set(false);
+        wiped.unlock();
+        finished.flatten()
+    })
+}
+
+/// Makes the state with `create`, which may decline, and then lets `install` hook the process. Call it once.
+pub fn start(create: impl FnOnce() -> Option<State>, install: impl FnOnce(&mut State)) -> io::Result<()> {
+    let page = memory::map::<Wiped>()?;
+    // Where the kernel lacks this, only the forks that libc makes are noticed.
+    // SAFETY: the page is ours, and zeros are a valid `Wiped`.
+    let _ = unsafe { rustix::mm::madvise(page.as_ptr().cast(), 1, rustix::mm::Advice::LinuxWipeOnFork) };
+    // SAFETY: as above; it is never unmapped.
+    let _ = WIPED.set(unsafe { page.as_ref() });
+    locked(|slot| {
+        let state = slot.insert(create()?);
+        state.make_current();
+        install(state);
+        Some(())
+    });
+    Ok(())
+}
+
+/// Runs `work` on the state. Returns `None` if the agent is off or has failed; the trace then says so.
+pub fn with<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
+    locked(|slot| {
+        let state = slot.as_mut()?;
+        state.notice_fork(false);
+        Some(work(state))
+    })
+}
