@@ -24,7 +24,7 @@ pub mod symbols;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub use arch::{Call, MACHINE, Registers, SystemCall, system_call};
+pub use arch::{Call, Registers, SystemCall, system_call};
 pub use code::is_readable;
 pub use import::Import;
 pub use inline::Landings;

@@ -1,1 +1,12 @@
-//! .
+//! What a trace means. The Rust API is internal to inject.
+//!
+//! - `stacks` ties each recorded address to a file, and `symbols` turns that into names.
+//! - `summary` adds the events up, by process and by call stack; `sites` ranks the result.
+//! - [`formats`] writes it out, one module for each format, in the terms of [`words`].
+
+pub mod formats;
+mod sites;
+mod stacks;
+mod summary;
+mod symbols;
+pub mod words;

@@ -107,16 +107,31 @@ pub fn seal(files: &ImageFiles, scratch: &mut Scratch) -> io::Result<()> {
     fs::unlink(&files.rings)
 }
 
-/// Closes an image that never had rings.
+/// Seals the image of a process that has died, with `ending` unless the image knows better.
+pub fn seal_dead(files: &ImageFiles, ending: Ending, scratch: &mut Scratch) -> io::Result<()> {
+    let first = MappedSlot::open(&files.rings, 0)?;
+    if first.status().ending() == Ending::Unknown {
+        first.status().set_ending(ending);
+    }
+    seal(files, scratch)
+}
+
+/// [`seal_dead`] for the latest image of a process ID.
+pub fn seal_process(folder: &Folder, space: u32, pid: u32, ending: Ending, scratch: &mut Scratch) -> io::Result<()> {
+    let latest = (0..).map(|serial| ImageName { space, pid, serial }).take_while(|&name| folder.has(name)).last();
+    seal_dead(&folder.image(latest.ok_or(Errno::NOENT)?), ending, scratch)
+}
+
+/// Closes an image that never had rings, and whose clock is the system's.
 pub fn seal_empty(files: &ImageFiles, ending: Ending) -> io::Result<()> {
     append_seal(files, &Seal { ending: ending.to_bits(), ..Seal::default() }, Clock::System)
 }
 
 /// Closes an image whose rings could not be made, as well as that can be done.
-pub fn seal_failed(files: &ImageFiles, cause: Errno) {
+pub fn seal_failed(files: &ImageFiles, clock: Clock, cause: Errno) {
     let _ = fs::unlink(&files.rings);
     let seal = Seal { lost_events: 1, loss_errno: cause.raw_os_error(), ..Seal::default() };
-    let _ = append_seal(files, &seal, Clock::System);
+    let _ = append_seal(files, &seal, clock);
 }
 
 fn append_seal(files: &ImageFiles, seal: &Seal, clock: Clock) -> io::Result<()> {

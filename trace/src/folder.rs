@@ -240,6 +240,11 @@ impl Folder {
         names(&self.0.join(LIVE), ".rings")
     }
 
+    /// Whether an image has been begun.
+    pub fn has(&self, name: ImageName) -> bool {
+        fs::stat(self.image(name).events).is_ok()
+    }
+
     /// Where an image's files are.
     pub fn image(&self, name: ImageName) -> ImageFiles {
         let path = |file: String| CString::new(self.0.join(file).into_os_string().into_vec()).unwrap_or_default();

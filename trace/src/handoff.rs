@@ -14,6 +14,11 @@ pub const PRELOAD: &[u8] = b"LD_PRELOAD=";
 /// The start of the second.
 pub const SETTINGS: &[u8] = b"INJECT_HANDOFF=";
 
+/// Whether the loader reads a path as one name.
+pub fn can_preload(path: &[u8]) -> bool {
+    !path.iter().any(|byte| b" :$".contains(byte))
+}
+
 /// The first entry: the agent, ahead of whatever the program preloads itself.
 pub fn preload_entry(agent: &[u8], theirs: Option<&[u8]>) -> CString {
     let separator: &[u8] = if theirs.is_some() { b":" } else { b"" };

@@ -9,7 +9,8 @@
 //! - [`folder`]: where those files are, and whose they are.
 //! - [`read`]: merges them back into events in time order.
 //!
-//! [`settings`] is the one table of settings, and [`handoff`] carries them across an exec.
+//! [`settings`] is the one table of settings, and [`handoff`] carries them across an exec, into
+//! any [`program`] that can take the agent.
 
 mod arch;
 mod chunk;
@@ -20,6 +21,7 @@ pub mod folder;
 pub mod handoff;
 pub mod live;
 pub mod message;
+pub mod program;
 pub mod read;
 pub mod record;
 pub mod ring;

@@ -53,11 +53,13 @@ impl Status {
         self.ready.store(READY, Release);
     }
 
-    pub(crate) fn is_published(&self) -> bool {
+    /// Whether the rest of the status can be trusted.
+    pub fn is_published(&self) -> bool {
         self.ready.load(Acquire) == READY
     }
 
-    pub(crate) fn clock(&self) -> Clock {
+    /// What stamps the image's events.
+    pub fn clock(&self) -> Clock {
         if self.counter.load(Relaxed) == 0 { Clock::System } else { Clock::Counter }
     }
 
@@ -92,9 +94,9 @@ impl Status {
         self.watched.load(Relaxed) != 0
     }
 
-    /// Says whether a launcher drains the rings.
-    pub fn set_watched(&self, watched: bool) {
-        self.watched.store(watched.into(), Relaxed);
+    /// Says whether a launcher drains the rings, and returns whether one did.
+    pub fn set_watched(&self, watched: bool) -> bool {
+        self.watched.swap(watched.into(), Relaxed) != 0
     }
 
     pub(crate) fn seal(&self, ends: Vec<u64>) -> Seal {

@@ -110,6 +110,15 @@ pub enum Ending {
 }
 
 impl Ending {
+    /// What a status from `wait` says, unless the process has only stopped or continued.
+    pub fn from_wait_status(status: i32) -> Option<Self> {
+        match status as u8 & 0x7f {
+            0 => Some(Self::Exit((status >> 8) as u8)),
+            0x7f => None,
+            signal => Some(Self::Signal(signal)),
+        }
+    }
+
     pub(crate) fn to_bits(self) -> u32 {
         match self {
             Self::Unknown => 0,
@@ -183,6 +192,9 @@ pub struct Exec {
     /// The program.
     #[prost(bytes = "vec", tag = "2")]
     pub path: Vec<u8>,
+    /// Why the agent does not go along, if it does not.
+    #[prost(string, optional, tag = "3")]
+    pub obstacle: Option<String>,
 }
 
 /// The body of a [`Kind::Message`](crate::record::Kind::Message) record.

@@ -9,11 +9,11 @@ use std::ptr;
 
 use hook::{is_readable, system_call};
 use rustix::fd::BorrowedFd;
-use rustix::fs::{self, Access, AtFlags, FileType, Mode, OFlags};
-use rustix::io::Errno;
+use rustix::fs::{self, Access};
 use trace::folder::Folder;
 use trace::handoff::{self, Sender};
 use trace::message::{Ending, Exec, Message};
+use trace::program;
 use trace::settings::Settings;
 
 use crate::environment::strings;
@@ -38,44 +38,32 @@ impl Handoff {
         self.agent = CString::new(path).unwrap_or_default();
     }
 
-    /// `theirs` with the handoff added, unless the loader would complain of it.
+    /// `theirs` with the handoff added, or why the loader would show it to the user.
     ///
     /// # Safety
     ///
     /// `theirs` must be a null-terminated array of strings.
-    unsafe fn environment(&mut self, theirs: *const *const c_char) -> Option<usize> {
-        let splits = self.agent.as_bytes().iter().any(|byte| b" :".contains(byte));
-        if splits || fs::access(&self.agent, Access::READ_OK).is_err() {
-            return None;
+    unsafe fn environment(&mut self, theirs: *const *const c_char) -> Result<usize, &'static str> {
+        if !handoff::can_preload(self.agent.as_bytes()) || fs::access(&self.agent, Access::READ_OK).is_err() {
+            return Err("the agent's file was out of its reach");
         }
         // SAFETY: the caller's promise.
         let entries = || unsafe { strings(theirs) };
+        if entries().any(|entry| entry.starts_with(b"LD_TRACE_LOADED_OBJECTS=")) {
+            return Err("the loader only listed its libraries, as for ldd");
+        }
         let preloaded = entries().filter_map(|entry| entry.strip_prefix(handoff::PRELOAD)).last();
         let (preload, array) = self.environments.entry(Thread::current().key()).or_default();
         *preload = handoff::preload_entry(self.agent.as_bytes(), preloaded);
         array.clear();
-        array.try_reserve(entries().count() + 3).ok()?;
+        array.try_reserve(entries().count() + 3).map_err(|_| "the agent was out of memory")?;
         array.extend(entries().map(|entry| entry.as_ptr().cast()).chain([
             preload.as_ptr(),
             self.settings.as_ptr(),
             ptr::null(),
         ]));
-        Some(array.as_ptr() as usize)
+        Ok(array.as_ptr() as usize)
     }
-}
-
-/// Whether a program is for another architecture, whose loader would complain of the agent.
-/// Fails if there is no such program.
-fn is_foreign(folder: BorrowedFd<'_>, path: &CStr) -> Result<bool, Errno> {
-    let mut header = [0; 20];
-    if path.is_empty() {
-        let _ = rustix::io::pread(folder, &mut header, 0);
-    } else if FileType::from_raw_mode(fs::statat(folder, path, AtFlags::empty())?.st_mode).is_file()
-        && let Ok(file) = fs::openat(folder, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
-    {
-        let _ = rustix::io::read(file, &mut header);
-    }
-    Ok(header.starts_with(b"\x7fELF") && (header[4] != libc::ELFCLASS64 || header[18..] != hook::MACHINE.to_ne_bytes()))
 }
 
 /// Makes an `execve` or `execveat`. Returns its error, or `None` if it is still to be made.
@@ -99,11 +87,15 @@ pub unsafe fn follow(number: i64, arguments: [usize; 6]) -> Option<isize> {
         if entries.any(|entry| entry.starts_with(handoff::SETTINGS)) {
             return None;
         }
-        let foreign = is_foreign(folder, path).ok()?;
-        state.recorder.message(Message::Exec(Exec { pid: thread::pid(), path: path.to_bytes().to_vec() }));
+        let ours = match program::obstacle(folder, path).ok()? {
+            Some(obstacle) => Err(obstacle.to_string()),
+            // SAFETY: as above.
+            None => unsafe { state.handoff.environment(theirs) }.map_err(String::from),
+        };
+        let obstacle = ours.as_ref().err().cloned();
+        state.recorder.message(Message::Exec(Exec { pid: thread::pid(), path: path.to_bytes().to_vec(), obstacle }));
         state.recorder.expect(Ending::Exec);
-        // SAFETY: as above.
-        Some(if foreign { None } else { unsafe { state.handoff.environment(theirs) } })
+        Some(ours.ok())
     };
     let ours = state::with(prepare)??;
     let exec = |environment: usize| {

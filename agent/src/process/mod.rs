@@ -1,6 +1,7 @@
-//! Follows the process as it forks, runs another program, and exits.
+//! Follows the process as it forks, runs another program, waits for a child, and exits.
 
 mod exec;
+mod wait;
 
 use hook::symbols::Exports;
 use hook::{Call, Hook, Landings, Numbers, Preserve, SystemCall, Threads, system_call};
@@ -17,7 +18,8 @@ use crate::thread::Thread;
 /// `numbers`, and the system calls that [`intercept`] wants to see.
 pub fn with_calls(numbers: Numbers) -> Numbers {
     let numbers = FORKS.iter().fold(numbers, |numbers, &(number, _)| numbers.with(&[number]));
-    numbers.with(&[libc::SYS_clone, libc::SYS_clone3, libc::SYS_execve, libc::SYS_execveat, libc::SYS_exit_group])
+    let numbers = numbers.with(&[libc::SYS_clone, libc::SYS_clone3, libc::SYS_execve, libc::SYS_execveat]);
+    numbers.with(&[libc::SYS_wait4, libc::SYS_waitid, libc::SYS_exit_group])
 }
 
 /// Deals with a system call. Returns its result, or `None` if it is still to be made.
@@ -30,6 +32,8 @@ pub unsafe fn intercept(call: &SystemCall) -> Option<isize> {
     let (flags, stack) = match number {
         // SAFETY: the caller's promise.
         libc::SYS_execve | libc::SYS_execveat => return unsafe { exec::follow(number, arguments) },
+        // SAFETY: the caller's promise.
+        libc::SYS_wait4 | libc::SYS_waitid => return Some(unsafe { wait::follow(number, arguments) }),
         libc::SYS_exit_group => return exiting(arguments[0]),
         libc::SYS_clone => (arguments[0] as i32, arguments[1]),
         libc::SYS_clone3 => {

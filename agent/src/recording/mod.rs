@@ -86,7 +86,8 @@ impl Recorder {
     fn create_files(&mut self) -> io::Result<Writer> {
         let scratch = self.scratch();
         let files = drain::begin(&self.folder, self.place, &self.info, scratch)?;
-        let slot = MappedSlot::create(&files.rings, 0).inspect_err(|&cause| drain::seal_failed(&files, cause))?;
+        let slot = MappedSlot::create(&files.rings, 0)
+            .inspect_err(|&cause| drain::seal_failed(&files, self.info.clock(), cause))?;
         slot.status().set_rings(1);
         slot.status().publish(self.info.clock());
         // SAFETY: the slot is unmapped only in a child, once it has an image of its own.
@@ -135,6 +136,12 @@ impl Recorder {
         {
             writer.image.status.set_ending(ending);
         }
+    }
+
+    /// Closes the image of a child that was killed.
+    pub fn seal_child(&mut self, pid: u32, ending: Ending) {
+        let scratch = self.scratch();
+        let _ = drain::seal_process(&self.folder, self.place.space, pid, ending, scratch);
     }
 
     /// Closes the image. If that fails, its rings stay behind for the launcher or the reader.

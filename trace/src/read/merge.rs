@@ -8,7 +8,9 @@ use super::index::{Image, Piece, Source, Store};
 use super::scan::{Found, Scanner};
 use super::timeline::nanoseconds;
 use crate::codec::Decoder;
-use crate::message::Message;
+use crate::message::{Exec, Message};
+
+const NEVER: u128 = u128::MAX;
 
 /// A place in one ring's records.
 struct Cursor<'a> {
@@ -61,59 +63,51 @@ impl Cursor<'_> {
 /// The programs that processes went on to run. Each must have left an image.
 #[derive(Default)]
 struct Execs {
-    /// By boot and process ID: the path of each exec that did not fail, in order.
-    paths: BTreeMap<(u32, u32), Vec<Vec<u8>>>,
+    /// By boot and process ID: each exec that did not fail, in order.
+    made: BTreeMap<(u32, u32), Vec<Exec>>,
 }
 
 impl Execs {
     fn unfollowed(mut self, images: &[Image]) -> impl Iterator<Item = String> {
         for Image { info, .. } in images.iter().filter(|image| image.info.followed) {
-            if let Some(paths) = self.paths.get_mut(&(info.boot, info.pid)).filter(|paths| !paths.is_empty()) {
-                paths.remove(0);
+            if let Some(made) = self.made.get_mut(&(info.boot, info.pid))
+                && let Some(index) = made.iter().position(|exec| exec.obstacle.is_none())
+            {
+                made.remove(index);
             }
         }
-        self.paths.into_iter().flat_map(|((_, pid), paths)| {
-            paths.into_iter().map(move |path| {
-                format!(
-                    "process {pid} ran {} untraced: that program is static, setuid or for another architecture, \
-                     or it could not reach the agent or the trace",
-                    String::from_utf8_lossy(&path)
-                )
-            })
+        self.made.into_values().flatten().map(|Exec { pid, path, obstacle }| {
+            let reason =
+                obstacle.as_deref().unwrap_or("it ended before the agent started, or could not reach the trace");
+            format!("process {pid} ran {} untraced: {reason}", String::from_utf8_lossy(&path))
         })
     }
 }
 
+/// Replays the first `rings_wanted` rings of each image.
 pub fn replay<E>(
     images: &[Image],
     sources: &[Source],
+    rings_wanted: usize,
     warnings: &mut Vec<String>,
     mut visit: impl FnMut(&Event<'_>) -> Result<(), E>,
 ) -> Result<(), E> {
     let (mut cursors, mut queue, mut unfinished) = (Vec::new(), BinaryHeap::new(), vec![0; images.len()]);
     for (image, source) in sources.iter().enumerate() {
-        // An image without rings gets an empty one, so that it ends like the others.
-        let rings = source.rings.iter().map(|(pieces, end)| (&pieces[..], *end));
-        for (pieces, end) in rings.chain(source.rings.is_empty().then_some((&[][..], 0))) {
-            let first_stamp = pieces.first().map_or(0, |piece| piece.span.first_stamp);
-            queue.push(Reverse((source.scale.fine(first_stamp), cursors.len())));
-            let tid = images[image].info.pid;
-            cursors.push(Cursor {
-                image,
-                source,
-                pieces,
-                position: 0,
-                end,
-                words: Vec::new(),
-                read: 0,
-                tid,
-                gap: false,
-            });
+        let rings = source.rings.iter().take(rings_wanted).map(|(pieces, end)| {
+            (source.scale.fine(pieces.first().map_or(0, |piece| piece.span.first_stamp)), &pieces[..], *end)
+        });
+        // An empty ring keeps the image alive until it was sealed, or else to the end.
+        let last = if images[image].sealed { source.scale.fine(source.latest.stamp) } else { NEVER };
+        for (time, pieces, end) in rings.chain([(last, &[][..], 0)]) {
+            queue.push(Reverse((time, cursors.len())));
+            let (tid, words) = (images[image].info.pid, Vec::new());
+            cursors.push(Cursor { image, source, pieces, position: 0, end, words, read: 0, tid, gap: false });
             unfinished[image] += 1;
         }
     }
     let (mut decoder, mut execs, mut time_ns) = (Decoder::default(), Execs::default(), 0);
-    'turns: while let Some(Reverse((_, index))) = queue.pop() {
+    'turns: while let Some(Reverse((turn, index))) = queue.pop() {
         let rival = queue.peek().map_or((u128::MAX, usize::MAX), |next| next.0);
         let cursor = &mut cursors[index];
         let (image, scale) = (cursor.image, cursor.source.scale);
@@ -137,8 +131,8 @@ pub fn replay<E>(
                             Message::Unload(module) => {
                                 visit(&Event { image, tid, time_ns, what: What::Unload(&module) })?
                             }
-                            Message::Exec(exec) => execs.paths.entry((boot, exec.pid)).or_default().push(exec.path),
-                            Message::ExecFailed(pid) => _ = execs.paths.get_mut(&(boot, pid)).and_then(Vec::pop),
+                            Message::Exec(exec) => execs.made.entry((boot, exec.pid)).or_default().push(exec),
+                            Message::ExecFailed(pid) => _ = execs.made.get_mut(&(boot, pid)).and_then(Vec::pop),
                             Message::Blind(reason) => warnings.push(format!("{}: {reason}", images[image])),
                         }
                     }
@@ -153,6 +147,7 @@ pub fn replay<E>(
         }
         unfinished[image] -= 1;
         if unfinished[image] == 0 {
+            time_ns = if turn == NEVER { time_ns } else { nanoseconds(turn).max(time_ns) };
             visit(&Event { image, tid: cursor.tid, time_ns, what: What::End })?;
         }
     }

@@ -11,6 +11,7 @@ mod scan;
 mod tail;
 mod timeline;
 
+use std::convert::Infallible;
 use std::path::Path;
 
 use rustix::io::Errno;
@@ -75,8 +76,19 @@ impl Trace {
     /// Shows every event to `visit`, in time order, until that fails. Returns the reasons why events
     /// may be missing; there are none if the trace is complete.
     pub fn replay<E>(&self, visit: impl FnMut(&Event<'_>) -> Result<(), E>) -> Result<Vec<String>, E> {
+        self.replay_rings(usize::MAX, visit)
+    }
+
+    /// The reasons why events may be missing, as far as they show without decoding every event.
+    pub fn check(&self) -> Vec<String> {
+        // An image's messages are all in its first ring.
+        let Ok(warnings) = self.replay_rings(1, |_| Ok::<_, Infallible>(()));
+        warnings
+    }
+
+    fn replay_rings<E>(&self, rings: usize, visit: impl FnMut(&Event<'_>) -> Result<(), E>) -> Result<Vec<String>, E> {
         let mut warnings = self.warnings.clone();
-        merge::replay(&self.images, &self.sources, &mut warnings, visit)?;
+        merge::replay(&self.images, &self.sources, rings, &mut warnings, visit)?;
         let mut seen = std::collections::HashSet::new();
         warnings.retain(|warning| seen.insert(warning.clone()));
         Ok(warnings)

@@ -15,8 +15,6 @@ pub use prologue::{MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, far_jump_targ
 
 use crate::Refusal;
 
-/// This architecture's number in an ELF header.
-pub const MACHINE: u16 = libc::EM_X86_64;
 pub const JUMP_BYTES: usize = 5;
 pub const JUMP_REACH: usize = 1 << 31;
 pub const MAX_RELAY_BYTES: usize = 512;

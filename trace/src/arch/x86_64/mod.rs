@@ -11,3 +11,6 @@ pub fn counter() -> u64 {
     unsafe { std::arch::asm!("lfence", "rdtsc", out("eax") low, out("edx") high, options(nostack, preserves_flags)) };
     u64::from(high) << 32 | u64::from(low)
 }
+
+/// What an ELF header calls this architecture.
+pub const MACHINE: object::elf::Machine = object::elf::EM_X86_64;

@@ -1,0 +1,38 @@
+//! A process that is killed cannot say so. Its parent, told by `wait`, seals its image for it.
+
+use hook::system_call;
+use trace::message::Ending;
+
+use crate::state;
+
+/// Makes a `wait4` or `waitid`, and returns its result.
+///
+/// # Safety
+///
+/// The program must be about to make it.
+pub unsafe fn follow(number: i64, mut arguments: [usize; 6]) -> isize {
+    let mut unwanted_status = 0i32;
+    if number == libc::SYS_wait4 && arguments[1] == 0 {
+        arguments[1] = &raw mut unwanted_status as usize;
+    }
+    // SAFETY: the caller's promise.
+    let result = unsafe { system_call(number, arguments) };
+    let death = match number {
+        libc::SYS_wait4 if result > 0 => {
+            // SAFETY: the kernel has just written the status.
+            let status = unsafe { (arguments[1] as *const i32).read_unaligned() };
+            Ending::from_wait_status(status).map(|ending| (result as u32, ending))
+        }
+        // SAFETY: the kernel has just written the description of a child, or zeros.
+        libc::SYS_waitid if result == 0 && arguments[2] != 0 => unsafe {
+            let info = &*(arguments[2] as *const libc::siginfo_t);
+            matches!(info.si_code, libc::CLD_KILLED | libc::CLD_DUMPED)
+                .then(|| (info.si_pid() as u32, Ending::Signal(info.si_status() as u8)))
+        },
+        _ => None,
+    };
+    if let Some((pid, ending @ Ending::Signal(_))) = death {
+        state::with(|state| state.recorder.seal_child(pid, ending));
+    }
+    result
+}

@@ -1,0 +1,64 @@
+//! Unpacks the embedded `libagent.so` into a folder that only the user can change.
+
+use std::fs::{self, DirBuilder};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::StatVfsMountFlags;
+use rustix::process::{getegid, geteuid};
+use trace::handoff::can_preload;
+
+static AGENT: &[u8] = include_bytes!(env!("AGENT_FILE"));
+
+#[derive(Debug, thiserror::Error)]
+#[error("refusing the cache folder {0:?}: someone else owns it or can write to it; XDG_CACHE_HOME names another")]
+struct NotPrivate(PathBuf);
+
+/// The folder that ours is made in may be root's, or shared if its entries are their owners' alone.
+fn check_parent(parent: &Path) -> anyhow::Result<()> {
+    let status = fs::metadata(parent)?;
+    let writers = if status.gid() == getegid().as_raw() { libc::S_IWOTH } else { libc::S_IWOTH | libc::S_IWGRP };
+    let is_guarded = status.mode() & writers == 0 || status.mode() & libc::S_ISVTX != 0;
+    ensure!([0, geteuid().as_raw()].contains(&status.uid()) && is_guarded, NotPrivate(parent.into()));
+    Ok(())
+}
+
+fn make_private(folder: &Path) -> anyhow::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let (entry, status) = (fs::symlink_metadata(folder)?, fs::metadata(folder)?);
+    let is_ours = [entry.uid(), status.uid()] == [geteuid().as_raw(); 2];
+    ensure!(is_ours && status.mode() & (libc::S_IWGRP | libc::S_IWOTH) == 0, NotPrivate(folder.into()));
+    Ok(())
+}
+
+fn unpack_in(parent: &Path, name: &str) -> anyhow::Result<PathBuf> {
+    let folder = parent.join(name).join(env!("AGENT_HASH"));
+    ensure!(folder.is_absolute() && can_preload(folder.as_os_str().as_bytes()), "LD_PRELOAD cannot name it");
+    DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
+    check_parent(parent)?;
+    make_private(&parent.join(name))?;
+    make_private(&folder)?;
+    ensure!(!rustix::fs::statvfs(&folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+    let path = folder.join("libagent.so");
+    if fs::read(&path).ok().as_deref() != Some(AGENT) {
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        file.write_all(AGENT)?;
+        file.persist(&path)?;
+    }
+    Ok(path)
+}
+
+/// The library's path: in the user's cache, or in `/tmp` if the loader could not use that.
+pub fn unpack() -> anyhow::Result<PathBuf> {
+    let cached = dirs::cache_dir().context("there is no home folder").and_then(|cache| unpack_in(&cache, "inject"));
+    match cached {
+        Err(error) if !error.is::<NotPrivate>() => match unpack_in("/tmp".as_ref(), &format!("inject-{}", geteuid())) {
+            Err(last) => bail!("cannot unpack libagent.so in the cache ({error:#}) or in /tmp ({last:#})"),
+            unpacked => unpacked,
+        },
+        settled => settled,
+    }
+}

@@ -1,0 +1,67 @@
+//! Finds the program, and checks it before anything is created or replaced.
+
+use std::ffi::{CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use rustix::fs::{self, Access, CWD};
+use rustix::io::Errno;
+use trace::program::{Obstacle, obstacle};
+
+/// Where `execvp` looks when there is no `PATH`.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot run {name:?}: {cause}")]
+pub struct CannotRun {
+    pub name: PathBuf,
+    pub cause: io::Error,
+}
+
+impl CannotRun {
+    /// The exit status that `env` would have.
+    pub fn status(&self) -> u8 {
+        if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+    }
+}
+
+pub struct Program {
+    pub path: CString,
+    pub obstacle: Option<Obstacle>,
+}
+
+impl Program {
+    /// Searches as `execvp` does.
+    pub fn find(name: &OsStr) -> Result<Self, CannotRun> {
+        let found = if name.as_bytes().contains(&b'/') { Self::at(name.as_ref()) } else { Self::in_path(name) };
+        found.map_err(|cause| CannotRun { name: name.into(), cause })
+    }
+
+    fn in_path(name: &OsStr) -> io::Result<Self> {
+        let here =
+            if Path::new(name).is_file() { format!("; the one here is ./{}", name.display()) } else { String::new() };
+        let mut failure = io::Error::new(io::ErrorKind::NotFound, format!("not found in PATH{here}"));
+        for folder in env::split_paths(&env::var_os("PATH").unwrap_or(DEFAULT_PATH.into())) {
+            let path = Path::new(".").join(folder).join(name);
+            match Self::at(&path) {
+                Err(error) if path.is_file() => failure = error,
+                Err(_) => {}
+                found => return found,
+            }
+        }
+        Err(failure)
+    }
+
+    fn at(path: &Path) -> io::Result<Self> {
+        if path.is_dir() {
+            return Err(Errno::ISDIR.into());
+        }
+        fs::access(path, Access::EXEC_OK)?;
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        match obstacle(CWD, &path)? {
+            Some(missing @ Obstacle::NoInterpreter(_)) => Err(io::Error::new(io::ErrorKind::NotFound, missing)),
+            obstacle => Ok(Self { path, obstacle }),
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Drains the rings of the run's processes, so that their threads need not, and seals the images of
+//! those that die without doing so. The recording does not depend on it.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
+use trace::clock::monotonic_ns;
+use trace::drain::{self, Scratch};
+use trace::folder::{Folder, ImageFiles, ImageName, Place};
+use trace::live::{MappedSlot, RING_WORDS};
+use trace::message::Ending;
+use trace::read::Tail;
+
+/// A ring is drained when it holds this many words. Less makes small chunks, which compress badly.
+const WORTH_DRAINING: u64 = RING_WORDS as u64 / 4;
+/// A busy thread fills its ring in about a millisecond.
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+/// Also how often new and dead processes are looked for.
+const LONGEST_NAP: Duration = Duration::from_millis(10);
+/// A parent that has reaped a process knows how it died, and gets this long to seal its image.
+const PARENTS_TURN: Duration = Duration::from_secs(1);
+
+/// An image that this launcher drains. Another launcher of the same job leaves it alone.
+struct Watched {
+    files: ImageFiles,
+    slots: Vec<MappedSlot>,
+    /// When its process was found gone, without a word on how.
+    missed: Option<Instant>,
+}
+
+impl Watched {
+    fn claim(files: ImageFiles) -> Option<Self> {
+        let first = MappedSlot::open(&files.rings, 0).ok()?;
+        (first.status().is_published() && !first.status().set_watched(true)).then(|| Self {
+            files,
+            slots: vec![first],
+            missed: None,
+        })
+    }
+
+    /// Drains each ring with at least `least` words, and says whether there was one.
+    fn drain(&mut self, least: u64, scratch: &mut Scratch) -> bool {
+        let (rings, clock) = (self.slots[0].status().rings(), self.slots[0].status().clock());
+        let new = (self.slots.len() as u32..rings).map_while(|index| MappedSlot::open(&self.files.rings, index).ok());
+        self.slots.extend(new);
+        let mut drained = false;
+        for (index, ring) in self.slots.iter().map(|slot| slot.ring()).enumerate().rev() {
+            // The first ring defines the stacks in the others, and must not lag behind them in the file.
+            let least = if index == 0 && drained { 1 } else { least };
+            if ring.head().saturating_sub(ring.tail()) >= least
+                && let Ok(_token) = ring.take_token(monotonic_ns() | 1, None)
+            {
+                drained |= drain::drain(ring, index as u32, &self.files.events, clock, scratch).is_ok();
+            }
+        }
+        drained
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.slots[0].status().set_watched(false);
+    }
+}
+
+/// How a process has ended, if it has.
+fn fate(pid: u32) -> Option<Ending> {
+    if test_kill_process(Pid::from_raw(pid as i32)?) == Err(Errno::SRCH) {
+        return Some(Ending::Unknown);
+    }
+    // Until it is reaped, the kernel has its wait status. The fields here count from the third.
+    let line = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let fields: Vec<&str> =
+        str::from_utf8(line.rsplit(|&byte| byte == b')').next()?).ok()?.split_whitespace().collect();
+    let (state, threads, status) = (*fields.first()?, *fields.get(17)?, fields.get(49)?.parse().ok()?);
+    // The kernel shows 0 to those who may not know.
+    let ending = if status == 0 { Ending::Unknown } else { Ending::from_wait_status(status)? };
+    (state == "Z" && threads == "1").then_some(ending)
+}
+
+pub struct Watch<'a> {
+    folder: &'a Folder,
+    space: u32,
+    images: BTreeMap<ImageName, Watched>,
+    scratch: Box<Scratch>,
+    surveyed: Option<Instant>,
+    nap: Duration,
+    /// How far events have been printed, if they are.
+    printed: Option<Tail>,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(folder: &'a Folder, print: bool) -> Self {
+        Self {
+            folder,
+            space: Place::here().space,
+            images: BTreeMap::new(),
+            scratch: Scratch::boxed(),
+            surveyed: None,
+            nap: LONGEST_NAP,
+            printed: print.then(|| Tail::new(folder.clone())),
+        }
+    }
+
+    /// Does what is due, and says how long to sleep.
+    pub fn step(&mut self) -> Duration {
+        let mut least = WORTH_DRAINING;
+        if self.surveyed.is_none_or(|time| time.elapsed() >= LONGEST_NAP) {
+            self.survey(PARENTS_TURN);
+            least = if self.printed.is_some() { 1 } else { least };
+        }
+        let busy = self.images.values_mut().fold(false, |busy, image| image.drain(least, &mut self.scratch) | busy);
+        self.nap = if self.print() | busy { SHORTEST_NAP } else { (self.nap * 2).min(LONGEST_NAP) };
+        self.nap
+    }
+
+    /// Takes on new images, and seals those whose process is gone.
+    fn survey(&mut self, grace: Duration) {
+        let live = self.folder.live_images().unwrap_or_default();
+        self.images.retain(|name, _| live.binary_search(name).is_ok());
+        for name in live.into_iter().filter(|name| name.space == self.space) {
+            if !self.images.contains_key(&name) {
+                self.images.extend(Watched::claim(self.folder.image(name)).map(|image| (name, image)));
+            }
+            if let Some(image) = self.images.get_mut(&name)
+                && let Some(ending) = fate(name.pid)
+                && (ending != Ending::Unknown || image.missed.get_or_insert_with(Instant::now).elapsed() >= grace)
+            {
+                let _ = drain::seal_dead(&image.files, ending, &mut self.scratch);
+            }
+        }
+        self.surveyed = Some(Instant::now());
+    }
+
+    /// Prints some of the new events, and says whether more are waiting.
+    fn print(&mut self) -> bool {
+        let Some(tail) = &mut self.printed else { return false };
+        let mut out = BufWriter::new(io::stderr().lock());
+        let more = tail.poll(|image, tid, what| _ = report::formats::live::write(image, tid, what, &mut out));
+        if out.flush().is_err() {
+            self.printed = None;
+        }
+        more
+    }
+
+    /// Seals the image of the launcher's own child, unless that has.
+    pub fn ended(&mut self, pid: u32, ending: Ending) {
+        let _ = drain::seal_process(self.folder, self.space, pid, ending, &mut self.scratch);
+    }
+
+    /// Leaves the processes that still run to drain for themselves. Says whether the agent entered `pid`.
+    pub fn finish(mut self, pid: u32) -> bool {
+        self.survey(Duration::ZERO);
+        while self.print() {}
+        self.folder.has(ImageName { space: self.space, pid, serial: 0 })
+    }
+}

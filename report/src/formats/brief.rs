@@ -1,0 +1,48 @@
+//! The few lines that `inject-run` ends with.
+
+use trace::message::Ending;
+use trace::read::Trace;
+
+use super::text::{describe, totals};
+use crate::sites::{self, Measure};
+use crate::summary::Summary;
+use crate::symbols::Symbols;
+use crate::words::{self, count, printable, size};
+
+/// How many call sites are named for the heap. The mappings get one.
+const HEAP_SITES: usize = 3;
+
+/// The lines, and then the warnings.
+pub fn lines(trace: &Trace) -> (Vec<String>, Vec<String>) {
+    let (summary, mut symbols) = (Summary::of(trace), Symbols::default());
+    let (stacks, mut lines) = (&summary.stacks, Vec::new());
+    if let Some(image) = summary.processes.first().map(|first| first.image)
+        && let Ending::Signal(_) = image.ending
+    {
+        lines.push(format!("{} was {}", printable(image.to_string()), words::ending(image.ending, true)));
+    }
+    if summary.processes.len() > 1 {
+        lines.push(format!("{} processes", summary.processes.len()));
+    }
+    for (line, (ledger, most)) in totals(&summary).into_iter().zip([(&summary.heap, HEAP_SITES), (&summary.mapped, 1)])
+    {
+        lines.push(line);
+        // What is still held is the story if it is much of the peak.
+        let whole = ledger.whole();
+        let measure = if whole.leaked_bytes >= whole.peak_bytes / 4 { Measure::Leaked } else { Measure::Peak };
+        for site in sites::rank(ledger, measure, 1, stacks, &mut symbols).iter().take(most) {
+            let spots = stacks.spots(site.example);
+            let Some(&spot) = spots.iter().find(|&&spot| symbols.is_own(stacks, spot)).or(spots.first()) else {
+                continue;
+            };
+            let frames = symbols.frames(stacks, spot);
+            let frame = describe(frames.iter().find(|frame| !frame.is_runtime).unwrap_or(&frames[0]));
+            let when = if measure == Measure::Leaked { "still held" } else { "at the peak" };
+            lines.push(format!("  {:>10} {when}: {frame}", size(measure.of(&site.totals))));
+        }
+    }
+    if summary.calls().failures > 0 {
+        lines.push(format!("{} failed", count(summary.calls().failures, "allocation")));
+    }
+    (lines, summary.gaps)
+}

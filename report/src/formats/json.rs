@@ -1,0 +1,96 @@
+//! The summary as one JSON object. `docs/reports.md` describes the fields.
+
+use std::cmp::Reverse;
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+use trace::message::Ending;
+use trace::read::Trace;
+
+use super::{Options, write_json};
+use crate::sites::Measure;
+use crate::summary::{Calls, Ledger, Summary, Totals};
+use crate::symbols::Symbols;
+use crate::words;
+
+fn blocks(totals: Totals, calls: Calls) -> Value {
+    json!({
+        "allocations": totals.allocations,
+        "frees": calls.frees,
+        "bytes_allocated": totals.bytes_allocated,
+        "peak_bytes": totals.peak_bytes,
+        "leaked_bytes": totals.leaked_bytes,
+        "leaked_blocks": totals.leaked_blocks,
+        "failures": calls.failures,
+        "unmatched_frees": calls.unmatched_frees,
+    })
+}
+
+fn ranges(totals: Totals) -> Value {
+    json!({"peak_bytes": totals.peak_bytes, "leaked_bytes": totals.leaked_bytes})
+}
+
+fn process(summary: &Summary<'_>, index: usize, symbols: &mut Symbols) -> Value {
+    let (process, text) = (&summary.processes[index], |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned());
+    let (info, ending) = (&process.image.info, process.image.ending);
+    let largest = process.largest_blocks.iter();
+    json!({
+        "pid": info.pid,
+        "parent_pid": info.parent_pid,
+        "host": text(&info.host),
+        "rank": info.rank,
+        "command": Value::from_iter(info.command.iter().map(|word| text(word))),
+        "ending": words::ending(ending, process.image.sealed),
+        "exit_code": if let Ending::Exit(code) = ending { Some(code) } else { None },
+        "signal": if let Ending::Signal(signal) = ending { Some(signal) } else { None },
+        "heap": blocks(summary.heap.process(index), process.calls),
+        "mapped": ranges(summary.mapped.process(index)),
+        "largest_blocks": Value::from_iter(
+            largest.map(|block| json!({"size": block.size, "stack": symbols.of_stack(&summary.stacks, block.stack)}))
+        ),
+    })
+}
+
+/// The stacks that are among the `top` by any measure.
+fn top_stacks(summary: &Summary<'_>, space: &str, ledger: &Ledger, top: usize, symbols: &mut Symbols) -> Vec<Value> {
+    let mut rows: Vec<_> = ledger.stacks().map(|(stack, totals)| (stack, totals, false)).collect();
+    for measure in [Measure::Allocations, Measure::Peak, Measure::Leaked] {
+        rows.sort_by_key(|(_, totals, _)| Reverse(measure.of(totals)));
+        rows.iter_mut().take(top).for_each(|(_, totals, chosen)| *chosen |= measure.of(totals) > 0);
+    }
+    let describe = |(stack, totals, _): (_, Totals, _)| {
+        json!({
+            "space": space,
+            "allocations": totals.allocations,
+            "bytes_allocated": totals.bytes_allocated,
+            "peak_bytes": totals.peak_bytes,
+            "leaked_bytes": totals.leaked_bytes,
+            "leaked_blocks": totals.leaked_blocks,
+            "stack": symbols.of_stack(&summary.stacks, stack),
+        })
+    };
+    rows.into_iter().filter(|&(_, _, chosen)| chosen).map(describe).collect()
+}
+
+/// Writes the object.
+pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Result<Vec<String>> {
+    let (summary, mut symbols) = (Summary::of(trace), Symbols::default());
+    let processes: Vec<_> = (0..summary.processes.len()).map(|index| process(&summary, index, &mut symbols)).collect();
+    let spaces = [("heap", &summary.heap), ("mapped", &summary.mapped)];
+    let stacks = spaces.map(|(space, ledger)| top_stacks(&summary, space, ledger, options.top, &mut symbols)).concat();
+    let warnings = [&summary.gaps[..], &symbols.warnings].concat();
+    let object = json!({
+        "complete": summary.gaps.is_empty(),
+        "lost_events": summary.lost_events,
+        "heap": blocks(summary.heap.whole(), summary.calls()),
+        "mapped": ranges(summary.mapped.whole()),
+        "gpu": blocks(Totals::default(), Calls::default()),
+        "processes": processes,
+        "stacks": stacks,
+        "functions": [],
+        "warnings": warnings,
+    });
+    write_json(out, &object)?;
+    writeln!(out)?;
+    Ok(warnings)
+}

@@ -1,0 +1,94 @@
+//! Every event, one JSON object a line, in time order.
+
+use std::io::{self, Write};
+
+use trace::read::{Event, Image, Trace, What};
+use trace::record::StackId;
+use trace::settings::Events;
+
+use super::{Options, write_json};
+use crate::stacks::Stacks;
+use crate::symbols::Symbols;
+
+/// An event's kind and the fields that it has.
+#[derive(Default)]
+pub(super) struct Fields<'a> {
+    pub kind: &'static str,
+    pub call: Option<&'a str>,
+    pub space: Option<&'static str>,
+    pub address: Option<u64>,
+    pub size: Option<u64>,
+    pub prot: Option<u8>,
+    pub path: Option<&'a [u8]>,
+    pub stack: StackId,
+}
+
+impl<'a> Fields<'a> {
+    /// `None` for what is recorded only so that the rest can be understood.
+    pub fn of(image: &'a Image, what: &What<'a>) -> Option<Self> {
+        let call_on = |kind, call, address, size| Self {
+            kind,
+            call: Some(image.call_name(call)),
+            address,
+            size,
+            ..Self::default()
+        };
+        let (space, modules) = (Some("heap"), Events(image.info.events).contains(Events::MODULE));
+        Some(match *what {
+            What::Alloc { call, address, size, stack } => {
+                Self { space, stack, ..call_on("alloc", call, Some(address), Some(size)) }
+            }
+            What::Free { call, address } => Self { space, ..call_on("free", call, Some(address), None) },
+            What::AllocFailed { call, size, stack } => {
+                Self { space, stack, ..call_on("alloc_failed", call, None, Some(size)) }
+            }
+            What::Map { call, address, size, stack, .. } => {
+                Self { stack, ..call_on("map", call, Some(address), Some(size)) }
+            }
+            What::Unmap { call, address, size, .. } => call_on("unmap", call, Some(address), Some(size)),
+            What::Protect { call, address, size, prot } => {
+                Self { prot: Some(prot), ..call_on("protect", call, Some(address), Some(size)) }
+            }
+            What::Load(module) if modules => Self { kind: "load", path: Some(&module.path), ..Self::default() },
+            What::Unload(module) if modules => Self { kind: "unload", path: Some(&module.path), ..Self::default() },
+            _ => return None,
+        })
+    }
+
+    /// Writes the object, except for its stack and closing brace.
+    fn open(&self, out: &mut impl Write, image: &Image, event: &Event<'_>) -> io::Result<()> {
+        let Event { time_ns, tid, .. } = event;
+        write!(out, r#"{{"kind":"{}","time_ns":{time_ns},"pid":{},"tid":{tid}"#, self.kind, image.info.pid)?;
+        let path = self.path.map(String::from_utf8_lossy);
+        for (key, text) in [(r#","call":"#, self.call), (r#","space":"#, self.space), (r#","path":"#, path.as_deref())]
+        {
+            if let Some(text) = text {
+                out.write_all(key.as_bytes())?;
+                write_json(out, text)?;
+            }
+        }
+        self.address.map_or(Ok(()), |address| write!(out, r#","addr":"{address:#x}""#))?;
+        self.size.map_or(Ok(()), |size| write!(out, r#","size":{size}"#))?;
+        self.prot.map_or(Ok(()), |prot| write!(out, r#","prot":{prot}"#))
+    }
+}
+
+/// Writes the events.
+pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Result<Vec<String>> {
+    let (mut stacks, mut symbols) = (Stacks::new(trace.images().len()), Symbols::default());
+    let gaps = trace.replay(|event| {
+        if options.stacks {
+            stacks.observe(event);
+        }
+        let image = &trace.images()[event.image];
+        let Some(fields) = Fields::of(image, &event.what) else { return Ok(()) };
+        fields.open(out, image, event)?;
+        let frames = symbols.of_stack(&stacks, stacks.find(event.image, fields.stack));
+        if !frames.is_empty() {
+            out.write_all(br#","stack":"#)?;
+            write_json(out, &frames)?;
+        }
+        out.write_all(b"}\n")
+    })?;
+    Ok([gaps, symbols.warnings].concat())
+}

@@ -1,0 +1,184 @@
+//! The report for people: totals, processes, and the call stacks behind them.
+
+use std::io::{self, Write};
+
+use trace::read::Trace;
+use trace::settings::Events;
+
+use super::Options;
+use crate::sites::{self, Measure};
+use crate::stacks::Stack;
+use crate::summary::{Ledger, Process, Summary, Totals};
+use crate::symbols::{Frame, Symbols};
+use crate::words::{self, count, number, printable, shortened, size};
+
+/// Lines shown of one stack.
+const MAX_LINES: usize = 12;
+/// Characters shown of a function's name or a command.
+const MAX_WIDTH: usize = 120;
+
+/// A frame's function, and where it is.
+pub(super) fn describe(frame: &Frame) -> String {
+    let function = shortened(&frame.function, MAX_WIDTH);
+    match (&frame.file, frame.line, &frame.module) {
+        (Some(file), Some(line), _) => format!("{function} at {}:{line}", printable(file)),
+        (Some(file), None, _) => format!("{function} at {}", printable(file)),
+        (None, _, Some(module)) if !frame.function.starts_with(&format!("{module}+")) => {
+            format!("{function} in {}", printable(module))
+        }
+        _ => function,
+    }
+}
+
+/// One line each for the heap and the mappings. What was not recorded is never shown as zero.
+pub(super) fn totals(summary: &Summary<'_>) -> [String; 2] {
+    let line = |name: &str, family: Events, totals: Totals, [piece, call]: [&str; 2]| {
+        if !summary.processes.iter().any(|process| Events(process.image.info.events).contains(family)) {
+            return format!("{name} not recorded");
+        }
+        let (peak, held) = (size(totals.peak_bytes), size(totals.leaked_bytes));
+        let (pieces, calls) = (count(totals.leaked_blocks, piece), count(totals.allocations, call));
+        format!("{name} peak {peak}, still held {held} in {pieces}, {calls}")
+    };
+    [
+        line("heap:  ", Events::HEAP, summary.heap.whole(), ["block", "allocation"]),
+        line("mapped:", Events::MAP, summary.mapped.whole(), ["range", "mapping"]),
+    ]
+}
+
+fn command(process: &Process<'_>) -> String {
+    shortened(process.image.info.command.join(&b' '), MAX_WIDTH)
+}
+
+struct Page<'a, W> {
+    out: &'a mut W,
+    summary: &'a Summary<'a>,
+    symbols: Symbols,
+    top: usize,
+}
+
+impl<W: Write> Page<'_, W> {
+    fn overview(&mut self) -> io::Result<()> {
+        let (summary, calls) = (self.summary, self.summary.calls());
+        if let Some(first) = summary.processes.first() {
+            writeln!(self.out, "{}, {:.3} s\n", command(first), summary.duration_ns as f64 / 1e9)?;
+        }
+        if !summary.gaps.is_empty() {
+            writeln!(self.out, "This trace is incomplete:")?;
+            summary.gaps.iter().try_for_each(|gap| writeln!(self.out, "  {}", printable(gap)))?;
+            writeln!(self.out)?;
+        }
+        writeln!(self.out, "{}", totals(summary).join("\n"))?;
+        if calls.failures > 0 {
+            writeln!(self.out, "{} failed", count(calls.failures, "allocation"))?;
+        }
+        if calls.unmatched_frees > 0 {
+            writeln!(self.out, "{} matched no live block", count(calls.unmatched_frees, "free"))?;
+        }
+        Ok(())
+    }
+
+    fn processes(&mut self) -> io::Result<()> {
+        let mut row = |[pid, ended, peak, held, allocations, command]: [&str; 6]| {
+            writeln!(self.out, "  {pid:>7}  {ended:<17}  {peak:>10}  {held:>10}  {allocations:>13}  {command}")
+        };
+        row(["pid", "ended", "heap peak", "still held", "allocations", "command"])?;
+        for (index, process) in self.summary.processes.iter().enumerate() {
+            let (image, heap) = (process.image, self.summary.heap.process(index));
+            let figures = [size(heap.peak_bytes), size(heap.leaked_bytes), number(heap.allocations)];
+            let recorded = Events(image.info.events).contains(Events::HEAP);
+            let [peak, held, allocations] = figures.each_ref().map(|figure| if recorded { figure } else { "-" });
+            let rank = image.info.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
+            let ended = words::ending(image.ending, image.sealed);
+            row([&image.info.pid.to_string(), &ended, peak, held, allocations, &(rank + &command(process))])?;
+        }
+        Ok(())
+    }
+
+    /// Shows a stack from the user's innermost frame to their outermost, under its heading.
+    fn stack(&mut self, heading: &str, stack: Stack) -> io::Result<()> {
+        let frames = self.symbols.of_stack(&self.summary.stacks, stack);
+        let is_own = |frame: &std::rc::Rc<Frame>| !frame.is_runtime;
+        let (first, last) = (frames.iter().position(is_own), frames.iter().rposition(is_own));
+        let through = first.and_then(|first| frames[..first].last());
+        let through = through.map(|frame| format!(", through {}", shortened(&frame.function, MAX_WIDTH / 2)));
+        writeln!(self.out, "\n  {heading}{}", through.unwrap_or_default())?;
+        let shown = first.zip(last).map_or(&frames[..], |(first, last)| &frames[first..=last]);
+        let runs = shown.chunk_by(|inner, outer| first.is_some() && inner.is_runtime && outer.is_runtime);
+        let mut lines: Vec<String> = runs
+            .map(|run| match run {
+                [frame] => describe(frame),
+                _ => format!("({} frames of the runtime)", run.len()),
+            })
+            .collect();
+        if lines.len() > MAX_LINES {
+            let rest = lines.drain(MAX_LINES - 1..).count();
+            lines.push(format!("({rest} more)"));
+        } else if lines.is_empty() {
+            lines.push("(no call stack)".into());
+        }
+        lines.iter().try_for_each(|line| writeln!(self.out, "      {line}"))
+    }
+
+    fn ranking(&mut self, title: &str, ledger: &Ledger, measure: Measure, piece: &str) -> io::Result<()> {
+        let sites = sites::rank(ledger, measure, usize::MAX, &self.summary.stacks, &mut self.symbols);
+        if sites.is_empty() {
+            return Ok(());
+        }
+        let amount = |totals: &Totals| {
+            let share = 100.0 * measure.of(totals) as f64 / measure.of(&ledger.whole()) as f64;
+            match measure {
+                Measure::Leaked => {
+                    format!("{} ({share:.0}%) in {}", size(totals.leaked_bytes), count(totals.leaked_blocks, piece))
+                }
+                Measure::Peak => format!("{} ({share:.0}%)", size(totals.peak_bytes)),
+                Measure::Allocations => format!(
+                    "{} ({share:.0}%), {} in all",
+                    count(totals.allocations, "allocation"),
+                    size(totals.bytes_allocated)
+                ),
+            }
+        };
+        writeln!(self.out, "\n{title}")?;
+        let (shown, rest) = sites.split_at(self.top.min(sites.len()));
+        shown.iter().try_for_each(|site| self.stack(&amount(&site.totals), site.example))?;
+        if !rest.is_empty() {
+            let mut sum = Totals::default();
+            rest.iter().for_each(|site| sum.add(&site.totals));
+            writeln!(self.out, "\n  {}, from {}", amount(&sum), count(rest.len() as u64, "other call stack"))?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self) -> io::Result<()> {
+        let Summary { heap, mapped, processes, .. } = self.summary;
+        self.overview()?;
+        writeln!(self.out, "\nPROCESSES\n")?;
+        self.processes()?;
+        for Process { image, largest_blocks, .. } in
+            processes.iter().filter(|process| !process.largest_blocks.is_empty())
+        {
+            writeln!(
+                self.out,
+                "\nLARGEST BLOCKS of process {}, {}",
+                image.info.pid,
+                words::ending(image.ending, image.sealed)
+            )?;
+            largest_blocks.iter().try_for_each(|block| self.stack(&size(block.size), block.stack))?;
+        }
+        let at = |ledger: &Ledger| format!("at the peak, after {:.3} s", ledger.peak_time_ns as f64 / 1e9);
+        self.ranking("HEAP still held at the end", heap, Measure::Leaked, "block")?;
+        self.ranking(&format!("HEAP {}", at(heap)), heap, Measure::Peak, "block")?;
+        self.ranking("HEAP by number of allocations", heap, Measure::Allocations, "block")?;
+        self.ranking("MAPPINGS still held at the end", mapped, Measure::Leaked, "range")?;
+        self.ranking(&format!("MAPPINGS {}", at(mapped)), mapped, Measure::Peak, "range")
+    }
+}
+
+/// Writes the report.
+pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Result<Vec<String>> {
+    let summary = Summary::of(trace);
+    let mut page = Page { out, summary: &summary, symbols: Symbols::default(), top: options.top };
+    page.write()?;
+    Ok([&summary.gaps[..], &page.symbols.warnings].concat())
+}

@@ -1,0 +1,107 @@
+//! Gives each distinct call stack one number for the whole trace, whatever image it occurs in and
+//! wherever the modules were loaded there.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+use trace::message::Module;
+use trace::read::{Event, What};
+use trace::record::StackId;
+
+/// A call stack. The default is the empty one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Stack(pub u32);
+
+/// An instruction on some stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Spot(pub u32);
+
+/// What a [`Spot`] stands for: an address in a module's file, or a bare one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub module: Option<u32>,
+    pub offset: u64,
+}
+
+struct Loaded {
+    module: u32,
+    bias: u64,
+    end: u64,
+}
+
+#[derive(Default)]
+struct ImageView {
+    by_start: BTreeMap<u64, Loaded>,
+    /// Saves most frames the search in `by_start`.
+    spots: HashMap<u64, Spot>,
+    stacks: HashMap<StackId, Stack>,
+}
+
+pub struct Stacks {
+    /// With no addresses, so that one file is one entry.
+    modules: IndexSet<Module, RandomState>,
+    addresses: IndexSet<Address, RandomState>,
+    stacks: IndexSet<Box<[Spot]>, RandomState>,
+    images: Vec<ImageView>,
+}
+
+impl Stacks {
+    pub fn new(images: usize) -> Self {
+        Self {
+            modules: IndexSet::default(),
+            addresses: IndexSet::default(),
+            stacks: IndexSet::from_iter([Box::default()]),
+            images: (0..images).map(|_| ImageView::default()).collect(),
+        }
+    }
+
+    /// Takes note of a module or a stack, if that is what the event is about.
+    pub fn observe(&mut self, event: &Event<'_>) {
+        let view = &mut self.images[event.image];
+        match event.what {
+            What::Load(module) => {
+                let (file, _) = self.modules.insert_full(Module { bias: 0, start: 0, end: 0, ..module.clone() });
+                view.by_start.insert(module.start, Loaded { module: file as u32, bias: module.bias, end: module.end });
+                view.spots.clear();
+            }
+            What::Unload(module) => {
+                view.by_start.remove(&module.start);
+                view.spots.clear();
+            }
+            What::Stack { id, frames } => {
+                let mut locate = |address: u64| {
+                    let loaded = view.by_start.range(..=address).next_back().map(|(_, loaded)| loaded);
+                    let loaded = loaded.filter(|loaded| address < loaded.end);
+                    let offset = address.wrapping_sub(loaded.map_or(0, |loaded| loaded.bias));
+                    let address = Address { module: loaded.map(|loaded| loaded.module), offset };
+                    Spot(self.addresses.insert_full(address).0 as u32)
+                };
+                let spots = frames.iter().map(|&address| *view.spots.entry(address).or_insert_with(|| locate(address)));
+                view.stacks.insert(id, Stack(self.stacks.insert_full(spots.collect()).0 as u32));
+            }
+            What::End => *view = ImageView::default(),
+            _ => {}
+        }
+    }
+
+    /// The stack that an image calls `id`.
+    #[inline]
+    pub fn find(&self, image: usize, id: StackId) -> Stack {
+        self.images[image].stacks.get(&id).copied().unwrap_or_default()
+    }
+
+    /// Innermost first.
+    pub fn spots(&self, stack: Stack) -> &[Spot] {
+        &self.stacks[stack.0 as usize]
+    }
+
+    pub fn address(&self, spot: Spot) -> Address {
+        self.addresses[spot.0 as usize]
+    }
+
+    pub fn module(&self, index: u32) -> &Module {
+        &self.modules[index as usize]
+    }
+}

@@ -1,0 +1,97 @@
+//! Names the functions at an address. `files` finds what to read them from, and `runtime` tells the
+//! user's code from the language's.
+
+mod files;
+mod runtime;
+
+use std::borrow::Cow;
+use std::rc::Rc;
+
+use addr2line::Loader;
+use foldhash::HashMap;
+use serde::Serialize;
+
+use crate::stacks::{Address, Spot, Stack, Stacks};
+
+/// One function on a stack, inlined or not.
+#[derive(Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Frame {
+    /// Demangled. Without a symbol it is `MODULE+0xOFFSET`, or the address.
+    pub function: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    /// The file name of its program or library.
+    #[serde(skip)]
+    pub module: Option<String>,
+    /// Whether it belongs to the C, C++ or Rust runtime.
+    #[serde(skip)]
+    pub is_runtime: bool,
+}
+
+/// Reads each module when it is first asked about.
+#[derive(Default)]
+pub struct Symbols {
+    loaders: HashMap<u32, Option<Loader>>,
+    frames: HashMap<Spot, Vec<Rc<Frame>>>,
+    /// Why some modules have no names.
+    pub warnings: Vec<String>,
+}
+
+impl Symbols {
+    /// The frames at a spot, innermost first. There is at least one.
+    pub fn frames(&mut self, stacks: &Stacks, spot: Spot) -> &[Rc<Frame>] {
+        if !self.frames.contains_key(&spot) {
+            let frames = self.look_up(stacks, stacks.address(spot));
+            self.frames.insert(spot, frames.into_iter().map(Rc::new).collect());
+        }
+        &self.frames[&spot]
+    }
+
+    /// All the frames of a stack, innermost first.
+    pub fn of_stack(&mut self, stacks: &Stacks, stack: Stack) -> Vec<Rc<Frame>> {
+        let mut frames = Vec::new();
+        stacks.spots(stack).iter().for_each(|&spot| frames.extend_from_slice(self.frames(stacks, spot)));
+        frames
+    }
+
+    /// Whether the user's own code is at a spot. This does not read the runtime's libraries.
+    pub fn is_own(&mut self, stacks: &Stacks, spot: Spot) -> bool {
+        let in_runtime = stacks.address(spot).module.is_some_and(|index| runtime::has_module(stacks.module(index)));
+        !in_runtime && self.frames(stacks, spot).iter().any(|frame| !frame.is_runtime)
+    }
+
+    fn look_up(&mut self, stacks: &Stacks, Address { module, offset }: Address) -> Vec<Frame> {
+        let Some(index) = module else {
+            let function = format!("{offset:#x}");
+            return vec![Frame { function, file: None, line: None, module: None, is_runtime: false }];
+        };
+        let module = stacks.module(index);
+        let module_name = module.path().file_name().unwrap_or_default().to_string_lossy();
+        let frame = |symbol: Option<Cow<'_, str>>, location: Option<addr2line::Location<'_>>| {
+            let function = symbol.as_deref().map(|symbol| addr2line::demangle_auto(symbol.into(), None).into_owned());
+            let function = function.unwrap_or_else(|| format!("{module_name}+{offset:#x}"));
+            let (file, line) = location.map_or((None, None), |location| (location.file, location.line));
+            let is_runtime =
+                runtime::has_module(module) || runtime::has_function(&symbol.unwrap_or_default(), &function, file);
+            Frame { function, file: file.map(Into::into), line, module: Some(module_name.to_string()), is_runtime }
+        };
+        let loader = self.loaders.entry(index).or_insert_with(|| {
+            let warn = |why: &String| self.warnings.push(format!("no names for {}: {why}", module.path().display()));
+            module.path().is_absolute().then(|| files::load(module).inspect_err(warn).ok())?
+        });
+        let Some(loader) = loader else { return vec![frame(None, None)] };
+        let mut found = Vec::new();
+        if let Ok(mut frames) = loader.find_frames(offset) {
+            while let Ok(Some(next)) = frames.next() {
+                let name = next.function.and_then(|function| Some(function.raw_name().ok()?.into_owned()));
+                found.push((name, next.location));
+            }
+        }
+        // The symbol table has the qualified name of a C++ function that is local to its file.
+        let (name, location) = found.pop().unwrap_or_default();
+        let symbol = loader.find_symbol(offset).filter(|symbol| name.is_none() || symbol.starts_with("_Z"));
+        let name = name.clone().filter(|name| name.starts_with("_Z")).or(symbol.map(Into::into)).or(name);
+        found.push((name, location));
+        found.into_iter().map(|(name, location)| frame(name.map(Cow::Owned), location)).collect()
+    }
+}

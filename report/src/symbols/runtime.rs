@@ -1,0 +1,44 @@
+//! Knows the code that comes with C, C++ and Rust, so that reports can lead with the user's own.
+
+use std::os::unix::ffi::OsStrExt;
+
+use trace::message::Module;
+
+const LIBRARIES: &[&str] = &[
+    "ld-linux",
+    "libc.so",
+    "libm.so",
+    "libdl.so",
+    "libpthread.so",
+    "libgcc_s.so",
+    "libstdc++.so",
+    "libc++.so",
+    "libc++abi.so",
+    "libstd-",
+    "libjemalloc.so",
+    "libmimalloc",
+    "libtcmalloc",
+];
+const SOURCE_FOLDERS: &[&str] = &["/include/c++/", "/usr/include/", "/rustc/", "/rust/deps/", "/lib/rustlib/src/"];
+/// The namespaces `std` and `__gnu_cxx`, mangled: a demangled template starts with its return type.
+const CXX_SYMBOLS: &[&str] = &["_ZSt", "_ZNSt", "_ZNKSt", "_ZNSs", "_ZNSa", "_ZN9__gnu_cxx", "_ZNK9__gnu_cxx"];
+const RUST_CRATES: &[&str] = &["std::", "core::", "alloc::", "hashbrown::"];
+
+pub fn has_module(module: &Module) -> bool {
+    let name = module.path().file_name().unwrap_or_default().as_bytes();
+    LIBRARIES.iter().any(|library| name.starts_with(library.as_bytes()))
+}
+
+/// Whether a function in the user's module was put there by the compiler or a standard library.
+pub fn has_function(symbol: &str, demangled: &str, file: Option<&str>) -> bool {
+    let is_glue = symbol == "_start" || ["__rust", "__rdl_"].iter().any(|start| demangled.starts_with(start));
+    is_glue
+        || match file {
+            Some(file) => SOURCE_FOLDERS.iter().any(|folder| file.contains(folder)),
+            None => {
+                let path = demangled.trim_start_matches("<T as ").trim_start_matches(['<', '&']);
+                CXX_SYMBOLS.iter().any(|start| symbol.starts_with(start))
+                    || RUST_CRATES.iter().any(|start| path.starts_with(start))
+            }
+        }
+}

@@ -1,0 +1,66 @@
+//! How names, sizes and counts are shown to people.
+
+use std::fmt::Write as _;
+
+use thousands::Separable as _;
+use trace::message::Ending;
+
+/// Whether a terminal would act on a character, or reorder the text around it.
+pub(crate) fn is_active(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Any bytes as one line that is safe on a terminal.
+pub fn printable(text: impl AsRef<[u8]>) -> String {
+    let mut line = String::new();
+    for chunk in text.as_ref().utf8_chunks() {
+        for character in chunk.valid().chars() {
+            if is_active(character) { line.extend(character.escape_default()) } else { line.push(character) }
+        }
+        chunk.invalid().iter().for_each(|byte| _ = write!(line, "\\x{byte:02x}"));
+    }
+    line
+}
+
+/// [`printable`], and no longer than `most` characters.
+pub(crate) fn shortened(text: impl AsRef<[u8]>, most: usize) -> String {
+    let line = printable(text);
+    if line.chars().count() <= most { line } else { line.chars().take(most - 3).chain("...".chars()).collect() }
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+pub(crate) fn number(value: u64) -> String {
+    value.separate_with_commas()
+}
+
+/// "1 block", "1,024 blocks".
+pub(crate) fn count(value: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(value), if value == 1 { "" } else { "s" })
+}
+
+pub(crate) fn ending(ending: Ending, sealed: bool) -> String {
+    match ending {
+        Ending::Exit(status) => format!("exit {status}"),
+        Ending::Signal(signal) => match signal_hook::low_level::signal_name(signal.into()) {
+            Some(name) => format!("killed by {name}"),
+            None => format!("killed by signal {signal}"),
+        },
+        Ending::Exec => "exec, untraced".into(),
+        Ending::Unknown if sealed => "killed".into(),
+        Ending::Unknown => "running or killed".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_broken_bytes_become_text() {
+        assert_eq!(printable(b"a\x1b[2J\n\xff"), r"a\u{1b}[2J\n\xff");
+        assert_eq!(printable("é \u{9b}\u{202e}"), r"é \u{9b}\u{202e}");
+    }
+}
