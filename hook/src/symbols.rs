@@ -7,6 +7,7 @@ use libc::Elf64_Sym;
 use object::NativeEndian;
 use object::elf::{FileHeader64, PT_DYNAMIC, SHT_SYMTAB, STT_FUNC};
 use object::read::elf::{FileHeader, ProgramHeader, Sym};
+use rustix::fd::IntoRawFd;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -97,9 +98,13 @@ impl<'a> Exports<'a> {
 /// to a source file: they may bear any name.
 pub fn each_global_in_program(module: &Module, mut visit: impl FnMut(&[u8], Function)) -> Option<()> {
     let file = fs::open(c"/proc/self/exe", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let length = fs::fstat(&file).ok()?.st_size as usize;
-    // SAFETY: a new private mapping of the whole file.
-    let memory = unsafe { mm::mmap(ptr::null_mut(), length, ProtFlags::READ, MapFlags::PRIVATE, &file, 0) }.ok()?;
+    let length = fs::fstat(&file).map_or(0, |status| status.st_size as usize);
+    // SAFETY: a new private mapping of the whole file, whose descriptor is ours. A drop would enter libc.
+    let memory = unsafe {
+        let mapped = mm::mmap(ptr::null_mut(), length, ProtFlags::READ, MapFlags::PRIVATE, &file, 0);
+        rustix::io::close(file.into_raw_fd());
+        mapped.ok()?
+    };
     let mut walk = |bytes: &[u8]| {
         let header = FileHeader64::<NativeEndian>::parse(bytes).ok()?;
         // It is the loader's file if that was run with the program as its argument.

@@ -3,7 +3,7 @@
 use rustix::time::{ClockId, clock_gettime};
 
 pub use crate::arch::counter;
-use crate::folder::read_small;
+use crate::file::read_small;
 
 /// Whether the CPU's counter can order events across threads: the kernel keeps its own time by it.
 pub fn counter_is_reliable() -> bool {

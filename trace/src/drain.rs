@@ -5,14 +5,14 @@
 
 use std::ffi::CStr;
 
-use rustix::fd::OwnedFd;
 use rustix::fs::{self, OFlags};
 use rustix::io::{self, Errno};
 
 use crate::chunk::{self, Content, HEADER_BYTES, MAX_WORDS, Span};
 use crate::clock::Clock;
 use crate::codec::{self, Columns, MAX_ENCODED_BYTES};
-use crate::folder::{Folder, ImageFiles, ImageName, Place, check_size_limit, open};
+use crate::file::{File, check_size_limit};
+use crate::folder::{Folder, ImageFiles, ImageName, Place};
 use crate::live::{MappedSlot, Ring};
 use crate::message::{Ending, Info, Seal};
 
@@ -32,12 +32,12 @@ impl Scratch {
     }
 }
 
-fn open_to_append(events: &CStr) -> io::Result<OwnedFd> {
-    open(events, OFlags::WRONLY | OFlags::APPEND)
+fn open_to_append(events: &CStr) -> io::Result<File> {
+    File::open(events, OFlags::WRONLY | OFlags::APPEND)
 }
 
 /// One `write`, so that the chunks of different drainers never interleave.
-fn append(file: &OwnedFd, chunk: &[u8]) -> io::Result<()> {
+fn append(file: &File, chunk: &[u8]) -> io::Result<()> {
     check_size_limit(|| Ok(fs::fstat(file)?.st_size as u64 + chunk.len() as u64))?;
     if io::retry_on_intr(|| io::write(file, chunk))? == chunk.len() { Ok(()) } else { Err(Errno::NOSPC) }
 }
@@ -73,7 +73,7 @@ pub fn begin(folder: &Folder, place: Place, info: &Info, scratch: &mut Scratch) 
     let mut name = ImageName { pid: info.pid, space: place.space, serial: 0 };
     loop {
         let files = folder.image(name);
-        match open(&files.events, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL) {
+        match File::open(&files.events, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL) {
             Ok(file) => {
                 return append(&file, &chunk::of_message(Content::Info, info, info.clock().sample())).map(|()| files);
             }

@@ -1,42 +1,20 @@
 //! A trace's folder: the names of its files, and which run it belongs to.
-//!
-//! The agent uses this too, so files are reached by raw system calls, never through libc.
 
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::{CString, OsStr};
 use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fd::OwnedFd;
-use rustix::fs::{self, Dir, FlockOperation, Mode, OFlags};
+use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use rustix::io::{self, Errno};
-use rustix::process::{Resource, getcwd, getrlimit};
+use rustix::process::getcwd;
 
 use crate::FORMAT_VERSION;
+use crate::file::{File, check_size_limit, list, read_small};
 
 const MANIFEST: &str = "manifest";
 const LIVE: &str = "live";
 const SIGNATURE: &str = "inject trace\n";
-
-/// Opens a file that is private to the user if this creates it.
-pub(crate) fn open(path: impl rustix::path::Arg, flags: OFlags) -> io::Result<OwnedFd> {
-    // Without NONBLOCK, a FIFO in place of a file would hang the caller.
-    fs::open(path, flags | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::RUSR | Mode::WUSR)
-}
-
-/// Reads the start of a file.
-pub fn read_small(path: impl rustix::path::Arg, buffer: &mut [u8]) -> io::Result<&[u8]> {
-    let length = io::read(open(path, OFlags::RDONLY)?, &mut *buffer)?;
-    Ok(&buffer[..length])
-}
-
-/// Fails if a file may not grow to `size`. Asking first keeps the kernel from sending SIGXFSZ.
-pub(crate) fn check_size_limit(size: impl FnOnce() -> io::Result<u64>) -> io::Result<()> {
-    match getrlimit(Resource::Fsize).current {
-        Some(limit) if size()? > limit => Err(Errno::FBIG),
-        _ => Ok(()),
-    }
-}
 
 fn random() -> u64 {
     let mut bytes = [0; 8];
@@ -195,7 +173,7 @@ impl Folder {
     /// Makes the folder this run's, creating it if need be. The other ranks of the run may be doing the same.
     pub fn claim(&self, run: RunId, overwrite: bool) -> Result<(), ClaimError> {
         make_folders(&self.0)?;
-        let folder = open(&self.0, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let folder = File::open(&self.0, OFlags::RDONLY | OFlags::DIRECTORY)?;
         // On a file system without locks, only ranks that start at the same instant can be refused.
         let _ = fs::flock(&folder, FlockOperation::LockExclusive);
         match self.manifest() {
@@ -209,7 +187,7 @@ impl Folder {
         }
         let (path, text) = (self.0.join(MANIFEST), Manifest::text(FORMAT_VERSION, run));
         check_size_limit(|| Ok(text.len() as u64))?;
-        let manifest = open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
+        let manifest = File::open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
         io::write(manifest, text.as_bytes()).inspect_err(|_| _ = fs::unlink(&path))?;
         Ok(make_folders(&self.0.join(LIVE))?)
     }
@@ -261,13 +239,6 @@ fn make_folders(path: &Path) -> io::Result<()> {
         }
         (made, _) => made,
     }
-}
-
-fn list(folder: &Path) -> io::Result<Vec<CString>> {
-    let entries = Dir::new(open(folder, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
-    let mut names = entries.map(|entry| Ok(entry?.file_name().to_owned())).collect::<io::Result<Vec<_>>>()?;
-    names.retain(|name| ![c".", c".."].contains(&(name as &CStr)));
-    Ok(names)
 }
 
 fn names(folder: &Path, extension: &str) -> io::Result<Vec<ImageName>> {

@@ -15,7 +15,7 @@ use rustix::io::{self, Errno};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::clock::Clock;
-use crate::folder::{check_size_limit, open};
+use crate::file::{File, check_size_limit};
 use crate::message::{Ending, Seal};
 use crate::ring::Control;
 
@@ -147,7 +147,7 @@ impl MappedSlot {
         if index >= MAX_RINGS {
             return Err(Errno::USERS);
         }
-        let file = open(path, if index == 0 { OFlags::RDWR | OFlags::CREATE } else { OFlags::RDWR })?;
+        let file = File::open(path, if index == 0 { OFlags::RDWR | OFlags::CREATE } else { OFlags::RDWR })?;
         let (start, length) = (u64::from(index) * SLOT_BYTES as u64, SLOT_BYTES as u64);
         check_size_limit(|| Ok(start + length))?;
         match fs::fallocate(&file, FallocateFlags::empty(), start, length) {
@@ -161,12 +161,12 @@ impl MappedSlot {
 
     /// Maps a slot that another process, or another part of this one, has made.
     pub fn open(path: &CStr, index: u32) -> io::Result<Self> {
-        Self::map(&open(path, OFlags::RDWR)?, index, MapFlags::SHARED)
+        Self::map(&File::open(path, OFlags::RDWR)?, index, MapFlags::SHARED)
     }
 
     /// Maps a slot so that nothing done to it reaches the file.
     pub(crate) fn open_to_read(path: &CStr, index: u32) -> io::Result<Self> {
-        Self::map(&open(path, OFlags::RDONLY)?, index, MapFlags::PRIVATE)
+        Self::map(&File::open(path, OFlags::RDONLY)?, index, MapFlags::PRIVATE)
     }
 
     fn map(file: &impl AsFd, index: u32, flags: MapFlags) -> io::Result<Self> {

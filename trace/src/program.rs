@@ -1,6 +1,4 @@
 //! Looks at a program before it is run, to tell whether the agent can be preloaded into it.
-//!
-//! The agent uses this too, so files are reached by raw system calls.
 
 use std::ffi::{CStr, CString};
 
@@ -12,6 +10,8 @@ use rustix::fd::{AsFd, BorrowedFd};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{self, Errno};
 use rustix::process::{getegid, geteuid, getgid, getuid};
+
+use crate::file::File;
 
 /// The kernel follows this many scripts that name each other.
 const MAX_SCRIPTS: usize = 5;
@@ -44,7 +44,7 @@ fn inspect(folder: BorrowedFd<'_>, path: &CStr, scripts_left: usize) -> io::Resu
     if !FileType::from_raw_mode(status.st_mode).is_file() {
         return Err(Errno::ACCESS);
     }
-    let opened = fs::openat(folder, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    let opened = File::open_at(folder, path, OFlags::RDONLY);
     let file = opened.as_ref().ok().map(AsFd::as_fd).or(path.is_empty().then_some(folder));
     let start = file.map_or_else(Vec::new, |file| read_at(file, 0, 256));
     if let Some(line) = start.strip_prefix(b"#!") {

@@ -5,10 +5,9 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::OFlags;
+use rustix::fs::{self, Mode, OFlags};
 
 use crate::chunk::{Flaw, HEADER_BYTES, Header, MAGIC};
-use crate::folder::open;
 
 /// What lies at an offset.
 pub enum Found {
@@ -31,7 +30,8 @@ pub struct Scanner {
 
 impl Scanner {
     pub fn open(path: &CStr) -> io::Result<Self> {
-        let file = File::from(open(path, OFlags::RDONLY)?);
+        // Without NONBLOCK, a FIFO in place of the file would hang the reader.
+        let file = File::from(fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?);
         Ok(Self { length: file.metadata()?.len(), file, payload: Vec::new() })
     }
 

@@ -1,0 +1,67 @@
+//! Files by raw system calls. The agent must not enter libc for them: there, even `close` can act on
+//! a thread's cancellation, or be another library's.
+
+use std::ffi::{CStr, CString};
+use std::mem::MaybeUninit;
+
+use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, RawFd};
+use rustix::fs::{self, CWD, Mode, OFlags, RawDir};
+use rustix::io::{self, Errno};
+use rustix::path::Arg;
+use rustix::process::{Resource, getrlimit};
+
+/// An open file.
+pub struct File(RawFd);
+
+impl File {
+    /// Opens a file that is private to the user if this creates it.
+    pub fn open(path: impl Arg, flags: OFlags) -> io::Result<Self> {
+        Self::open_at(CWD, path, flags)
+    }
+
+    /// [`File::open`], with a relative path starting at `folder`.
+    pub fn open_at(folder: BorrowedFd<'_>, path: impl Arg, flags: OFlags) -> io::Result<Self> {
+        // Without NONBLOCK, a FIFO in place of a file would hang the caller.
+        let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        fs::openat(folder, path, flags, Mode::RUSR | Mode::WUSR).map(|file| Self(file.into_raw_fd()))
+    }
+}
+
+impl AsFd for File {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open until `self` drops.
+        unsafe { BorrowedFd::borrow_raw(self.0) }
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours, and is not used again.
+        unsafe { io::close(self.0) };
+    }
+}
+
+/// Reads the start of a file.
+pub fn read_small(path: impl Arg, buffer: &mut [u8]) -> io::Result<&[u8]> {
+    let length = io::read(File::open(path, OFlags::RDONLY)?, &mut *buffer)?;
+    Ok(&buffer[..length])
+}
+
+/// The names in a folder.
+pub fn list(folder: impl Arg) -> io::Result<Vec<CString>> {
+    let (mut buffer, mut names) = ([MaybeUninit::uninit(); 8192], Vec::new());
+    let mut entries = RawDir::new(File::open(folder, OFlags::RDONLY | OFlags::DIRECTORY)?, &mut buffer);
+    while let Some(entry) = entries.next() {
+        names.push(entry?.file_name().to_owned());
+    }
+    names.retain(|name| ![c".", c".."].contains(&(name as &CStr)));
+    Ok(names)
+}
+
+/// Fails if a file may not grow to `size`. Asking first keeps the kernel from sending SIGXFSZ.
+pub fn check_size_limit(size: impl FnOnce() -> io::Result<u64>) -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if size()? > limit => Err(Errno::FBIG),
+        _ => Ok(()),
+    }
+}
