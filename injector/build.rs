@@ -37,9 +37,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         inject-hook = { path = hook }
         inject-trace = { path = trace }
 
-        [profile.release]
-        lto = "thin"
-
         [profile.release.package.inject-agent]
         codegen-units = 1
     };

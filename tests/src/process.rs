@@ -1,0 +1,132 @@
+//! Runs a command in a process group of its own, so that nothing of it outlives its test.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use wait_timeout::ChildExt;
+
+/// Only a hang takes this long.
+const TIME_LIMIT: Duration = Duration::from_secs(600);
+
+/// Waits for something that another process brings about.
+#[track_caller]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < TIME_LIMIT / 10, "it never happened");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// What a command did.
+#[derive(Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Outcome {
+    /// As a shell has it: 128 and the number for a signal.
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    /// Asserts that it exited with 0.
+    #[track_caller]
+    pub fn success(self) -> Self {
+        assert!(self.status == 0, "status {}\n{}\n{}", self.status, self.stdout, self.stderr);
+        self
+    }
+
+    /// Asserts that it also left stderr empty, and returns its stdout.
+    #[track_caller]
+    pub fn quiet(self) -> String {
+        assert_eq!(self.stderr, "");
+        self.success().stdout
+    }
+
+    /// Asserts that it exited with `status`, and said one line that has `cause` in it.
+    #[track_caller]
+    pub fn says(self, status: i32, cause: &str) {
+        assert!(self.status == status && self.stderr.lines().count() == 1 && self.stderr.contains(cause), "{self:?}");
+    }
+}
+
+/// A command under way.
+pub struct Running {
+    child: Child,
+    stdout: File,
+    stderr: File,
+}
+
+fn contents(mut file: &File) -> String {
+    let mut bytes = Vec::new();
+    file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+impl Running {
+    /// Waits until it has printed `text`, and returns all that it has.
+    #[track_caller]
+    pub fn wait_for(&self, text: &str) -> String {
+        wait_until(|| contents(&self.stdout).contains(text));
+        contents(&self.stdout)
+    }
+
+    /// The process that was started.
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    /// Signals that process alone.
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    /// Signals its whole group.
+    pub fn signal_group(&self, signal: Signal) {
+        kill_process_group(self.pid(), signal).unwrap();
+    }
+
+    /// Waits for that process. Others of its group go on until this is dropped.
+    #[track_caller]
+    pub fn finish(&mut self) -> Outcome {
+        let status = self.child.wait_timeout(TIME_LIMIT).unwrap().expect("it hangs");
+        let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap();
+        Outcome { status, stdout: contents(&self.stdout), stderr: contents(&self.stderr) }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = kill_process_group(self.pid(), Signal::KILL);
+        let _ = self.child.wait();
+    }
+}
+
+/// How tests run a [`Command`].
+pub trait Run {
+    /// Starts it with no input.
+    fn start(&mut self) -> Running;
+
+    /// Runs it to its end.
+    #[track_caller]
+    fn run(&mut self) -> Outcome {
+        self.start().finish()
+    }
+}
+
+impl Run for Command {
+    #[track_caller]
+    fn start(&mut self) -> Running {
+        // The position is shared with the command, which must not write where a test has rewound to.
+        let [stdout, stderr] = [(); 2].map(|()| tempfile::Builder::new().append(true).tempfile().unwrap().into_file());
+        self.stdin(Stdio::null()).stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
+        match self.process_group(0).spawn() {
+            Ok(child) => Running { child, stdout, stderr },
+            Err(error) => panic!("cannot run {:?}: {error}; scripts/test installs what the tests need", self.get_program()),
+        }
+    }
+}
