@@ -35,6 +35,8 @@ macro_rules! preload {
         #[global_allocator]
         static ALLOCATOR: $crate::Allocator = $crate::Allocator;
 
+        $crate::private_string_functions!();
+
         // A private unwinder: loading the system's libgcc_s would shut out a newer one that the program brings.
         #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
         unsafe extern "C" {}

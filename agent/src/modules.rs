@@ -28,6 +28,8 @@ pub struct Known {
     pub module: Module,
     pub owner: Owner,
     pub is_agent: bool,
+    /// Whether it stands between others and libc's mapping functions, as interposers and UCX do.
+    pub is_go_between: bool,
     pub described: message::Module,
 }
 
@@ -73,7 +75,10 @@ impl Known {
             file.map_or(0, |file| (file.st_mtime as u64).wrapping_mul(1_000_000_000).wrapping_add(file.st_mtime_nsec));
         let (bias, start, end) = (module.bias() as u64, range.start as u64, range.end as u64);
         let described = message::Module { path, build_id, bias, start, end, modified_ns };
-        Self { module, owner, is_agent: is_agent(&module), described }
+        let patches_libc =
+            exports.soname().is_some_and(|name| name.starts_with(b"libucm.so") || name.starts_with(b"libopen-pal.so"));
+        let interposes = !module.is_program() && owner != Owner::Libc && exports.function("mmap").is_some();
+        Self { module, owner, is_agent: is_agent(&module), is_go_between: patches_libc || interposes, described }
     }
 
     /// Its path, for a message.

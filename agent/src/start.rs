@@ -12,7 +12,7 @@ use trace::clock::{self, Clock};
 use trace::folder::{self, ClaimError, Folder, Place, RunId};
 use trace::handoff::Sender;
 use trace::message::Info;
-use trace::settings::Settings;
+use trace::settings::{Events, MmapHookMode, Settings};
 
 use crate::environment::Environment;
 use crate::recording::Recorder;
@@ -73,7 +73,7 @@ fn create() -> Option<State> {
         rank: folder::rank(|name| environment.variable(name)),
         page_size: hook::page_size() as u64,
         calls: calls::names(),
-        events: settings.events.0,
+        events: settings.events.0 & !if settings.mmap_hook_mode == MmapHookMode::None { Events::MAP.0 } else { 0 },
         followed: sender == Some(Sender::Agent),
         ..Info::of_this_process(place, clock, environment.arguments())
     };

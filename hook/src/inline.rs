@@ -50,6 +50,13 @@ pub(crate) fn bytes<'a>(module: &'a Module, range: &Range<usize>) -> &'a [u8] {
     &rest[..range.len().min(rest.len())]
 }
 
+impl Module {
+    /// Where a function goes, if it is nothing but a jump.
+    pub fn forwards(&self, function: Function) -> Option<usize> {
+        arch::only_jump(self.bytes_from(function.address), function.address)
+    }
+}
+
 impl Patcher {
     /// Sends every call of `function` to `hook`, after the listeners that it already has.
     ///

@@ -26,7 +26,8 @@ static void *pass_blocks(void *seed)
             old = realloc(old, 1500), made++, total += 1500;
         free(old);
     }
-    allocations += made, bytes += total;
+    allocations += made;
+    bytes += total;
     return NULL;
 }
 

@@ -13,11 +13,13 @@ static void *work(void *unused)
     return unused;
 }
 
-static void *idle(void *unused) { return unused; }
 static void limit(int resource, rlim_t most) { CHECK(!setrlimit(resource, &(struct rlimit){most, most}), "no limit"); }
 
 int main(int argc, char **argv)
 {
+    static char stack[1 << 18];
+    pthread_attr_t on_own_stack;
+    pthread_t thread;
     if (!strcmp(argv[1], "user"))
         CHECK(!setgid(65534) && !setuid(65534), "not root");
     if (!strcmp(argv[1], "root"))
@@ -27,13 +29,13 @@ int main(int argc, char **argv)
     if (!strcmp(argv[1], "descriptors"))
         limit(RLIMIT_NOFILE, 3);
     if (!strcmp(argv[1], "address_space")) {
-        /* The thread will find its stack in libc's cache, and its blocks in the first heap. */
         mallopt(M_ARENA_MAX, 1);
-        in_thread(idle, NULL);
         free(kept = malloc(1));
         limit(RLIMIT_AS, 1 << 20);
     }
     work(NULL);
-    in_thread(work, NULL);
+    pthread_attr_init(&on_own_stack);
+    pthread_attr_setstack(&on_own_stack, stack, sizeof stack);
+    CHECK(!pthread_create(&thread, &on_own_stack, work, NULL) && !pthread_join(thread, NULL), "no thread");
     return write(1, "ok\n", 3) != 3;
 }

@@ -76,7 +76,11 @@ impl Sandbox {
         let inherited = std::env::var_os("PATH").unwrap_or_default();
         let path = std::env::join_paths([release("")].into_iter().chain(std::env::split_paths(&inherited))).unwrap();
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).current_dir(self.0.path()).env("PATH", path).env("XDG_CACHE_HOME", self.path("cache"));
+        command
+            .args(&words[1..])
+            .current_dir(self.0.path())
+            .env("PATH", path)
+            .env("XDG_CACHE_HOME", self.path("cache"));
         // Cargo's library path makes the loader allocate for every folder in it.
         command.env_remove("LD_LIBRARY_PATH").env("LC_ALL", "C");
         command
@@ -151,7 +155,8 @@ impl Sandbox {
 
     #[track_caller]
     fn filtered_events(&self, option: &str, text: &str) -> Vec<Value> {
-        let script = format!("set -o pipefail; inject-report trace --format jsonl {option} | (grep -F -- \"$0\" || true)");
+        let script =
+            format!("set -o pipefail; inject-report trace --format jsonl {option} | (grep -F -- \"$0\" || true)");
         let lines = self.shell(&script).arg(text).run().success().stdout;
         lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }

@@ -126,7 +126,9 @@ impl Run for Command {
         self.stdin(Stdio::null()).stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
         match self.process_group(0).spawn() {
             Ok(child) => Running { child, stdout, stderr },
-            Err(error) => panic!("cannot run {:?}: {error}; scripts/test installs what the tests need", self.get_program()),
+            Err(error) => {
+                panic!("cannot run {:?}: {error}; scripts/test installs what the tests need", self.get_program())
+            }
         }
     }
 }

@@ -50,7 +50,7 @@ pub struct Info {
     /// The names that records' call numbers stand for.
     #[prost(string, repeated, tag = "12")]
     pub calls: Vec<String>,
-    /// The [`Events`](crate::settings::Events) that were asked for.
+    /// The [`Events`](crate::settings::Events) that were recorded.
     #[prost(uint32, tag = "13")]
     pub events: u32,
     /// Why the image has no events, if the agent could not enter it.

@@ -6,12 +6,14 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
+use hook::symbols::Function;
 use hook::{Call, Handler, Hook, Preserve};
-use trace::record::{CallId, Head, Kind};
+use trace::record::{CallId, Head, Kind, Owner};
 
 use super::functions::{FUNCTIONS, Shape, Size};
 use super::scope::Scope;
 use crate::calls;
+use crate::modules::Known;
 use crate::recording::{Lane, with_lane};
 use crate::stack::Start;
 use crate::start::settings;
@@ -24,11 +26,13 @@ pub struct Target {
     stack_depth: usize,
     /// The module that defines it.
     pub module: Range<usize>,
+    /// Its address, if it is libc's.
+    in_libc: Option<usize>,
 }
 
 impl Target {
     /// The hook for a row of [`FUNCTIONS`].
-    pub fn hook(row: usize, module: Range<usize>, preserve: Preserve) -> Hook {
+    pub fn hook(row: usize, known: &Known, function: Function, preserve: Preserve) -> Hook {
         let (call, shape) = (calls::of_heap_function(row), FUNCTIONS[row].shape);
         let handler: Handler = match shape {
             Shape::Allocate(_) | Shape::AllocateInto(_) => allocate,
@@ -36,13 +40,24 @@ impl Target {
             Shape::Free => free,
         };
         let stack_depth = settings().map_or(0, |settings| settings.stack_depth);
-        Hook { handler, context: Box::into_raw(Box::new(Self { call, shape, stack_depth, module })) as usize, preserve }
+        let (module, in_libc) = (known.module.range(), (known.owner == Owner::Libc).then_some(function.address));
+        let target = Box::new(Self { call, shape, stack_depth, module, in_libc });
+        Hook { handler, context: Box::into_raw(target) as usize, preserve }
     }
 
     #[inline(always)]
     pub fn of(call: &Call) -> &'static Self {
         // SAFETY: `hook` made the context of every call that reaches this file.
         unsafe { &*(call.context() as *const Self) }
+    }
+
+    /// Whether libc's allocator made `call` for itself, as when it empties the cache of a thread that
+    /// ends. The rest of libc calls through a slot, so that a program can replace the allocator.
+    #[inline(always)]
+    fn is_housekeeping(&self, call: &Call) -> bool {
+        // SAFETY: libc's code is readable.
+        self.module.contains(&call.caller().return_address)
+            && self.in_libc.is_some_and(|function| unsafe { call.is_direct(function) })
     }
 
     /// The size that `call` asked for. It has returned `block`.
@@ -89,6 +104,17 @@ unsafe fn forward_in_scope(thread: &Thread, call: &Call) -> (usize, bool) {
     (result, thread.scope.replace(outer).is(call))
 }
 
+/// Makes a call that serves the thread's outermost one.
+#[inline(always)]
+unsafe fn forward_nested(thread: &Thread, call: &Call) -> usize {
+    let outer = thread.scope.get();
+    thread.scope.set(outer.down_to(call));
+    // SAFETY: the allocator made this call.
+    let result = unsafe { call.forward() };
+    thread.scope.update(|scope| scope.back_up_to(outer));
+    result
+}
+
 unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
     let thread = Thread::current();
     let block = |result: usize| match Target::of(call).shape {
@@ -99,7 +125,7 @@ unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
     };
     if let Some(outer) = thread.scope.get().served_by(call) {
         // SAFETY: the allocator made this call.
-        let result = unsafe { call.forward() };
+        let result = unsafe { forward_nested(thread, call) };
         if block(result) == 0 {
             fail_early(thread, outer);
         }
@@ -130,7 +156,7 @@ fn fail_early(thread: &Thread, outer: &Call) {
 /// An exception is leaving a hook, as `bad_alloc` does from an allocator's own `operator new`.
 pub fn exception_left() {
     let (thread, here) = (Thread::current(), 0u8);
-    if let Some((outer, _)) = thread.scope.get().around(&raw const here as usize) {
+    if let Some(outer) = thread.scope.get().around(&raw const here as usize) {
         fail_early(thread, outer);
         thread.scope.set(Scope::NONE);
     }
@@ -138,15 +164,17 @@ pub fn exception_left() {
 
 unsafe extern "C-unwind" fn free(call: &Call) -> usize {
     let (thread, block) = (Thread::current(), call.arguments[0]);
-    if block == 0 || thread.scope.get().served_by(call).is_some() {
-        // SAFETY: the program or its allocator made this call.
-        return unsafe { call.forward() };
+    if thread.scope.get().served_by(call).is_some() {
+        // SAFETY: the allocator made this call.
+        return unsafe { forward_nested(thread, call) };
     }
-    with_lane(
-        thread,
-        #[inline(always)]
-        |lane| record_free(lane, call, block, lane.now()),
-    );
+    if block != 0 && !Target::of(call).is_housekeeping(call) {
+        with_lane(
+            thread,
+            #[inline(always)]
+            |lane| record_free(lane, call, block, lane.now()),
+        );
+    }
     // SAFETY: the program made this call.
     unsafe { forward_in_scope(thread, call) }.0
 }
@@ -171,7 +199,7 @@ unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
     };
     match thread.scope.get().served_by(call) {
         // SAFETY: the allocator made this call.
-        Some(_) => unsafe { call.forward() },
+        Some(_) => unsafe { forward_nested(thread, call) },
         // SAFETY: the program made this call, and without a lane `record` has not made it.
         None => with_lane(thread, record).unwrap_or_else(|| unsafe { forward_in_scope(thread, call) }.0),
     }

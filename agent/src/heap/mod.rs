@@ -59,13 +59,17 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     // Only within a program can the compiler be sure which `malloc` it calls, and lean on its registers.
     let preserve = if module.is_program() { Preserve::Everything } else { Preserve::Convention };
     let mut outcomes = BTreeMap::new();
-    for (row, function) in found {
-        let hook = Target::hook(row, module.range(), preserve);
+    for (&row, &function) in &found {
+        let hook = Target::hook(row, known, function, preserve);
         let is_alias = outcomes.contains_key(&function.address);
         let outcome = *outcomes.entry(function.address).or_insert_with(|| {
             // SAFETY: the function is the module's, was surveyed, and has the signature of its row.
             unsafe { state.patcher.attach(module, function, &landings, hook, threads) }.map(drop)
         });
+        // Such a function is often too short to patch, and its calls are seen where it leads.
+        let is_hooked = |target: usize| found.values().any(|other| other.address == target);
+        let outcome =
+            outcome.or_else(|refusal| module.forwards(function).is_some_and(is_hooked).then_some(()).ok_or(refusal));
         let symbol = FUNCTIONS[row].symbol;
         if let Err(refusal) = outcome {
             state.recorder.blind(format!(

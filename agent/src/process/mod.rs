@@ -1,10 +1,10 @@
-//! Follows the process as it forks, runs another program, waits for a child, and exits.
+//! Follows the process as it forks, runs another program, waits for a child, gives up rights, and exits.
 
 mod exec;
 mod wait;
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, Landings, Numbers, Preserve, SystemCall, Threads, system_call};
+use hook::{Call, Handler, Hook, Landings, Numbers, Preserve, SystemCall, Threads, system_call};
 use libc::{CLONE_SETTLS, CLONE_VFORK, CLONE_VM};
 use trace::message::Ending;
 use trace::record::Owner;
@@ -77,14 +77,41 @@ unsafe extern "C-unwind" fn exit(call: &Call) -> usize {
     unsafe { call.forward() }
 }
 
-/// Patches libc's `_exit`, which every way of exiting passes after the last destructor.
+/// The process may be about to lose its way to the trace. The context is the place of the new
+/// effective user among the arguments, if the function has one.
+unsafe extern "C-unwind" fn give_up_rights(call: &Call) -> usize {
+    let stays = |&user: &usize| [u32::MAX, rustix::process::geteuid().as_raw()].contains(&(user as u32));
+    if !call.arguments.get(call.context()).is_some_and(stays) {
+        state::with(|state| state.recorder.stock_up());
+    }
+    // SAFETY: the program made this call.
+    unsafe { call.forward() }
+}
+
+/// The functions of libc to patch, each with its handler's context. Every way of exiting passes `_exit`,
+/// after the last destructor.
+const FUNCTIONS: [(&str, Handler, usize); 6] = [
+    ("_exit", exit, 0),
+    ("setuid", give_up_rights, 0),
+    ("seteuid", give_up_rights, 0),
+    ("setreuid", give_up_rights, 1),
+    ("setresuid", give_up_rights, 1),
+    ("chroot", give_up_rights, usize::MAX),
+];
+
+/// Patches those functions, if this is libc.
 pub fn patch(state: &mut State, known: &Known, threads: Threads) {
-    let Some(function) = Exports::of(&known.module).function("_exit").filter(|_| known.owner == Owner::Libc) else {
+    if known.owner != Owner::Libc {
         return;
-    };
-    let hook = Hook { handler: exit, context: 0, preserve: Preserve::Convention };
-    let landings = Landings::survey(&known.module, [function]);
-    // Without it nothing is lost: the launcher seals the image, or the reader finds its rings.
-    // SAFETY: the function is the module's, was surveyed, and takes one integer.
-    let _ = unsafe { state.patcher.attach(&known.module, function, &landings, hook, threads) };
+    }
+    let exports = Exports::of(&known.module);
+    let found = FUNCTIONS.map(|(name, handler, context)| {
+        Some((exports.function(name)?, Hook { handler, context, preserve: Preserve::Convention }))
+    });
+    let landings = Landings::survey(&known.module, found.iter().flatten().map(|&(function, _)| function));
+    for (function, hook) in found.into_iter().flatten() {
+        // Without one of them nothing is lost silently: the image stays unsealed, or its losses are counted.
+        // SAFETY: the function is the module's, was surveyed, and takes only integers and pointers.
+        let _ = unsafe { state.patcher.attach(&known.module, function, &landings, hook, threads) };
+    }
 }

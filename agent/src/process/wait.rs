@@ -1,4 +1,4 @@
-//! A process that is killed cannot say so. Its parent, told by `wait`, seals its image for it.
+//! A process that is killed, or exits without libc, cannot say so. Its parent, told by `wait`, seals its image for it.
 
 use hook::system_call;
 use trace::message::Ending;
@@ -26,12 +26,17 @@ pub unsafe fn follow(number: i64, mut arguments: [usize; 6]) -> isize {
         // SAFETY: the kernel has just written the description of a child, or zeros.
         libc::SYS_waitid if result == 0 && arguments[2] != 0 => unsafe {
             let info = &*(arguments[2] as *const libc::siginfo_t);
-            matches!(info.si_code, libc::CLD_KILLED | libc::CLD_DUMPED)
-                .then(|| (info.si_pid() as u32, Ending::Signal(info.si_status() as u8)))
+            match info.si_code {
+                libc::CLD_EXITED => Some((info.si_pid() as u32, Ending::Exit(info.si_status() as u8))),
+                libc::CLD_KILLED | libc::CLD_DUMPED => {
+                    Some((info.si_pid() as u32, Ending::Signal(info.si_status() as u8)))
+                }
+                _ => None,
+            }
         },
         _ => None,
     };
-    if let Some((pid, ending @ Ending::Signal(_))) = death {
+    if let Some((pid, ending)) = death {
         state::with(|state| state.recorder.seal_child(pid, ending));
     }
     result

@@ -138,7 +138,16 @@ impl Recorder {
         }
     }
 
-    /// Closes the image of a child that was killed.
+    /// Makes lanes for threads to come, while files can still be opened.
+    pub fn stock_up(&mut self) {
+        if let Ok(writer) = &self.first
+            && self.is_own_process()
+        {
+            self.pool.stock_up(writer.image);
+        }
+    }
+
+    /// Closes the image of a child that has ended, unless that did.
     pub fn seal_child(&mut self, pid: u32, ending: Ending) {
         let scratch = self.scratch();
         let _ = drain::seal_process(&self.folder, self.place.space, pid, ending, scratch);

@@ -13,9 +13,12 @@ use crate::thread::{self, Thread};
 
 /// How many owners a new thread asks the kernel about before it makes a lane of its own.
 const PROBES: usize = 16;
+/// How many lanes a process sets aside before it gives up its rights.
+const SPARES: usize = 16;
 
 struct Lease {
     seat: NonNull<Seat>,
+    /// 0 for a spare.
     tid: u32,
     /// The owner's [`Thread::key`].
     key: usize,
@@ -34,7 +37,7 @@ impl Pool {
     pub(super) fn assign(&mut self, image: &'static Image, key: usize, is_first: bool) -> io::Result<&'static Seat> {
         // libc hands the storage of a thread that has ended to a new one.
         let predecessor = || self.leases.iter().position(|lease| is_first && lease.key == key);
-        let index = match predecessor().or_else(|| self.find_orphan()) {
+        let index = match predecessor().or_else(|| self.find_orphan()).or_else(|| self.spares().next()) {
             Some(index) => index,
             None => self.grow(image)?,
         };
@@ -45,6 +48,14 @@ impl Pool {
             lease.seat.as_ref().assign(lease.tid);
             Ok(lease.seat.as_ref())
         }
+    }
+
+    fn spares(&self) -> impl Iterator<Item = usize> {
+        (0..self.leases.len()).filter(|&index| self.leases[index].tid == 0)
+    }
+
+    pub(super) fn stock_up(&mut self, image: &'static Image) {
+        while self.spares().count() < SPARES && self.grow(image).is_ok() {}
     }
 
     fn find_orphan(&mut self) -> Option<usize> {

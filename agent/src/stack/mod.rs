@@ -19,7 +19,7 @@ use crate::arch::Frame;
 #[derive(Clone, Copy)]
 pub struct Stack {
     pub id: StackId,
-    /// Whose code its first frame is in.
+    /// Whose code its first frame is in, not counting libraries that only pass the call on.
     pub caller: Owner,
 }
 
@@ -68,18 +68,16 @@ impl Unwinder {
             // SAFETY: the word is aligned and readable.
             Some(draft.note(address, unsafe { std::ptr::read_volatile(address as *const usize) }))
         };
-        let (mut frame, mut count, mut caller) = (Frame::of(registers), 0, Owner::Program);
+        let (mut frame, mut count, mut caller) = (Frame::of(registers), 0, None);
         // The bound also ends a walk that goes round in circles through frames that are not kept.
         for index in 0..2 * MAX_STACK_DEPTH {
             let rule = Rule::at(frame.address);
             let is_wrapper = index == 0 && start == Start::Site && matches!(rule.owner(), Owner::Libc | Owner::Loader);
             if !is_wrapper && !rule.is_agent() {
-                if count == 0 {
-                    caller = rule.owner();
-                }
+                caller = caller.or((!rule.is_go_between()).then(|| rule.owner()));
                 frames[count] = frame.address as u64;
                 count += 1;
-                if count >= depth.clamp(1, MAX_STACK_DEPTH) {
+                if count >= depth && caller.is_some() || count == MAX_STACK_DEPTH {
                     break;
                 }
             }
@@ -87,7 +85,7 @@ impl Unwinder {
             frame = next;
         }
         let frames = &frames[..count.min(depth)];
-        let stack = Stack { id: store::name(frames), caller };
+        let stack = Stack { id: store::name(frames), caller: caller.unwrap_or(Owner::Program) };
         if stack.id != StackId(0) || frames.is_empty() {
             draft.keep(stack);
         }

@@ -8,6 +8,7 @@ use hook::frames::Entry;
 use trace::record::{Kind, Owner, StackId};
 
 use crate::arch::Step;
+use crate::modules::Known;
 use crate::state::{self, State};
 use crate::table::{self, Table, mix};
 
@@ -55,8 +56,11 @@ impl Store {
 pub struct Rule(u64);
 
 impl Rule {
-    fn new(step: Step, owner: Owner, is_agent: bool) -> Self {
-        Self(step.0 | (owner as u64) << 56 | u64::from(is_agent) << 58 | 1 << 63)
+    const UNKNOWN: Self = Self(Step::END.0 | 1 << 63);
+
+    fn new(step: Step, known: &Known) -> Self {
+        let flags = known.owner as u64 | u64::from(known.is_agent) << 2 | u64::from(known.is_go_between) << 3;
+        Self(step.0 | flags << 56 | 1 << 63)
     }
 
     #[inline(always)]
@@ -69,17 +73,16 @@ impl Rule {
 
     #[cold]
     fn learn(address: usize) -> Self {
-        let unknown = Self::new(Step::END, Owner::Program, false);
         let learn = |state: &mut State| {
-            let rule = state.modules.at(address).map_or(unknown, |known| {
+            let rule = state.modules.at(address).map_or(Self::UNKNOWN, |known| {
                 let step = Entry::at(&known.module, address).and_then(|entry| Step::of(&entry, address));
-                Self::new(step.unwrap_or(Step::END), known.owner, known.is_agent)
+                Self::new(step.unwrap_or(Step::END), known)
             });
             RULES.set(address as u64, rule.0, &mut state.stacks.writer);
             state.stacks.visited.insert(address / Store::GRAIN);
             rule
         };
-        state::with(learn).unwrap_or(unknown)
+        state::with(learn).unwrap_or(Self::UNKNOWN)
     }
 
     #[inline(always)]
@@ -93,6 +96,10 @@ impl Rule {
 
     pub fn is_agent(self) -> bool {
         self.0 >> 58 & 1 == 1
+    }
+
+    pub fn is_go_between(self) -> bool {
+        self.0 >> 59 & 1 == 1
     }
 }
 

@@ -9,7 +9,7 @@ use crate::summary::Summary;
 use crate::symbols::Symbols;
 use crate::words::{self, count, printable, size};
 
-/// How many call sites are named for the heap. The mappings get one.
+/// How many call sites are named for the heap, by each measure. The mappings get one.
 const HEAP_SITES: usize = 3;
 
 /// The lines, and then the warnings.
@@ -27,10 +27,16 @@ pub fn lines(trace: &Trace) -> (Vec<String>, Vec<String>) {
     for (line, (ledger, most)) in totals(&summary).into_iter().zip([(&summary.heap, HEAP_SITES), (&summary.mapped, 1)])
     {
         lines.push(line);
-        // What is still held is the story if it is much of the peak.
-        let whole = ledger.whole();
-        let measure = if whole.leaked_bytes >= whole.peak_bytes / 4 { Measure::Leaked } else { Measure::Peak };
-        for site in sites::rank(ledger, measure, 1, stacks, &mut symbols).iter().take(most) {
+        // A peak that is nearly all still held would name the same sites twice.
+        let has_own_peak = ledger.whole().leaked_bytes < ledger.whole().peak_bytes / 10 * 9;
+        let measures = [Measure::Peak, Measure::Leaked].into_iter().skip(usize::from(!has_own_peak));
+        let top = |measure| {
+            sites::rank(ledger, measure, 1, stacks, &mut symbols)
+                .into_iter()
+                .take(most)
+                .map(move |site| (measure, site))
+        };
+        for (measure, site) in measures.flat_map(top).collect::<Vec<_>>() {
             let spots = stacks.spots(site.example);
             let Some(&spot) = spots.iter().find(|&&spot| symbols.is_own(stacks, spot)).or(spots.first()) else {
                 continue;

@@ -5,7 +5,7 @@ use inject_tests::*;
 use crate::heap::check_every_call;
 
 fn check(library: &str, links: &[&[&str]], own: [&str; 2]) {
-    let sandbox = Sandbox::with(&["programs/every_call.cpp", "programs/own_entry_points.c"]);
+    let sandbox = Sandbox::with(&["programs/every_call.cpp", "programs/own_entry_points.c", "programs/leaks.c"]);
     let both = format!("{library}:{}", release("libagent.so").display());
     for (mode, preload) in [(Mode::Launcher, library), (Mode::Preload, &both)] {
         let run = |words: &[&str]| sandbox.traced(mode, words).env("LD_PRELOAD", preload).run().quiet();
@@ -16,6 +16,8 @@ fn check(library: &str, links: &[&[&str]], own: [&str; 2]) {
         let events = sandbox.events(&format!("\"heap\",\"addr\":{}", made[0]["addr"]));
         assert_eq!(events.last().unwrap()["kind"], "free");
         assert_eq!(sandbox.exact_summary()["mapped"]["peak_bytes"], 0);
+        run(&["./leaks"]);
+        assert_eq!(sandbox.exact_summary()["mapped"]["leaked_bytes"], 9 << 20);
     }
     for flags in links {
         sandbox.build("programs/every_call.cpp", flags);

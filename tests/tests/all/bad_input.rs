@@ -51,13 +51,18 @@ fn an_output_that_cannot_be_used_stops_the_run_before_it_starts() {
     assert_eq!(sandbox.shell("cat papers/* file").run().quiet(), "mine\nmine\n");
     assert_eq!(sandbox.summary()["processes"][0]["command"][0], "true");
     sandbox.command(&["inject-run", "-q", "-o", "trace", "--overwrite", "echo"]).run().quiet();
-    assert_eq!(items(&sandbox.summary()["processes"]).iter().map(|row| &row["command"][0]).collect::<Vec<_>>(), ["echo"]);
+    assert_eq!(
+        items(&sandbox.summary()["processes"]).iter().map(|row| &row["command"][0]).collect::<Vec<_>>(),
+        ["echo"]
+    );
 }
 
 #[test]
 fn a_bare_preload_warns_and_lets_the_program_run() {
     let sandbox = Sandbox::default();
-    for (name, value, cause) in [("INJECT_STACK_DEPTH", "deep", "using the default"), ("INJECT_OUTPUT", "/proc/trace", "not recording")] {
+    for (name, value, cause) in
+        [("INJECT_STACK_DEPTH", "deep", "using the default"), ("INJECT_OUTPUT", "/proc/trace", "not recording")]
+    {
         let outcome = sandbox.traced(Mode::Preload, &["echo", "ran"]).env(name, value).run();
         assert_eq!(outcome.stdout, "ran\n");
         outcome.says(0, cause);
@@ -68,7 +73,9 @@ fn a_bare_preload_warns_and_lets_the_program_run() {
 fn what_is_no_trace_is_refused() {
     let sandbox = Sandbox::default();
     sandbox.shell("mkdir empty; echo text >file; echo mine >out; mkfifo pipe").run().quiet();
-    for (path, cause) in [("empty", "not a trace"), ("file", "not a trace"), ("pipe", "not a trace"), ("missing", "No such file")] {
+    for (path, cause) in
+        [("empty", "not a trace"), ("file", "not a trace"), ("pipe", "not a trace"), ("missing", "No such file")]
+    {
         sandbox.command(&["inject-report", path, "-o", "out"]).run().says(1, cause);
     }
     assert_eq!(fs::read_to_string(sandbox.path("out")).unwrap(), "mine\n");

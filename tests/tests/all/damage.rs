@@ -6,7 +6,10 @@ use inject_tests::*;
 
 fn with_saved(name: &str) -> Sandbox {
     let sandbox = Sandbox::default();
-    sandbox.command(&["cp".as_ref(), "-r".as_ref(), source("traces").join(name).as_os_str(), "trace".as_ref()]).run().quiet();
+    sandbox
+        .command(&["cp".as_ref(), "-r".as_ref(), source("traces").join(name).as_os_str(), "trace".as_ref()])
+        .run()
+        .quiet();
     sandbox
 }
 

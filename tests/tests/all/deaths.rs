@@ -5,8 +5,12 @@ use std::fs;
 use inject_tests::*;
 use rustix::process::Signal;
 
-const WAYS: [(&str, i32, &str); 4] =
-    [("kill", 137, "killed by SIGKILL"), ("segv", 139, "killed by SIGSEGV"), ("abort", 134, "killed by SIGABRT"), ("_exit", 7, "exit 7")];
+const WAYS: [(&str, i32, &str); 4] = [
+    ("kill", 137, "killed by SIGKILL"),
+    ("segv", 139, "killed by SIGSEGV"),
+    ("abort", 134, "killed by SIGABRT"),
+    ("_exit", 7, "exit 7"),
+];
 
 /// Checks that nothing of `dies` is missing, and returns how the summary says that it ended.
 fn check_last_words(sandbox: &Sandbox) -> String {
@@ -26,7 +30,11 @@ fn the_cause_of_death_is_known_to_a_launcher_or_a_recorded_parent() {
     let sandbox = Sandbox::with(&["programs/dies.c"]);
     for (way, status, ending) in WAYS {
         let script = format!("./dies {way}; exit $?");
-        for (mode, words) in [(Mode::Launcher, &["./dies", way][..]), (Mode::Launcher, &["sh", "-c", &script]), (Mode::Preload, &["sh", "-c", &script])] {
+        for (mode, words) in [
+            (Mode::Launcher, &["./dies", way][..]),
+            (Mode::Launcher, &["sh", "-c", &script]),
+            (Mode::Preload, &["sh", "-c", &script]),
+        ] {
             assert_eq!(sandbox.traced(mode, words).run().status, status);
             assert_eq!(check_last_words(&sandbox), ending);
             sandbox.exact_summary();
@@ -38,7 +46,9 @@ fn the_cause_of_death_is_known_to_a_launcher_or_a_recorded_parent() {
 #[test]
 fn with_nobody_left_the_rings_are_read_and_the_trace_is_called_incomplete() {
     let sandbox = Sandbox::with(&["programs/dies.c"]);
-    for (mode, way) in [(Mode::Preload, "kill"), (Mode::Preload, "segv"), (Mode::Preload, "abort"), (Mode::Launcher, "kill_group")] {
+    for (mode, way) in
+        [(Mode::Preload, "kill"), (Mode::Preload, "segv"), (Mode::Preload, "abort"), (Mode::Launcher, "kill_group")]
+    {
         assert!(sandbox.traced(mode, &["./dies", way]).run().status > 128);
         assert_eq!(check_last_words(&sandbox), "running or killed");
         assert_eq!(sandbox.summary()["complete"], false);

@@ -8,10 +8,15 @@ fn check_accounts(sandbox: &Sandbox, outcome: Outcome, cause: &str) -> u64 {
     assert_eq!(outcome.success().stdout, "ok\n");
     let summary = sandbox.summary();
     let lost = integer(&summary["lost_events"]);
-    let recorded: u64 = ["allocations", "frees", "unmatched_frees"].iter().map(|name| integer(&summary["heap"][name])).sum();
+    let recorded: u64 =
+        ["allocations", "frees", "unmatched_frees"].iter().map(|name| integer(&summary["heap"][name])).sum();
     assert!((600_000..600_100).contains(&(recorded + lost)), "{recorded} recorded, {lost} lost");
     if lost > 0 {
-        assert!(summary["complete"] == false && summary["warnings"].to_string().contains(cause), "{}", summary["warnings"]);
+        assert!(
+            summary["complete"] == false && summary["warnings"].to_string().contains(cause),
+            "{}",
+            summary["warnings"]
+        );
         assert!(sandbox.report(&[]).contains(&format!("lost {lost} events")));
     }
     lost
@@ -24,7 +29,9 @@ fn in_shell(mode: Mode) -> &'static str {
 #[test]
 fn limits_that_the_program_sets() {
     let sandbox = Sandbox::with(&["programs/hardship.c"]);
-    for (limit, cause) in [("file_size", "too large"), ("descriptors", "Too many open files"), ("address_space", "allocate memory")] {
+    for (limit, cause) in
+        [("file_size", "too large"), ("descriptors", "Too many open files"), ("address_space", "allocate memory")]
+    {
         for mode in MODES {
             assert!(check_accounts(&sandbox, sandbox.traced(mode, &["./hardship", limit]).run(), cause) > 0);
         }
@@ -36,7 +43,10 @@ fn a_file_size_limit_on_the_launcher_too() {
     let sandbox = Sandbox::with(&["programs/hardship.c"]);
     for mode in MODES {
         let limited = |kib: u32| {
-            let script = format!("rm -rf trace; inject-run --agent-path >/dev/null; ulimit -f {kib}; INJECT_OUTPUT=trace {} ./hardship none", in_shell(mode));
+            let script = format!(
+                "rm -rf trace; inject-run --agent-path >/dev/null; ulimit -f {kib}; INJECT_OUTPUT=trace {} ./hardship none",
+                in_shell(mode)
+            );
             sandbox.shell(&script).run()
         };
         assert!(check_accounts(&sandbox, limited(1200), "too large") > 0);
@@ -63,7 +73,8 @@ fn a_change_of_user_or_root_loses_nothing_under_the_launcher() {
     let sandbox = Sandbox::with(&["programs/hardship.c"]);
     for (change, cause) in [("user", "Permission denied"), ("root", "No such file")] {
         for mode in MODES {
-            let script = format!("rm -rf trace; mkdir -p empty; INJECT_OUTPUT=trace {} ./hardship {change}", in_shell(mode));
+            let script =
+                format!("rm -rf trace; mkdir -p empty; INJECT_OUTPUT=trace {} ./hardship {change}", in_shell(mode));
             assert_eq!(check_accounts(&sandbox, sandbox.root_shell(&script).run(), cause) == 0, mode == Mode::Launcher);
         }
     }

@@ -12,7 +12,11 @@ pub fn check_every_call(sandbox: &Sandbox, printed: &str, same_names: bool) {
         let made: Vec<_> = (0..events.len()).filter(|&index| events[index]["size"] == size).collect();
         assert_eq!(made.len(), 1, "{line}");
         let (made, freed) = (&events[made[0]], &events[made[0] + 1]);
-        assert_eq!((&made["kind"], &freed["kind"], &made["addr"]), (&"alloc".into(), &"free".into(), &freed["addr"]), "{line}");
+        assert_eq!(
+            (&made["kind"], &freed["kind"], &made["addr"]),
+            (&"alloc".into(), &"free".into(), &freed["addr"]),
+            "{line}"
+        );
         assert_eq!(made["stack"][0]["function"], "main", "{line}");
         if same_names {
             assert_eq!(format!("{},{}", made["call"].as_str().unwrap(), freed["call"].as_str().unwrap()), line);
@@ -39,14 +43,18 @@ fn the_sized_frees_are_one_event_each() {
     let sandbox = Sandbox::with(&["programs/sized_frees.c"]);
     sandbox.record(&["./sized_frees"]);
     let events: Vec<_> = sandbox.events("\"heap\"").iter().map(brief).collect();
-    assert_eq!(events, ["alloc malloc 7301", "free free_sized null", "alloc aligned_alloc 7360", "free free_aligned_sized null"]);
+    assert_eq!(
+        events,
+        ["alloc malloc 7301", "free free_sized null", "alloc aligned_alloc 7360", "free free_aligned_sized null"]
+    );
 }
 
 #[test]
 fn failures_are_events_and_realloc_is_a_free_and_an_alloc() {
     let (sandbox, huge) = (Sandbox::with(&["programs/edge_calls.cpp"]), 1u64 << 60);
     sandbox.record(&["./edge_calls"]);
-    let events: Vec<_> = sandbox.events("\"heap\"").iter().map(brief).skip_while(|line| !line.ends_with("7101")).collect();
+    let events: Vec<_> =
+        sandbox.events("\"heap\"").iter().map(brief).skip_while(|line| !line.ends_with("7101")).collect();
     let expected = [
         "alloc malloc 7101".into(),
         format!("alloc_failed malloc {huge}"),
@@ -71,12 +79,14 @@ fn counts_beside_valgrind(sandbox: &Sandbox, words: &[&str]) -> [[u64; 3]; 2] {
     // Valgrind adds variables, and some programs allocate for each.
     let shown = sandbox.command(&["valgrind", "-q", "env", "-0"]).envs(variables).run().success().stdout;
     let environment = shown.split_terminator('\0').map(|entry| entry.split_once('=').unwrap());
-    let environment = environment.map(|(name, value)| (name, if name == "LD_PRELOAD" { " ".repeat(value.len()) } else { value.into() }));
+    let environment = environment
+        .map(|(name, value)| (name, if name == "LD_PRELOAD" { " ".repeat(value.len()) } else { value.into() }));
     assert_eq!(sandbox.traced(Mode::Launcher, words).env_clear().envs(environment).run().quiet(), theirs.stdout);
     let line = theirs.stderr.split("total heap usage:").nth(1).unwrap().lines().next().unwrap().replace(',', "");
     let theirs: Vec<u64> = line.split(' ').filter_map(|word| word.parse().ok()).collect();
     let heap = &sandbox.exact_summary()["heap"];
-    let counts = [["allocations", "frees", "bytes_allocated"].map(|name| integer(&heap[name])), theirs.try_into().unwrap()];
+    let counts =
+        [["allocations", "frees", "bytes_allocated"].map(|name| integer(&heap[name])), theirs.try_into().unwrap()];
     println!("{}: {:?} here, {:?} by Valgrind", words[0], counts[0], counts[1]);
     counts
 }
@@ -110,7 +120,8 @@ fn check_handover(mode: Mode, clock: &str, threads: &str, rounds: &str) -> u64 {
     let sum = |field: &str| ours.clone().map(|row| integer(&row[field])).sum::<u64>();
     assert_eq!(format!("{} {}\n", sum("allocations"), sum("bytes_allocated")), printed);
     assert_eq!(sum("leaked_blocks"), 0);
-    let [allocations, frees, held] = ["allocations", "frees", "leaked_blocks"].map(|name| integer(&summary["heap"][name]));
+    let [allocations, frees, held] =
+        ["allocations", "frees", "leaked_blocks"].map(|name| integer(&summary["heap"][name]));
     assert_eq!(allocations - frees, held);
     allocations + frees
 }

@@ -19,7 +19,9 @@ fn the_program_starts_in_the_state_that_it_would_alone() {
     let commands = ["env", "grep -E ^Sig(Blk|Ign|Cgt) /proc/self/status", "ls /proc/self/fd"];
     for (command, preload) in commands.into_iter().zip(["LD_PRELOAD=libm.so.6", "", ""]) {
         let state = |launcher: &str| {
-            let script = format!("env --ignore-signal=CHLD,PIPE,HUP --block-signal=USR1 Z=1 {preload} A=2 {launcher} $0 <&- 7</");
+            let script = format!(
+                "env --ignore-signal=CHLD,PIPE,HUP --block-signal=USR1 Z=1 {preload} A=2 {launcher} $0 <&- 7</"
+            );
             sandbox.shell(&script).arg(command).run().quiet()
         };
         assert_eq!(state("inject-run -q"), state(""));
@@ -62,7 +64,9 @@ fn the_summary_names_the_leak_and_a_command_that_works() {
 fn the_default_folder_is_named_after_the_program() {
     let sandbox = Sandbox::default();
     sandbox.shell("inject-run -q /bin/true; inject-report inject.true.[0-9]*").run().quiet();
-    let bare = sandbox.shell("LD_PRELOAD=$(inject-run --agent-path) /bin/echo hello; inject-report inject.echo.[0-9]* -o text").run();
+    let bare = sandbox
+        .shell("LD_PRELOAD=$(inject-run --agent-path) /bin/echo hello; inject-report inject.echo.[0-9]* -o text")
+        .run();
     assert_eq!(bare.stdout, "hello\n");
     bare.says(0, "recording into \"inject.echo.");
 }
@@ -70,9 +74,16 @@ fn the_default_folder_is_named_after_the_program() {
 #[test]
 fn the_events_flag_picks_families() {
     let sandbox = Sandbox::with(&["programs/leaks.c"]);
-    for (list, kinds) in [("heap", &["alloc", "free"][..]), (" Map, MODULE", &["load", "map", "protect", "unmap"]), ("none", &[])] {
-        sandbox.command(&["inject-run", "-qo", "trace", "--overwrite", "--events", list, "./leaks"]).env("INJECT_EVENTS", "all").run().quiet();
-        let seen: BTreeSet<_> = sandbox.events("").iter().map(|event| event["kind"].as_str().unwrap().to_owned()).collect();
+    for (list, kinds) in
+        [("heap", &["alloc", "free"][..]), (" Map, MODULE", &["load", "map", "protect", "unmap"]), ("none", &[])]
+    {
+        sandbox
+            .command(&["inject-run", "-qo", "trace", "--overwrite", "--events", list, "./leaks"])
+            .env("INJECT_EVENTS", "all")
+            .run()
+            .quiet();
+        let seen: BTreeSet<_> =
+            sandbox.events("").iter().map(|event| event["kind"].as_str().unwrap().to_owned()).collect();
         assert_eq!(Vec::from_iter(seen), kinds);
     }
 }
@@ -92,7 +103,8 @@ fn the_ranks_of_one_job_share_a_folder() {
     let sandbox = Sandbox::with(&["programs/leaks.c"]);
     let job = "export SLURM_JOB_ID=5 SLURM_STEP_ID=0; for rank in 0 1 2 3; do SLURM_PROCID=$rank inject-run -o trace ./leaks & done; wait";
     sandbox.shell(job).run().says(0, "inject-report trace");
-    let ranks: BTreeSet<_> = items(&sandbox.exact_summary()["processes"]).iter().map(|row| integer(&row["rank"])).collect();
+    let ranks: BTreeSet<_> =
+        items(&sandbox.exact_summary()["processes"]).iter().map(|row| integer(&row["rank"])).collect();
     assert_eq!(ranks, BTreeSet::from([0, 1, 2, 3]));
     sandbox.shell("SLURM_JOB_ID=5 SLURM_STEP_ID=1 inject-run -o trace ./leaks").run().says(125, "another run");
 }
@@ -100,7 +112,8 @@ fn the_ranks_of_one_job_share_a_folder() {
 #[test]
 fn the_manual_has_every_setting_that_the_help_has() {
     let help = Sandbox::default().command(&["inject-run", "--help"]).run().quiet();
-    let rows = help.split_once("Settings, ").unwrap().1.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    let rows =
+        help.split_once("Settings, ").unwrap().1.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     let manual = fs::read_to_string(source("../docs/recording.md")).unwrap();
     let documented = manual.lines().filter_map(|line| line.strip_prefix("| `INJECT_")?.split('`').next());
     assert_eq!(rows.filter(|name| !name.is_empty()).collect::<Vec<_>>(), documented.collect::<Vec<_>>());

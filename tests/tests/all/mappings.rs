@@ -42,7 +42,10 @@ fn mapped_totals_follow_partial_unmaps_and_leave_out_the_allocator() {
     let sandbox = Sandbox::with(&["programs/leaks.c"]);
     for mechanism in ["patch", "reloc"] {
         sandbox.traced(Mode::Launcher, &["./leaks"]).env("INJECT_MMAP_HOOK_MODE", mechanism).run().quiet();
-        assert_eq!(sandbox.exact_summary()["mapped"], serde_json::json!({"peak_bytes": 10 << 20, "leaked_bytes": 9 << 20}));
+        assert_eq!(
+            sandbox.exact_summary()["mapped"],
+            serde_json::json!({"peak_bytes": 10 << 20, "leaked_bytes": 9 << 20})
+        );
         let mapped = &sandbox.events("\"size\":10485760")[0];
         assert_eq!((&mapped["call"], &mapped["stack"][1]["function"]), (&"mmap".into(), &"lose_pages".into()));
         let protected = sandbox.marked("protect", 8192);
@@ -65,7 +68,8 @@ fn libraries_that_share_an_address_in_turn_keep_their_own_names() {
     sandbox.record(&["./main"]);
     let (mut loaded, mut checked) = (None, 0);
     for event in sandbox.events("") {
-        let library = |path: &serde_json::Value| ["libone", "libtwo"].into_iter().find(|name| path.to_string().contains(name));
+        let library =
+            |path: &serde_json::Value| ["libone", "libtwo"].into_iter().find(|name| path.to_string().contains(name));
         match (event["kind"].as_str().unwrap(), library(&event["path"]), library(&event["stack"][0]["file"])) {
             ("load", Some(name), _) => assert_eq!(loaded.replace(name), None),
             ("unload", Some(name), _) => assert_eq!(loaded.take(), Some(name)),

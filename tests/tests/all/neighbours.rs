@@ -9,9 +9,9 @@ use crate::mappings::has_loss;
 #[test]
 fn ucx_and_the_agent_both_hear_of_every_loss() {
     let sandbox = Sandbox::with(&["programs/ucm_client.c"]);
-    for (preload, mechanism) in [("", "bistro"), ("libucs.so.0", "bistro")] {
+    for preload in ["", "libucs.so.0"] {
         let mut command = sandbox.traced(Mode::Launcher, &["./ucm_client"]);
-        let lost = command.env("LD_PRELOAD", preload).env("UCX_MEM_MMAP_HOOK_MODE", mechanism).run().quiet();
+        let lost = command.env("LD_PRELOAD", preload).env("UCX_MEM_MMAP_HOOK_MODE", "bistro").run().quiet();
         assert_eq!(lost.lines().filter(|lost| has_loss(&sandbox, address(lost))).count(), 5, "{lost}");
         assert_eq!(sandbox.marked("map", 749_568).len(), 1);
         let summary = sandbox.exact_summary();
@@ -29,7 +29,8 @@ fn a_second_interposer_and_the_agent_both_see_each_call_once() {
     for preload in [format!("{agent}:{other}"), format!("{other}:{agent}")] {
         for mechanism in ["patch", "reloc"] {
             let mut command = sandbox.traced(Mode::Preload, &["./leaks"]);
-            let told = command.env("LD_PRELOAD", &preload).env("INJECT_MMAP_HOOK_MODE", mechanism).run().success().stderr;
+            let told =
+                command.env("LD_PRELOAD", &preload).env("INJECT_MMAP_HOOK_MODE", mechanism).run().success().stderr;
             assert_eq!(told, "malloc\n".repeat(30) + "mmap\n");
             assert_eq!([sandbox.marked("alloc", 100_000).len(), sandbox.marked("map", 10 << 20).len()], [30, 1]);
             assert_eq!(sandbox.exact_summary()["mapped"]["peak_bytes"], 10 << 20);
@@ -42,10 +43,23 @@ fn gdb_stops_in_a_library_that_is_opened_later() {
     let sandbox = Sandbox::default();
     sandbox.build_folder(&source("probes/dlopen_runpath"), "".as_ref());
     let wrapper = format!("set exec-wrapper env LD_PRELOAD={} INJECT_OUTPUT=trace", release("libagent.so").display());
-    let steps = [&wrapper, "set breakpoint pending on", "break leaf", "run", "break malloc", "continue", "backtrace", "delete", "continue"];
+    let steps = [
+        &wrapper,
+        "set breakpoint pending on",
+        "break leaf",
+        "run",
+        "break malloc",
+        "continue",
+        "backtrace",
+        "delete",
+        "continue",
+    ];
     let mut gdb = sandbox.command(&["gdb", "-nx", "-batch", "./main"]);
     let session = gdb.args(steps.iter().flat_map(|step| ["-ex", step])).run().success().stdout;
-    assert!(session.contains("Breakpoint 1, leaf") && session.contains(" in main ") && session.contains("\nok\n"), "{session}");
+    assert!(
+        session.contains("Breakpoint 1, leaf") && session.contains(" in main ") && session.contains("\nok\n"),
+        "{session}"
+    );
     assert_eq!(sandbox.marked("alloc", 701_314).len(), 1);
 }
 
@@ -58,13 +72,17 @@ fn valgrind_runs_as_it_does_alone_and_the_trace_says_why_it_is_empty() {
 }
 
 #[test]
-fn sanitized_programs_are_recorded() {
+fn sanitized_programs_are_recorded_and_keep_their_own_reports() {
     let sandbox = Sandbox::default();
-    for flags in [&["-fsanitize=address"][..], &["-fsanitize=address", "-static-libasan"], &["-fsanitize=thread"], &["-fsanitize=leak"], &["-fsanitize=undefined"]] {
-        sandbox.build("programs/containers.cpp", &[flags, &["-O0"]].concat());
-        let alone = sandbox.command(&["./containers"]).run();
-        let traced = sandbox.traced(Mode::Launcher, &["./containers"]).run();
-        assert_eq!((traced.status, &traced.stdout), (alone.status, &alone.stdout), "{flags:?} {}", traced.stderr);
-        assert_eq!(sandbox.marked("alloc", 4 << 20).len(), 1, "{flags:?}");
+    for (flags, finds_leaks) in
+        [("address", true), ("address -static-libasan", true), ("leak", true), ("thread", false), ("undefined", false)]
+    {
+        let flags = format!("-fno-omit-frame-pointer -fsanitize={flags}");
+        sandbox.build("programs/leaks.c", &flags.split(' ').collect::<Vec<_>>());
+        let (alone, traced) = (sandbox.command(&["./leaks"]).run(), sandbox.traced(Mode::Launcher, &["./leaks"]).run());
+        let names_the_leak =
+            |outcome: &Outcome| ["in lose_records", "in main"].iter().all(|frame| outcome.stderr.contains(frame));
+        assert_eq!((traced.status, names_the_leak(&traced)), (alone.status, finds_leaks), "{flags}: {}", traced.stderr);
+        assert_eq!(sandbox.marked("alloc", 100_000).len(), 30, "{flags}");
     }
 }

@@ -4,13 +4,20 @@ use inject_tests::*;
 
 #[test]
 fn traces_and_the_library_are_private_whatever_the_umask() {
-    let script = "umask 0; inject-run -q -o trace sh -c 'find trace cache -perm /077; find trace -name \"*.rings\" | grep -c .'";
+    let script =
+        "umask 0; inject-run -q -o trace sh -c 'find trace cache -perm /077; find trace -name \"*.rings\" | grep -c .'";
     assert!(Sandbox::default().shell(script).run().quiet().trim().parse::<u32>().unwrap() > 0);
 }
 
 #[test]
 fn a_cache_that_others_can_change_is_refused() {
-    for change in ["chmod o+w cache", "chmod g+w cache/inject", "chmod o+w cache/inject/*", "chown 65534 cache", "chown 65534 cache/inject"] {
+    for change in [
+        "chmod o+w cache",
+        "chmod g+w cache/inject",
+        "chmod o+w cache/inject/*",
+        "chown 65534 cache",
+        "chown 65534 cache/inject",
+    ] {
         let script = format!("export XDG_CACHE_HOME=$PWD/cache; inject-run -q true; {change}; inject-run echo ran");
         let outcome = Sandbox::default().root_shell(&script).run();
         assert_eq!(outcome.stdout, "");
@@ -27,7 +34,8 @@ fn a_damaged_library_is_unpacked_again() {
 }
 
 /// Puts a copy of `id` that runs as another user where setuid is honoured.
-const SETUID_PROGRAM: &str = "mkdir open; mount -t tmpfs none open; cp /usr/bin/id open; chown 65534 open/id; chmod u+s open/id";
+const SETUID_PROGRAM: &str =
+    "mkdir open; mount -t tmpfs none open; cp /usr/bin/id open; chown 65534 open/id; chmod u+s open/id";
 
 #[test]
 fn a_setuid_program_runs_untraced_with_a_warning() {

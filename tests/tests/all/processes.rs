@@ -17,7 +17,8 @@ fn every_way_to_start_a_program_is_followed_and_adds_no_variable() {
         let summary = sandbox.exact_summary();
         assert_eq!(rows_of(&summary, "family").len(), 14);
         for size in 7501..=7513 {
-            let row = rows_of(&summary, "family").into_iter().find(|row| row["command"][1] == size.to_string()).unwrap();
+            let row =
+                rows_of(&summary, "family").into_iter().find(|row| row["command"][1] == size.to_string()).unwrap();
             assert_eq!((&sandbox.marked("alloc", size)[0]["pid"], &row["ending"]), (&row["pid"], &"exit 0".into()));
         }
     }
@@ -29,12 +30,16 @@ fn inherited_blocks_are_neither_leaks_nor_invalid_frees() {
     sandbox.record(&["./inherit"]);
     let summary = sandbox.exact_summary();
     let [parent, child] = items(&summary["processes"]) else { panic!("{summary}") };
-    let figures = |row: &Value| [&row["heap"]["leaked_bytes"], &row["mapped"]["leaked_bytes"], &row["exit_code"]].map(integer);
+    let figures =
+        |row: &Value| [&row["heap"]["leaked_bytes"], &row["mapped"]["leaked_bytes"], &row["exit_code"]].map(integer);
     assert_eq!((figures(parent), figures(child)), ([7602, 1 << 20, 0], [7603, 0, 3]));
     assert_eq!((&child["parent_pid"], integer(&summary["heap"]["peak_bytes"])), (&parent["pid"], 7602 + 7603));
     let text = sandbox.report(&[]);
     let row = text.lines().find(|line| line.trim().starts_with(&format!("{} ", child["pid"]))).unwrap();
-    assert_eq!(row.split_whitespace().skip(1).collect::<Vec<_>>(), ["exit", "3", "7.4", "KiB", "7.4", "KiB", "1", "./inherit"]);
+    assert_eq!(
+        row.split_whitespace().skip(1).collect::<Vec<_>>(),
+        ["exit", "3", "7.4", "KiB", "7.4", "KiB", "1", "./inherit"]
+    );
 }
 
 #[test]
@@ -51,7 +56,9 @@ fn each_stage_of_a_pipeline_has_its_row() {
     for mode in MODES {
         assert_eq!(sandbox.traced(mode, &["sh", "-c", "seq 100000 | sort -rn | head -1"]).run().quiet(), "100000\n");
         let summary = sandbox.exact_summary();
-        assert!(["seq", "sort", "head"].iter().all(|stage| integer(&rows_of(&summary, stage)[0]["heap"]["peak_bytes"]) > 0));
+        assert!(
+            ["seq", "sort", "head"].iter().all(|stage| integer(&rows_of(&summary, stage)[0]["heap"]["peak_bytes"]) > 0)
+        );
         assert_eq!(rows_of(&summary, "sort")[0]["ending"], "killed by SIGPIPE");
     }
 }
@@ -78,14 +85,17 @@ for method in m.get_all_start_methods():
     let workers = run.finish().success().stdout;
     // Its helper processes end a moment after it.
     wait_until(|| sandbox.summary()["complete"] == true);
-    let allocating: String = sandbox.marked("alloc", 7_654_321).iter().map(|event| format!("{}\n", event["pid"])).collect();
+    let allocating: String =
+        sandbox.marked("alloc", 7_654_321).iter().map(|event| format!("{}\n", event["pid"])).collect();
     assert_eq!((allocating, workers.lines().count()), (workers.clone(), 3));
 }
 
 #[test]
 fn a_daemon_outlives_the_launcher_and_keeps_recording() {
     let sandbox = Sandbox::with(&["programs/patient.c"]);
-    let mut run = sandbox.traced(Mode::Launcher, &["sh", "-c", "./patient daemon >out; until [ -s out ]; do sleep 0.01; done"]).start();
+    let mut run = sandbox
+        .traced(Mode::Launcher, &["sh", "-c", "./patient daemon >out; until [ -s out ]; do sleep 0.01; done"])
+        .start();
     let outcome = run.finish();
     let early = sandbox.marked("alloc", 7701).len();
     fs::write(sandbox.path("go"), "").unwrap();

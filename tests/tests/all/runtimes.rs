@@ -60,8 +60,16 @@ fn rustc() {
 
 #[test]
 fn stress_ng() {
-    for stressor in ["malloc 2 --malloc-ops 100000 --malloc-pthreads 2", "mmap 2 --mmap-ops 20 --mmap-bytes 4m", "mremap 2 --mremap-ops 20 --mremap-bytes 4m", "fork 2 --fork-ops 300", "pthread 2 --pthread-ops 1000 --pthread-max 50"] {
-        let script = format!("set -o pipefail; stress-ng --verify --{stressor} 2>&1 | grep -Eo 'fail|error|(un)?successful run completed'");
+    for stressor in [
+        "malloc 2 --malloc-ops 100000 --malloc-pthreads 2",
+        "mmap 2 --mmap-ops 20 --mmap-bytes 4m",
+        "mremap 2 --mremap-ops 20 --mremap-bytes 4m",
+        "fork 2 --fork-ops 300",
+        "pthread 2 --pthread-ops 1000 --pthread-max 50",
+    ] {
+        let script = format!(
+            "set -o pipefail; stress-ng --verify --{stressor} 2>&1 | grep -Eo 'fail|error|(un)?successful run completed'"
+        );
         assert_eq!(same_as_alone(&Sandbox::default(), &script, 100), "successful run completed\n");
     }
 }

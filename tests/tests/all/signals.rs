@@ -11,7 +11,13 @@ fn a_signal_arrives_once_with_its_value() {
     let mut run = sandbox.traced(Mode::Launcher, &["./count_signals"]).start();
     run.wait_for("ready");
     let pid = run.pid().as_raw_pid();
-    for (arguments, line) in [("-s 40 ", "40:0"), ("-s 41 -- -", "41:0"), ("-s 42 -q 7 ", "42:7"), ("-s 2 -- -", "\n2:0"), ("-s 43 ", "43:0")] {
+    for (arguments, line) in [
+        ("-s 40 ", "40:0"),
+        ("-s 41 -- -", "41:0"),
+        ("-s 42 -q 7 ", "42:7"),
+        ("-s 2 -- -", "\n2:0"),
+        ("-s 43 ", "43:0"),
+    ] {
         sandbox.shell(&format!("env kill {arguments}{pid}")).run().quiet();
         run.wait_for(line);
     }
@@ -27,7 +33,12 @@ fn an_interrupt_ends_the_program_and_the_summary_follows() {
     run.wait_for("ready");
     run.signal_group(Signal::INT);
     let outcome = run.finish();
-    assert!(outcome.status == 130 && outcome.stderr.contains("killed by SIGINT") && outcome.stderr.contains("inject-report"), "{outcome:?}");
+    assert!(
+        outcome.status == 130
+            && outcome.stderr.contains("killed by SIGINT")
+            && outcome.stderr.contains("inject-report"),
+        "{outcome:?}"
+    );
 }
 
 #[test]
@@ -42,7 +53,13 @@ fn the_job_stops_and_goes_on_as_one() {
         send(&run, Signal::CONT);
         wait_until(|| !is_stopped());
         // A stop that overtakes the launcher's passing on of the last signal would be undone by it.
-        sandbox.shell(&format!("while grep -qs ') T ' $(sed 's|[0-9]\\+|/proc/&/stat|g' /proc/{0}/task/{0}/children); do :; done", run.pid().as_raw_pid())).run().quiet();
+        sandbox
+            .shell(&format!(
+                "while grep -qs ') T ' $(sed 's|[0-9]\\+|/proc/&/stat|g' /proc/{0}/task/{0}/children); do :; done",
+                run.pid().as_raw_pid()
+            ))
+            .run()
+            .quiet();
     }
     fs::write(sandbox.path("go"), "").unwrap();
     assert_eq!(run.finish().quiet(), "ready\ndone\n");
@@ -52,5 +69,8 @@ fn the_job_stops_and_goes_on_as_one() {
 fn the_program_is_in_the_terminals_foreground() {
     let program = "import os; print(os.isatty(0), os.isatty(1), os.tcgetpgrp(0) == os.getpgrp())";
     let script = format!("inject-run -q /usr/bin/python3 -c '{program}'");
-    assert_eq!(Sandbox::default().command(&["script", "-qec", &script, "/dev/null"]).run().quiet().trim(), "True True True");
+    assert_eq!(
+        Sandbox::default().command(&["script", "-qec", &script, "/dev/null"]).run().quiet().trim(),
+        "True True True"
+    );
 }

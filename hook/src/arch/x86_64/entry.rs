@@ -47,6 +47,18 @@ impl Call {
         }
     }
 
+    /// Whether the caller named `function` itself, and did not go through a slot or a pointer.
+    ///
+    /// # Safety
+    ///
+    /// The code before the return address must be readable.
+    #[inline(always)]
+    pub unsafe fn is_direct(&self, function: usize) -> bool {
+        // SAFETY: the caller's promise.
+        let [opcode, distance @ ..] = unsafe { *((self.return_address - 5) as *const [u8; 5]) };
+        opcode == 0xe8 && self.return_address.wrapping_add_signed(i32::from_le_bytes(distance) as isize) == function
+    }
+
     /// Makes the call, with the same arguments.
     ///
     /// # Safety
@@ -189,7 +201,9 @@ pub unsafe extern "C-unwind" fn enter_preserving() {
     )
 }
 
-/// Jumps to what follows the call's listener, with the registers that the call came with.
+/// Calls what follows the call's listener, with the registers that the call came with.
+///
+/// Its frame links to the caller's, for a function that walks frame pointers as sanitizers do.
 ///
 /// # Safety
 ///
@@ -198,6 +212,11 @@ pub unsafe extern "C-unwind" fn enter_preserving() {
 pub unsafe extern "C-unwind" fn forward(call: &Call) -> usize {
     naked_asm!(
         ".cfi_startproc",
+        "push rbp",
+        ".cfi_adjust_cfa_offset 8",
+        ".cfi_offset rbp, -16",
+        ".irp field, {return_address}, {rbp}\n push qword ptr [rdi + \\field]\n .cfi_adjust_cfa_offset 8\n .endr",
+        "mov rbp, rsp",
         "mov r11, [rdi + {listener}]",
         "mov rsi, [rdi + 8]",
         "mov rdx, [rdi + 16]",
@@ -206,8 +225,15 @@ pub unsafe extern "C-unwind" fn forward(call: &Call) -> usize {
         "mov r9, [rdi + 40]",
         "mov rax, [rdi + 48]",
         "mov rdi, [rdi]",
-        "jmp [r11 + {next}]",
+        "call [r11 + {next}]",
+        "mov rbp, [rsp + 16]",
+        "add rsp, 24",
+        ".cfi_def_cfa_offset 8",
+        ".cfi_restore rbp",
+        "ret",
         ".cfi_endproc",
+        return_address = const offset_of!(Call, return_address),
+        rbp = const offset_of!(Call, rbp),
         listener = const offset_of!(Call, listener),
         next = const offset_of!(Listener, next),
     )

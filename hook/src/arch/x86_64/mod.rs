@@ -11,7 +11,7 @@ use std::arch::asm;
 pub use approach::{Approach, SYSTEM_CALL_BYTES, possible_sites, sites};
 pub use assemble::{jump, listener_relay};
 pub use entry::{Call, Registers, SystemCall, forward};
-pub use prologue::{MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, far_jump_targets, jump_targets};
+pub use prologue::{MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, far_jump_targets, jump_targets, only_jump};
 
 use crate::Refusal;
 

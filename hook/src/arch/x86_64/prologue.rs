@@ -31,6 +31,12 @@ pub fn far_jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize)
     }
 }
 
+/// Where a function goes, if all that it does is a direct jump.
+pub fn only_jump(code: &[u8], address: usize) -> Option<usize> {
+    let first = decoder(code, address).into_iter().find(|instruction| instruction.code() != Code::Endbr64)?;
+    first.is_jmp_short_or_near().then(|| first.near_branch_target() as usize)
+}
+
 fn falls_through(instruction: &Instruction) -> bool {
     use FlowControl::*;
     !matches!(instruction.flow_control(), Return | UnconditionalBranch | IndirectBranch | Exception)
