@@ -28,5 +28,7 @@ pub mod record;
 pub mod ring;
 pub mod settings;
 
+use std::sync::atomic;
+
 /// The version of the trace format that this release writes, and the newest that it reads.
 pub const FORMAT_VERSION: u16 = 1;

@@ -5,11 +5,9 @@
 //! meanwhile, stores the copy with its position, and only then moves `tail`. So a drainer may die or
 //! stall at any point, and two may store the same words: the token merely saves them the double work.
 
-#[cfg(loom)]
-use loom::sync::atomic::{AtomicU64, fence};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-#[cfg(not(loom))]
-use std::sync::atomic::{AtomicU64, fence};
+// `tests/ring_model.rs` builds this file with loom's atomics.
+use crate::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::atomic::{AtomicU64, fence};
 
 #[derive(Default)]
 #[repr(C, align(128))]

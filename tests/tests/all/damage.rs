@@ -1,37 +1,87 @@
-//! Traces of every released format, whole and from the future. `trace/tests` damages them byte by byte.
+//! Saved traces of every released format: whole, damaged, and from the future.
 
+use std::collections::HashSet;
+use std::convert::Infallible;
 use std::fs;
+use std::path::Path;
 
 use inject_tests::*;
+use trace::read::{Trace, What};
 
-fn with_saved(name: &str) -> Sandbox {
+/// Unpacks `NAME.jsonl`, and the trace `NAME` as the sandbox's own.
+fn with_saved(archive: &str, name: &str) -> Sandbox {
     let sandbox = Sandbox::default();
-    sandbox
-        .command(&["cp".as_ref(), "-r".as_ref(), source("traces").join(name).as_os_str(), "trace".as_ref()])
-        .run()
-        .quiet();
+    sandbox.shell(&format!("tar -xzf \"$0\"; mv {name} trace")).arg(source("traces").join(archive)).run().quiet();
     sandbox
 }
 
 #[test]
 fn format_1_opens_whole() {
-    let sandbox = with_saved("format-1");
-    assert_eq!(sandbox.exact_summary()["heap"]["leaked_bytes"], 203_007_801);
-    assert_eq!(sandbox.report(&["--format", "jsonl"]), fs::read_to_string(source("traces/format-1.jsonl")).unwrap());
+    for (name, complete) in [("sealed", true), ("killed", false)] {
+        let sandbox = with_saved("format-1.tar.gz", name);
+        let expected = fs::read_to_string(sandbox.path(name).with_extension("jsonl")).unwrap();
+        assert_eq!(sandbox.report(&["--format", "jsonl"]), expected);
+        assert_eq!(sandbox.summary()["complete"], complete);
+    }
+}
+
+/// Its heap events, and whether it is called complete.
+fn read(folder: &Path) -> (Vec<(usize, u64, u64)>, bool) {
+    let mut events = Vec::new();
+    let Ok(warnings) = Trace::open(folder).unwrap().replay(|event| {
+        match event.what {
+            What::Alloc { address, size, .. } => events.push((event.image, address, size)),
+            What::Free { address, .. } => events.push((event.image, address, u64::MAX)),
+            _ => {}
+        }
+        Ok::<_, Infallible>(())
+    });
+    (events, warnings.is_empty())
 }
 
 #[test]
-fn a_cut_trace_is_read_with_a_warning() {
-    let sandbox = with_saved("format-1");
+fn any_cut_or_changed_byte_is_noticed_and_the_rest_is_read() {
+    let sandbox = with_saved("format-1.tar.gz", "sealed");
+    let (whole, complete) = read(&sandbox.path("trace"));
+    assert!(complete && whole.len() > 150);
+    let files = fs::read_dir(sandbox.path("trace")).unwrap().map(|entry| entry.unwrap().path());
+    let (real, mut salvaged) = (HashSet::<_>::from_iter(&whole), 0);
+    for file in files.filter(|path| path.is_file()) {
+        let bytes = fs::read(&file).unwrap();
+        for at in 0..bytes.len() {
+            let mut changed = bytes.clone();
+            changed[at] ^= 1 << (at % 8);
+            for damaged in [&bytes[..at], &changed] {
+                fs::write(&file, damaged).unwrap();
+                let (events, complete) = read(&sandbox.path("trace"));
+                assert!(
+                    !complete && events.iter().all(|event| real.contains(event)),
+                    "byte {at} of {}",
+                    file.display()
+                );
+                // The last bytes are the seal's, and all the events come before it.
+                assert!(at + 20 < bytes.len() || events.len() == whole.len());
+                salvaged += usize::from(events.len() == whole.len());
+            }
+        }
+        fs::write(&file, bytes).unwrap();
+    }
+    assert!(salvaged > 1000);
+}
+
+#[test]
+fn a_cut_trace_is_reported_with_a_warning() {
+    let sandbox = with_saved("format-1.tar.gz", "sealed");
+    let whole = sandbox.exact_summary();
     sandbox.shell("truncate -s -1 trace/*.events").run().quiet();
     assert!(sandbox.command(&["inject-report", "trace"]).run().success().stderr.contains("damaged or missing bytes"));
-    let summary = sandbox.summary();
-    assert!(summary["complete"] == false && integer(&summary["heap"]["allocations"]) > 30);
+    let cut = sandbox.summary();
+    assert_eq!((&cut["complete"], &cut["heap"]["allocations"]), (&false.into(), &whole["heap"]["allocations"]));
 }
 
 #[test]
 fn a_newer_format_is_refused_by_name() {
-    let (sandbox, body) = (with_saved("format-1"), "inject trace\nformat 9\nrun 0000000000000001\n");
+    let (sandbox, body) = (with_saved("format-1.tar.gz", "sealed"), "inject trace\nformat 9\nrun 0000000000000001\n");
     fs::write(sandbox.path("trace/manifest"), format!("{body}crc {:08x}\n", crc32fast::hash(body.as_bytes()))).unwrap();
     sandbox.command(&["inject-report", "trace"]).run().says(1, "trace format 9");
 }

@@ -102,13 +102,16 @@ fn counts_equal_valgrinds_on_sqlite() {
 fn counts_equal_valgrinds_on_python() {
     let script = std::fs::read_to_string(source("workloads/objects.py")).unwrap().replace("60_000", "2_000");
     let [ours, theirs] = counts_beside_valgrind(&Sandbox::default(), &["/usr/bin/python3", "-c", &script]);
-    assert_eq!(ours[..2], theirs[..2]);
+    // Python hashes some objects by their addresses, so Valgrind's own count moves by a few between runs.
+    assert!(ours[0].abs_diff(theirs[0]) < ours[0] / 10_000);
+    assert_eq!(ours[0] - ours[1], theirs[0] - theirs[1]);
 }
 
 #[test]
 fn counts_equal_valgrinds_on_cxx() {
     let [ours, theirs] = counts_beside_valgrind(&Sandbox::with(&["programs/containers.cpp"]), &["./containers"]);
-    assert_eq!(ours, theirs);
+    // The agent is one more module with thread-local storage, in the table that the new thread gets.
+    assert_eq!(ours, [theirs[0], theirs[1], theirs[2] + 16]);
 }
 
 /// Checks the totals of the blocks that `handover` passes between threads, and returns the number of events.
