@@ -63,18 +63,19 @@ def compare(name: str, command: list[str], rounds: int) -> bool:
             times[tool].append(seconds)
             if Path("out/trace").exists():
                 allocations = recorded_allocations()
-    median = {tool: statistics.median(seconds) for tool, seconds in times.items()}
-    share = {tool: (median[tool] - median["alone"]) / (median["heaptrack"] - median["alone"]) for tool in TOOLS}
+    # Whatever else the machine does only ever adds time.
+    best = {tool: min(seconds) for tool, seconds in times.items()}
+    share = {tool: (best[tool] - best["alone"]) / (best["heaptrack"] - best["alone"]) for tool in TOOLS}
     print(f"\n{name}, {allocations:,} allocations")
-    print(f"  {'':14}{'median':>9}{'range':>15}{'added, of heaptrack':>22}{'on disk':>11}")
+    print(f"  {'':14}{'best':>9}{'median':>9}{'added, of heaptrack':>22}{'on disk':>11}")
     for tool, seconds in times.items():
-        spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
-        print(f"  {tool:14}{median[tool]:7.2f} s{spread:>15}{share[tool]:22.0%}{sizes[tool] / 1e6:8.1f} MB", flush=True)
+        both = f"{best[tool]:7.2f} s{statistics.median(seconds):7.2f} s"
+        print(f"  {tool:14}{both}{share[tool]:22.0%}{sizes[tool] / 1e6:8.1f} MB", flush=True)
     return all(share[tool] <= MOST_OF_HEAPTRACK for tool in TOOLS if tool != "heaptrack")
 
 
 def main() -> int:
-    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 5
+    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         subprocess.run(["cc", "-O2", "-g", "-pthread", str(SOURCES / "churn.c"), "-o", "churn"], check=True)

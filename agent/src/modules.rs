@@ -135,6 +135,9 @@ unsafe fn meet(state: &mut State, threads: Threads, wanted: impl Fn(&Module) -> 
     for known in &new {
         system_calls::patch(state, known, threads);
         process::patch(state, known, threads);
+        if settings.events.contains(Events::GPU) && Exports::of(&known.module).soname() == Some(b"libcuda.so.1") {
+            state.recorder.blind("it uses CUDA, and this release does not record GPU memory".into());
+        }
         if settings.events.contains(Events::HEAP) && known.owner != Owner::Loader {
             heap::patch(state, known, threads);
         }

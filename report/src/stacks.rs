@@ -36,7 +36,9 @@ struct ImageView {
     by_start: BTreeMap<u64, Loaded>,
     /// Saves most frames the search in `by_start`.
     spots: HashMap<u64, Spot>,
-    stacks: HashMap<StackId, Stack>,
+    /// By ID, from 1 up to the first that a damaged trace lacks.
+    stacks: Vec<Stack>,
+    after_gap: HashMap<StackId, Stack>,
 }
 
 pub struct Stacks {
@@ -79,7 +81,12 @@ impl Stacks {
                     Spot(self.addresses.insert_full(address).0 as u32)
                 };
                 let spots = frames.iter().map(|&address| *view.spots.entry(address).or_insert_with(|| locate(address)));
-                view.stacks.insert(id, Stack(self.stacks.insert_full(spots.collect()).0 as u32));
+                let stack = Stack(self.stacks.insert_full(spots.collect()).0 as u32);
+                if id.0 as usize == view.stacks.len() + 1 {
+                    view.stacks.push(stack);
+                } else {
+                    view.after_gap.insert(id, stack);
+                }
             }
             What::End => *view = ImageView::default(),
             _ => {}
@@ -89,7 +96,12 @@ impl Stacks {
     /// The stack that an image calls `id`.
     #[inline]
     pub fn find(&self, image: usize, id: StackId) -> Stack {
-        self.images[image].stacks.get(&id).copied().unwrap_or_default()
+        let view = &self.images[image];
+        view.stacks
+            .get((id.0 as usize).wrapping_sub(1))
+            .or_else(|| view.after_gap.get(&id))
+            .copied()
+            .unwrap_or_default()
     }
 
     /// Innermost first.

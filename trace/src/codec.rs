@@ -1,55 +1,24 @@
 //! Compresses records: each field goes to a column of like values, as a difference where that is
-//! small, and each column through LZ4. The encoder never allocates.
+//! small. A column is cut into planes, one for each byte of its values, and each goes through LZ4.
+//!
+//! Unlike numbers of varying length, planes cost no branch that depends on a value. The encoder never
+//! allocates.
 
-use prost::bytes::Buf;
+use prost::bytes::{Buf, BufMut};
 
 use crate::chunk::MAX_WORDS;
 use crate::record::{Head, Shape};
 
-const COLUMNS: usize = 6;
-/// No word adds more than one ten-byte varint to a column.
-const COLUMN_BYTES: usize = MAX_WORDS * 10;
-/// Room for any payload: the words, at worst a little longer after LZ4, and the columns' lengths.
+const COLUMNS: usize = 5;
+const COLUMN_HEADER_BYTES: usize = 11;
+/// Room for any payload: the words, at worst a little longer after LZ4, and the planes' lengths.
 pub const MAX_ENCODED_BYTES: usize = MAX_WORDS * 12;
 
-/// The encoder's working memory. Any bytes will do as its first value.
+/// The working memory of an encoder or decoder. Any bytes will do as its first value.
 #[repr(C)]
-pub struct Columns([[u8; COLUMN_BYTES]; COLUMNS]);
-
-struct Column<'a> {
-    bytes: &'a mut [u8; COLUMN_BYTES],
-    len: usize,
-}
-
-impl Column<'_> {
-    #[inline(always)]
-    fn varint(&mut self, mut value: u64) {
-        while value >= 0x80 {
-            self.bytes[self.len] = value as u8 | 0x80;
-            self.len += 1;
-            value >>= 7;
-        }
-        self.bytes[self.len] = value as u8;
-        self.len += 1;
-    }
-
-    fn word(&mut self, value: u64) {
-        self.bytes[self.len..][..8].copy_from_slice(&value.to_le_bytes());
-        self.len += 8;
-    }
-}
-
-#[inline(always)]
-fn take_varint(column: &mut &[u8]) -> Option<u64> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = *column.split_off_first()?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(value);
-        }
-    }
-    None
+pub struct Columns {
+    values: [[u64; MAX_WORDS]; COLUMNS],
+    plane: [u8; MAX_WORDS],
 }
 
 fn zigzag(difference: i64) -> u64 {
@@ -69,80 +38,109 @@ fn unfold_address(value: u64) -> u64 {
     unzigzag(value & u64::MAX >> 4) << 4 | value >> 60
 }
 
+/// Writes a column: its length and first value, a bit for each plane of the other values that is not
+/// all zeros, and those planes. The first value is a difference from nothing, and would fill them all.
+fn pack(column: &[u64], plane: &mut [u8], out: &mut [u8]) -> usize {
+    let (first, rest) = column.split_first().unwrap_or((&0, &[]));
+    let (used, plane) = (rest.iter().fold(0, |used, value| used | value).to_le_bytes(), &mut plane[..rest.len()]);
+    let mut header = &mut out[..COLUMN_HEADER_BYTES];
+    header.put_u16_le(column.len() as u16);
+    header.put_u64_le(*first);
+    header.put_u8((0..8).map(|byte| u8::from(used[byte] != 0) << byte).sum());
+    let mut written = COLUMN_HEADER_BYTES;
+    for byte in (0..8).filter(|&byte| used[byte] != 0) {
+        plane.iter_mut().zip(rest).for_each(|(to, value)| *to = (value >> (8 * byte)) as u8);
+        let (length, body) = out[written..].split_at_mut(2);
+        let packed = lz4_flex::block::compress_into(plane, body).expect("`out` has room");
+        length.copy_from_slice(&(packed as u16).to_le_bytes());
+        written += 2 + packed;
+    }
+    written
+}
+
+/// Undoes [`pack`], and returns the column's length.
+fn unpack(payload: &mut &[u8], plane: &mut [u8], column: &mut [u64]) -> Option<usize> {
+    let mut header = payload.split_off(..COLUMN_HEADER_BYTES)?;
+    let (length, first, used) = (usize::from(header.get_u16_le()), header.get_u64_le(), header.get_u8());
+    column[0] = first;
+    let rest = column.get_mut(1..length.max(1))?;
+    rest.fill(0);
+    for byte in (0..8).filter(|byte| used >> byte & 1 == 1) {
+        let packed = payload.try_get_u16_le().ok()?;
+        let unpacked = lz4_flex::block::decompress_into(payload.split_off(..packed.into())?, plane).ok()?;
+        (unpacked == rest.len()).then_some(())?;
+        rest.iter_mut().zip(&*plane).for_each(|(value, &part)| *value |= u64::from(part) << (8 * byte));
+    }
+    Some(length)
+}
+
 /// Encodes the whole records at the start of `words`, of which there are at most [`MAX_WORDS`], into
 /// `out`, which has [`MAX_ENCODED_BYTES`]. Returns how many words it took and how many bytes it wrote.
 pub fn encode(words: &[u64], columns: &mut Columns, out: &mut [u8]) -> (usize, usize) {
-    let [mut heads, mut references, mut stamps, mut addresses, mut sizes, mut lists] =
-        columns.0.each_mut().map(|bytes| Column { bytes, len: 0 });
+    let [heads, stamps, addresses, sizes, lists] = &mut columns.values;
+    let (mut records, mut with_address, mut with_size, mut listed) = (0, 0, 0, 0);
     let (mut rest, mut last_stamp, mut last_address) = (words, 0, 0);
     while let Some(&first) = rest.first()
-        && let Some(([_, stamp, operands @ ..], after)) = rest.split_at_checked(Head(first).words())
+        && let Some((record @ [_, stamp, operands @ ..], after)) = rest.split_at_checked(Head(first).words())
     {
-        heads.varint(first & 0xffff_ffff);
-        references.varint(first >> 32);
-        stamps.varint(zigzag(stamp.wrapping_sub(last_stamp) as i64));
-        last_stamp = *stamp;
+        (heads[records], stamps[records]) = (first, zigzag(stamp.wrapping_sub(last_stamp) as i64));
+        (records, last_stamp, rest) = (records + 1, *stamp, after);
         if Head(first).shape() == Shape::List {
-            operands.iter().for_each(|&word| lists.word(word));
-        } else if let [address, size @ ..] = operands {
-            addresses.varint(fold_address(address.wrapping_sub(last_address)));
-            last_address = *address;
-            if let [size] = size {
-                sizes.varint(*size);
-            }
+            lists[listed..][..operands.len()].copy_from_slice(operands);
+            listed += operands.len();
+        } else if let &[address, ..] = operands {
+            addresses[with_address] = fold_address(address.wrapping_sub(last_address));
+            // Without a size, the next record's takes this place.
+            sizes[with_size] = record[record.len() - 1];
+            (with_address, with_size, last_address) = (with_address + 1, with_size + operands.len() - 1, address);
         }
-        rest = after;
     }
-    let mut written = 0;
-    for column in [heads, references, stamps, addresses, sizes, lists] {
-        let (length, body) = out[written..].split_at_mut(4);
-        let packed = lz4_flex::block::compress_into(&column.bytes[..column.len], body).expect("`out` has room");
-        length.copy_from_slice(&(packed as u32).to_le_bytes());
-        written += 4 + packed;
-    }
+    let filled =
+        [&heads[..records], &stamps[..records], &addresses[..with_address], &sizes[..with_size], &lists[..listed]];
+    let written = filled.iter().fold(0, |at, column| at + pack(column, &mut columns.plane, &mut out[at..]));
     (words.len() - rest.len(), written)
 }
 
 /// Decodes payloads, and keeps its buffers between them.
-#[derive(Default)]
-pub struct Decoder {
-    columns: [Vec<u8>; COLUMNS],
+pub struct Decoder(Box<Columns>);
+
+impl Default for Decoder {
+    fn default() -> Self {
+        // SAFETY: it is all integers.
+        Self(unsafe { Box::new_zeroed().assume_init() })
+    }
 }
 
 impl Decoder {
-    /// Replaces `words` with a payload's records, which must come to `count` words.
-    pub fn decode(&mut self, mut payload: &[u8], count: usize, words: &mut Vec<u64>) -> Option<()> {
-        let mut columns: [&[u8]; COLUMNS] = Default::default();
-        for (buffer, column) in self.columns.iter_mut().zip(&mut columns) {
-            buffer.resize(COLUMN_BYTES, 0);
-            let length = payload.try_get_u32_le().ok()? as usize;
-            let length = lz4_flex::block::decompress_into(payload.split_off(..length)?, buffer).ok()?;
-            *column = &buffer[..length];
+    /// A payload's records, which must come to `count` words.
+    pub fn decode(&mut self, mut payload: &[u8], count: usize) -> Option<Vec<u64>> {
+        let Columns { values, plane } = &mut *self.0;
+        let mut lengths = [0; COLUMNS];
+        for (column, length) in values.iter_mut().zip(&mut lengths) {
+            *length = unpack(&mut payload, plane, column)?;
         }
-        let [mut heads, mut references, mut stamps, mut addresses, mut sizes, mut lists] = columns;
+        let [heads, stamps, addresses, sizes, lists] = &*values;
+        let (mut at, mut with_address, mut with_size, mut listed) = (0, 0, 0, 0);
         let (mut stamp, mut address) = (0u64, 0u64);
-        words.clear();
-        words.reserve(count);
-        while words.len() < count {
-            let head = Head(take_varint(&mut heads)? | take_varint(&mut references)? << 32);
-            stamp = stamp.wrapping_add(unzigzag(take_varint(&mut stamps)?));
-            words.extend([head.0, stamp]);
-            match head.shape() {
-                Shape::Bare => {}
-                Shape::List => {
-                    let list = lists.split_off(..usize::from(head.detail()) * 8)?;
-                    words.extend(list.as_chunks().0.iter().copied().map(u64::from_le_bytes));
-                }
-                shape => {
-                    address = address.wrapping_add(unfold_address(take_varint(&mut addresses)?));
-                    words.push(address);
-                    if shape == Shape::Range {
-                        words.push(take_varint(&mut sizes)?);
-                    }
-                }
+        // Every record is written as four words, and the next covers those that it does not have.
+        let mut words = vec![0; count + 2];
+        for (&head, &step) in heads[..lengths[0]].iter().zip(stamps) {
+            stamp = stamp.wrapping_add(unzigzag(step));
+            let (shape, length) = (Head(head).shape(), Head(head).words());
+            if matches!(shape, Shape::Address | Shape::Range) {
+                address = address.wrapping_add(unfold_address(*addresses.get(with_address)?));
+                *words.get_mut(at..)?.first_chunk_mut()? = [head, stamp, address, *sizes.get(with_size)?];
+                (with_address, with_size) = (with_address + 1, with_size + length - 3);
+            } else {
+                let (start, list) = words.get_mut(at..at + length)?.split_first_chunk_mut()?;
+                *start = [head, stamp];
+                list.copy_from_slice(lists.get(listed..listed + list.len())?);
+                listed += list.len();
             }
+            at += length;
         }
-        (words.len() == count).then_some(())
+        words.truncate(count);
+        (at == count && lengths[1..] == [lengths[0], with_address, with_size, listed]).then_some(words)
     }
 }
 
@@ -155,10 +153,9 @@ mod tests {
     use crate::drain::Scratch;
 
     fn round_trip(words: &[u64]) -> Vec<u64> {
-        let (mut out, mut decoded) = (vec![0; MAX_ENCODED_BYTES], Vec::new());
+        let mut out = vec![0; MAX_ENCODED_BYTES];
         let (taken, written) = encode(words, &mut Scratch::boxed().columns, &mut out);
-        Decoder::default().decode(&out[..written], taken, &mut decoded).unwrap();
-        decoded
+        Decoder::default().decode(&out[..written], taken).unwrap()
     }
 
     fn record() -> impl Strategy<Value = Vec<u64>> {

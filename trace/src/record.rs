@@ -45,8 +45,9 @@ impl Kind {
     #[inline]
     fn from_byte(byte: u8) -> Option<Self> {
         use Kind::*;
-        let kinds = [Thread, Free, Alloc, AllocFailed, Map, Unmap, Discard, Protect, Stack, Message];
-        kinds.get(usize::from(byte >> 2).wrapping_sub(1)).copied().filter(|&kind| kind as u8 == byte)
+        [Alloc, Free, Map, Unmap, Thread, AllocFailed, Discard, Protect, Stack, Message]
+            .into_iter()
+            .find(|&kind| kind as u8 == byte)
     }
 }
 
@@ -76,7 +77,12 @@ impl Head {
 
     #[inline]
     pub(crate) fn shape(self) -> Shape {
-        [Shape::Bare, Shape::Address, Shape::Range, Shape::List][self.0 as usize & 3]
+        match self.0 & 3 {
+            0 => Shape::Bare,
+            1 => Shape::Address,
+            2 => Shape::Range,
+            _ => Shape::List,
+        }
     }
 
     pub(crate) fn call(self) -> CallId {

@@ -20,7 +20,8 @@ impl Events {
     pub const MAP: Self = Self(2);
     /// Libraries loaded and unloaded.
     pub const MODULE: Self = Self(4);
-    const GPU: Self = Self(8);
+    /// Allocations on a GPU.
+    pub const GPU: Self = Self(8);
     const ALL: Self = Self(15);
 
     /// Whether `family` is in the set.

@@ -2,7 +2,8 @@
 //!
 //! The call site and stack pointer lead to a first entry. If one of its words differs, that word's
 //! place and new value lead to the next entry, which is checked from there on. So the entries form a
-//! tree, and each word of the stack is compared about once. A hit is exact: no hash is trusted.
+//! tree, and each word of the stack is compared about once. The entry that a search last ended at is
+//! tried before the tree. A hit is exact: no hash is trusted.
 
 use hook::Registers;
 use trace::record::{Owner, StackId};
@@ -12,9 +13,10 @@ use super::Stack;
 const ARENA_WORDS: usize = 1 << 15;
 const SLOT_BITS: u32 = 12;
 const SLOTS: usize = 1 << SLOT_BITS;
-/// An entry is its key, the stack's base, its result and length, and then its checks. A check is a
-/// value in the upper 48 bits, and in the lower 16 its distance from the base in words.
-const HEADER_WORDS: usize = 3;
+/// An entry is its key, the stack's base, its result and length, where the last search from it ended,
+/// and then its checks. A check is a value in the upper 48 bits, and in the lower 16 its distance from
+/// the base in words.
+const HEADER_WORDS: usize = 4;
 const MAX_ENTRY_WORDS: usize = 1 << 10;
 
 /// Where a stack that was not found belongs.
@@ -77,30 +79,47 @@ impl Memo {
     /// The registers must be those of a call that is under way.
     #[inline(always)]
     pub unsafe fn recall(&mut self, registers: Registers, generation: u64) -> Result<Stack, Key> {
-        let (mut key, base, mut checked) = (Key::first(registers), registers.frame_pointer_slot, 0);
+        let (mut key, base) = (Key::first(registers), registers.frame_pointer_slot);
         if self.generation != generation {
             self.clear(generation);
         }
-        'entries: loop {
-            let at = self.find(key, base as u64).ok_or(key)?;
-            let result = self.arena[(at + 2) % ARENA_WORDS];
-            let first_check = at + HEADER_WORDS;
-            let checks = self.arena.get(first_check + checked..first_check + (result >> 48) as usize).ok_or(key)?;
-            for (index, &check) in checks.iter().enumerate() {
-                // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
-                let value = unsafe { (base as *const u64).add(check as u16 as usize).read_volatile() };
-                if value != check >> 16 {
-                    if value >> 48 != 0 {
-                        // No check can hold this value, so the walk will not be kept.
-                        return Err(key);
-                    }
-                    key = Key::after(first_check + checked + index, value);
-                    checked += index + 1;
-                    continue 'entries;
-                }
-            }
-            return Ok(Stack { id: StackId(result as u32), caller: Owner::from_bits(result >> 32) });
+        let root = self.find(key, base as u64).ok_or(key)?;
+        let mut at = self.arena[(root + 3) % ARENA_WORDS] as usize;
+        // SAFETY: each entry under the root is of a walk from the same call site and base.
+        let mut mismatch = unsafe { self.compare(at, 0, base) };
+        if mismatch.is_some() && at != root {
+            // SAFETY: as above.
+            (at, mismatch) = (root, unsafe { self.compare(root, 0, base) });
         }
+        while let Some((index, value)) = mismatch {
+            if value >> 48 != 0 {
+                // No check can hold this value, so the walk will not be kept.
+                return Err(key);
+            }
+            key = Key::after(at + HEADER_WORDS + index, value);
+            at = self.find(key, base as u64).ok_or(key)?;
+            // SAFETY: as above, and the entry's first words are those that have been seen.
+            mismatch = unsafe { self.compare(at, index + 1, base) };
+        }
+        self.arena[(root + 3) % ARENA_WORDS] = at as u64;
+        let result = self.arena[(at + 2) % ARENA_WORDS];
+        Ok(Stack { id: StackId(result as u32), caller: Owner::from_bits(result >> 32) })
+    }
+
+    /// The first of an entry's checks that fails, from number `first` on, and the value that is there.
+    ///
+    /// # Safety
+    ///
+    /// The entry must be of a walk from `base`, and its earlier checks must hold.
+    #[inline(always)]
+    unsafe fn compare(&self, at: usize, first: usize, base: usize) -> Option<(usize, u64)> {
+        let count = (self.arena[(at + 2) % ARENA_WORDS] >> 48) as usize;
+        let checks = self.arena.get(at + HEADER_WORDS + first..at + HEADER_WORDS + count)?;
+        checks.iter().enumerate().find_map(|(index, &check)| {
+            // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
+            let value = unsafe { (base as *const u64).add(check as u16 as usize).read_volatile() };
+            (value != check >> 16).then_some((first + index, value))
+        })
     }
 
     #[cold]
@@ -157,7 +176,8 @@ impl Draft<'_> {
     pub fn keep(self, stack: Stack) {
         let Self { memo, key, base, end, sound: true } = self else { return };
         let (at, checks) = (memo.used, (end - memo.used - HEADER_WORDS) as u64);
-        let header = [key.0, base as u64, u64::from(stack.id.0) | (stack.caller as u64) << 32 | checks << 48];
+        let header =
+            [key.0, base as u64, u64::from(stack.id.0) | (stack.caller as u64) << 32 | checks << 48, at as u64];
         memo.arena[at..][..HEADER_WORDS].copy_from_slice(&header);
         let start = key.slot(base as u64);
         if let Some(slot) = (start..start + SLOTS).map(|slot| slot % SLOTS).find(|&slot| memo.slots[slot] == 0) {

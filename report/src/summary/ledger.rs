@@ -80,7 +80,7 @@ impl Ledger {
         row
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn gain(&mut self, process: usize, stack: Stack, bytes: u64, time_ns: u64) {
         let row = self.stack_to_change(stack);
         row.totals.count(bytes);

@@ -1,28 +1,23 @@
 //! Adds a trace up in one pass. Its memory follows the live blocks and the distinct stacks.
 
+mod blocks;
 mod ledger;
 mod ranges;
 
 use std::cmp::Reverse;
 use std::convert::Infallible;
 
-use foldhash::HashMap;
 use trace::message::Ending;
 use trace::read::{Event, Image, Trace, What};
 use trace::record::Owner;
 
+use self::blocks::{Block, Blocks};
 pub use self::ledger::{Ledger, Totals};
 use self::ranges::{Ranges, extent};
 use crate::stacks::{Stack, Stacks};
 
 /// How many blocks are listed for a process that was killed.
 const LARGEST_BLOCKS: usize = 5;
-
-#[derive(Clone, Copy)]
-pub struct Block {
-    pub size: u64,
-    pub stack: Stack,
-}
 
 /// Heap calls other than successful allocations.
 #[derive(Clone, Copy, Default)]
@@ -46,7 +41,7 @@ pub struct Process<'a> {
 #[derive(Default)]
 struct Holdings {
     process: usize,
-    blocks: HashMap<u64, Block>,
+    blocks: Blocks,
     ranges: Ranges,
 }
 
@@ -92,19 +87,19 @@ impl<'a> Summary<'a> {
             lost_events: images.iter().fold(0, |sum, image| image.lost_events.saturating_add(sum)),
             duration_ns: 0,
         };
-        let Ok(gaps) = trace.replay(|event| {
-            summary.apply(&images[event.image], &mut holdings[event.image], event);
-            Ok::<_, Infallible>(())
-        });
+        let Ok(gaps) = trace.replay(
+            #[inline(always)]
+            |event| {
+                summary.apply(images, &mut holdings[event.image], event);
+                Ok::<_, Infallible>(())
+            },
+        );
         Self { gaps, ..summary }
     }
 
-    #[inline]
-    fn apply(&mut self, image: &Image, held: &mut Holdings, event: &Event<'_>) {
+    #[inline(always)]
+    fn apply(&mut self, images: &[Image], held: &mut Holdings, event: &Event<'_>) {
         let process = held.process;
-        let pages = |call, address: u64, size: u64| {
-            extent(address, size, if image.call_name(call) == "brk" { 1 } else { image.info.page_size })
-        };
         match event.what {
             What::Alloc { address, size, stack, .. } => {
                 let stack = self.stacks.find(event.image, stack);
@@ -114,14 +109,25 @@ impl<'a> Summary<'a> {
                 }
                 self.heap.gain(process, stack, size, event.time_ns);
             }
-            What::Free { address, .. } => match held.blocks.remove(&address) {
+            What::Free { address, .. } => match held.blocks.remove(address) {
                 Some(block) => {
                     self.processes[process].calls.frees += 1;
                     self.heap.release(process, block.stack, block.size);
                 }
-                None if image.info.forked => {}
+                None if images[event.image].info.forked => {}
                 None => self.processes[process].calls.unmatched_frees += 1,
             },
+            _ => self.apply_rare(&images[event.image], held, event),
+        }
+    }
+
+    #[inline(never)]
+    fn apply_rare(&mut self, image: &Image, held: &mut Holdings, event: &Event<'_>) {
+        let process = held.process;
+        let pages = |call, address: u64, size: u64| {
+            extent(address, size, if image.call_name(call) == "brk" { 1 } else { image.info.page_size })
+        };
+        match event.what {
             What::AllocFailed { .. } => self.processes[process].calls.failures += 1,
             What::Map { call, address, size, stack, mapping } => {
                 let range = pages(call, address, size);
@@ -153,10 +159,10 @@ impl<'a> Summary<'a> {
                 ledger.leak(process, stack, bytes);
             }
         };
-        blocks.values().for_each(|block| close(&mut self.heap, block.stack, block.size));
+        blocks.all().for_each(|block| close(&mut self.heap, block.stack, block.size));
         ranges.pieces().for_each(|(stack, bytes)| close(&mut self.mapped, stack, bytes));
         if matches!(image.ending, Ending::Signal(_) | Ending::Unknown) {
-            let mut blocks: Vec<Block> = blocks.into_values().collect();
+            let mut blocks: Vec<Block> = blocks.all().collect();
             blocks.sort_unstable_by_key(|block| (Reverse(block.size), block.stack.0));
             self.processes[process].largest_blocks = blocks.into_iter().take(LARGEST_BLOCKS).collect();
         }

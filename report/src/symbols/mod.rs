@@ -28,6 +28,11 @@ pub struct Frame {
     pub is_runtime: bool,
 }
 
+fn demangle(symbol: &str) -> String {
+    // glibc's debug information calls a function by the alias that libc itself uses.
+    addr2line::demangle_auto(symbol.trim_start_matches("__GI_").into(), None).into_owned()
+}
+
 /// Reads each module when it is first asked about.
 #[derive(Default)]
 pub struct Symbols {
@@ -68,7 +73,7 @@ impl Symbols {
         let module = stacks.module(index);
         let module_name = module.path().file_name().unwrap_or_default().to_string_lossy();
         let frame = |symbol: Option<Cow<'_, str>>, location: Option<addr2line::Location<'_>>| {
-            let function = symbol.as_deref().map(|symbol| addr2line::demangle_auto(symbol.into(), None).into_owned());
+            let function = symbol.as_deref().map(demangle);
             let function = function.unwrap_or_else(|| format!("{module_name}+{offset:#x}"));
             let (file, line) = location.map_or((None, None), |location| (location.file, location.line));
             let is_runtime =

@@ -75,6 +75,12 @@ pub struct Source {
     pub scale: Scale,
 }
 
+impl Source {
+    pub fn first_stamp(&self) -> u64 {
+        self.rings.iter().filter_map(|(pieces, _)| Some(pieces.first()?.span.first_stamp)).min().unwrap_or(0)
+    }
+}
+
 #[derive(Default)]
 struct Stock {
     info: Option<Info>,

@@ -1,22 +1,24 @@
-//! Interleaves the rings of all images by time. Only rings that are under way have a chunk in memory.
+//! Interleaves the rings of all images by time. Only rings that are under way have chunks in memory.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
 use super::event::{Event, Parsed, What, parse, split_record};
-use super::index::{Image, Piece, Source, Store};
-use super::scan::{Found, Scanner};
+use super::fetch::{Fetcher, Pending};
+use super::index::{Image, Piece, Source};
 use super::timeline::nanoseconds;
-use crate::codec::Decoder;
 use crate::message::{Exec, Message};
 
-const NEVER: u128 = u128::MAX;
+const NEVER: u64 = u64::MAX;
+const PIECES_AHEAD: usize = 2;
 
 /// A place in one ring's records.
 struct Cursor<'a> {
     image: usize,
     source: &'a Source,
     pieces: &'a [Piece],
+    /// The pieces before those, which have been asked for.
+    ahead: VecDeque<(&'a Piece, Pending)>,
     /// The ring position that the next piece should start at, and the one at which the ring ends.
     position: u64,
     end: u64,
@@ -27,16 +29,21 @@ struct Cursor<'a> {
     gap: bool,
 }
 
-impl Cursor<'_> {
+impl<'a> Cursor<'a> {
     /// Loads the next records, and says whether there were any.
-    fn refill(&mut self, decoder: &mut Decoder) -> bool {
-        while let Some(piece) = self.pieces.split_off_first() {
+    fn refill(&mut self, fetcher: &Fetcher<'a>) -> bool {
+        loop {
+            while self.ahead.len() <= PIECES_AHEAD
+                && let Some(piece) = self.pieces.split_off_first()
+            {
+                self.ahead.push_back((piece, fetcher.fetch(&self.source.events, piece)));
+            }
+            let Some((piece, pending)) = self.ahead.pop_front() else { break };
             let start = piece.span.position;
             let end = start.saturating_add(piece.span.words.into()).min(self.end);
             // A repeated drain stores some words twice.
-            if end <= self.position.max(start) || self.load(piece, decoder).is_none() {
-                continue;
-            }
+            let Some(words) = pending.wait().filter(|_| end > self.position.max(start)) else { continue };
+            self.words = words;
             self.gap |= start > self.position;
             self.words.truncate((end - start) as usize);
             self.read = self.position.saturating_sub(start) as usize;
@@ -46,17 +53,6 @@ impl Cursor<'_> {
         self.gap |= self.position < self.end && self.end != u64::MAX;
         self.words = Vec::new();
         false
-    }
-
-    fn load(&mut self, piece: &Piece, decoder: &mut Decoder) -> Option<()> {
-        match piece.store {
-            Store::Words(ref words) => Some(self.words.clone_from(words)),
-            Store::Chunk(mut offset) => {
-                let mut scanner = Scanner::open(&self.source.events).ok()?;
-                let Ok(Found::Chunk(_)) = scanner.next(&mut offset) else { return None };
-                decoder.decode(&scanner.payload, piece.span.words as usize, &mut self.words)
-            }
-        }
     }
 }
 
@@ -85,9 +81,10 @@ impl Execs {
 }
 
 /// Replays the first `rings_wanted` rings of each image.
-pub fn replay<E>(
+pub fn replay<'a, E>(
     images: &[Image],
-    sources: &[Source],
+    sources: &'a [Source],
+    fetcher: &Fetcher<'a>,
     rings_wanted: usize,
     warnings: &mut Vec<String>,
     mut visit: impl FnMut(&Event<'_>) -> Result<(), E>,
@@ -101,25 +98,26 @@ pub fn replay<E>(
         let last = if images[image].sealed { source.scale.fine(source.latest.stamp) } else { NEVER };
         for (time, pieces, end) in rings.chain([(last, &[][..], 0)]) {
             queue.push(Reverse((time, cursors.len())));
-            let (tid, words) = (images[image].info.pid, Vec::new());
-            cursors.push(Cursor { image, source, pieces, position: 0, end, words, read: 0, tid, gap: false });
+            let (tid, ahead, words) = (images[image].info.pid, VecDeque::new(), Vec::new());
+            cursors.push(Cursor { image, source, pieces, ahead, position: 0, end, words, read: 0, tid, gap: false });
             unfinished[image] += 1;
         }
     }
-    let (mut decoder, mut execs, mut time_ns) = (Decoder::default(), Execs::default(), 0);
+    let (mut execs, mut time_ns) = (Execs::default(), 0);
     'turns: while let Some(Reverse((turn, index))) = queue.pop() {
-        let rival = queue.peek().map_or((u128::MAX, usize::MAX), |next| next.0);
+        // In a tie the earlier ring goes first, since an image's first ring defines its stacks.
+        let turn_ends = queue.peek().map_or(NEVER, |&Reverse((time, rival))| time - u64::from(rival < index));
         let cursor = &mut cursors[index];
         let (image, scale) = (cursor.image, cursor.source.scale);
-        while cursor.read < cursor.words.len() || cursor.refill(&mut decoder) {
+        while cursor.read < cursor.words.len() || cursor.refill(fetcher) {
             let mut rest = &cursor.words[cursor.read..];
             while let Some((head, stamp, operands)) = split_record(&mut rest) {
                 let time = scale.fine(stamp);
-                if (time, index) > rival {
+                if time > turn_ends {
+                    cursor.read = cursor.words.len() - rest.len() - head.words();
                     queue.push(Reverse((time, index)));
                     continue 'turns;
                 }
-                cursor.read += head.words();
                 time_ns = nanoseconds(time).max(time_ns);
                 match parse(head, operands) {
                     Some(Parsed::Event(what)) => visit(&Event { image, tid: cursor.tid, time_ns, what })?,
@@ -139,7 +137,7 @@ pub fn replay<E>(
                     None => cursor.gap = true,
                 }
             }
-            cursor.gap |= cursor.read < cursor.words.len();
+            cursor.gap |= !rest.is_empty();
             cursor.read = cursor.words.len();
         }
         if cursor.gap {

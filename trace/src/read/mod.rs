@@ -2,9 +2,11 @@
 //! missing becomes a warning, and the rest is still read.
 //!
 //! `scan` finds the chunks of a file, `index` sorts them into rings, `timeline` turns stamps into
-//! times, and `merge` interleaves the rings. [`Tail`] follows a trace while it is written.
+//! times, `fetch` decodes them, and `merge` interleaves the rings. [`Tail`] follows a trace while it is
+//! written.
 
 mod event;
+mod fetch;
 mod index;
 mod merge;
 mod scan;
@@ -88,7 +90,9 @@ impl Trace {
 
     fn replay_rings<E>(&self, rings: usize, visit: impl FnMut(&Event<'_>) -> Result<(), E>) -> Result<Vec<String>, E> {
         let mut warnings = self.warnings.clone();
-        merge::replay(&self.images, &self.sources, rings, &mut warnings, visit)?;
+        std::thread::scope(|scope| {
+            merge::replay(&self.images, &self.sources, &fetch::Fetcher::start(scope), rings, &mut warnings, visit)
+        })?;
         let mut seen = std::collections::HashSet::new();
         warnings.retain(|warning| seen.insert(warning.clone()));
         Ok(warnings)

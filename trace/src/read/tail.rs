@@ -65,17 +65,17 @@ impl Followed {
                 Ok(Found::Damage) => continue,
                 _ => break,
             };
-            let (span, mut words) = (header.span, Vec::new());
+            let span = header.span;
             match header.content {
                 Content::Info => self.image = Image::new(self.image.name, Info::decode(&scanner.payload[..]).ok()),
                 Content::Seal => self.image.sealed = true,
-                Content::Records if decoder.decode(&scanner.payload, span.words as usize, &mut words).is_some() => {
+                Content::Records => {
+                    let Some(mut words) = decoder.decode(&scanner.payload, span.words as usize) else { continue };
                     let (shown, _) = self.rings.entry(span.ring).or_default();
                     words.drain(..shown.saturating_sub(span.position).min(span.words.into()) as usize);
                     *shown = (*shown).max(span.position + u64::from(span.words));
                     batch.push((span.ring, words));
                 }
-                Content::Records => {}
             }
         }
         let mut records = Vec::new();

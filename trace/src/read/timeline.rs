@@ -8,27 +8,32 @@ use std::collections::HashMap;
 use super::index::{Image, Source};
 use crate::clock::Sample;
 
-/// A linear map from stamps to nanoseconds.
+/// Times are compared in sixteenths of a nanosecond, which keeps any two stamps apart and lasts 36 years.
+const FRACTION_BITS: u32 = 4;
+const RATE_BITS: u32 = 32;
+
+/// A linear map from stamps to time.
 #[derive(Clone, Copy, Default)]
 pub struct Scale {
     first_stamp: u64,
-    first_ns: u64,
-    /// Nanoseconds in a tick, times 2^32.
+    first: u64,
+    /// The length of a tick, with [`RATE_BITS`] more bits of precision.
     rate: u64,
 }
 
 impl Scale {
-    /// The time of a stamp in units of 2^-32 ns, which keeps stamps within one nanosecond in order.
+    /// The time of a stamp, with its fraction.
     #[inline(always)]
-    pub fn fine(self, stamp: u64) -> u128 {
+    pub fn fine(self, stamp: u64) -> u64 {
         let elapsed = u128::from(stamp.saturating_sub(self.first_stamp)) * u128::from(self.rate);
-        elapsed.saturating_add(u128::from(self.first_ns) << 32)
+        ((elapsed >> RATE_BITS) as u64).wrapping_add(self.first)
     }
 }
 
 /// A [`Scale::fine`] time in nanoseconds.
-pub fn nanoseconds(fine: u128) -> u64 {
-    u64::try_from(fine >> 32).unwrap_or(u64::MAX)
+#[inline(always)]
+pub fn nanoseconds(fine: u64) -> u64 {
+    fine >> FRACTION_BITS
 }
 
 pub fn calibrate(images: &mut [Image], sources: &mut [Source]) {
@@ -44,13 +49,18 @@ pub fn calibrate(images: &mut [Image], sources: &mut [Source]) {
     for (image, source) in images.iter_mut().zip(sources) {
         source.scale = match clocks.get(&(image.info.boot, image.info.counter)) {
             Some(&(first, wall_ns, last)) => {
-                let elapsed = u128::from(last.monotonic_ns.saturating_sub(first.monotonic_ns)) << 32;
+                let elapsed =
+                    u128::from(last.monotonic_ns.saturating_sub(first.monotonic_ns)) << (FRACTION_BITS + RATE_BITS);
                 let rate = elapsed.checked_div(last.stamp.saturating_sub(first.stamp).into());
                 let rate = rate.and_then(|rate| u64::try_from(rate).ok()).filter(|&rate| rate > 0);
-                Scale { first_stamp: first.stamp, first_ns: wall_ns - origin, rate: rate.unwrap_or(1 << 32) }
+                Scale {
+                    first_stamp: first.stamp,
+                    first: (wall_ns - origin) << FRACTION_BITS,
+                    rate: rate.unwrap_or(1 << RATE_BITS),
+                }
             }
             // Its events at least keep their order.
-            None => Scale { rate: 1, ..Scale::default() },
+            None => Scale { first_stamp: source.first_stamp(), first: 0, rate: 1 << RATE_BITS },
         };
         image.start_ns = nanoseconds(source.scale.fine(image.info.start.stamp));
     }

@@ -1,0 +1,112 @@
+//! The live blocks of an image, by address.
+//!
+//! With millions of blocks, one hash table misses the cache on every event. So small blocks are kept
+//! in an array for each page of the program's, and have the locality that they have there.
+
+use foldhash::HashMap;
+
+use crate::stacks::Stack;
+
+const PAGE_BYTES: u64 = 4096;
+const ALIGNMENT: u64 = 16;
+/// Larger blocks are too few to a page to be worth its array.
+const SMALL_BYTES: u64 = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Block {
+    pub size: u64,
+    pub stack: Stack,
+}
+
+/// A small block's size plus one, and its stack. The default is no block.
+#[derive(Clone, Copy, Default)]
+struct Slot(u32, Stack);
+
+impl Slot {
+    #[inline(always)]
+    fn block(self) -> Option<Block> {
+        Some(Block { size: self.0.checked_sub(1)?.into(), stack: self.1 })
+    }
+}
+
+struct Page {
+    used: u32,
+    slots: [Slot; (PAGE_BYTES / ALIGNMENT) as usize],
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    pages: HashMap<u64, Box<Page>>,
+    /// The page that was last emptied. One block that comes and goes would otherwise make a page each time.
+    spare: Option<Box<Page>>,
+    others: HashMap<u64, Block>,
+}
+
+#[inline(always)]
+fn locate(address: u64) -> Option<(u64, usize)> {
+    address.is_multiple_of(ALIGNMENT).then_some((address / PAGE_BYTES, (address % PAGE_BYTES / ALIGNMENT) as usize))
+}
+
+impl Blocks {
+    /// Adds a block, and returns the one that was at its address.
+    #[inline(always)]
+    pub fn insert(&mut self, address: u64, block: Block) -> Option<Block> {
+        let Some((number, index)) = locate(address).filter(|_| block.size < SMALL_BYTES) else {
+            return self.others.insert(address, block).or_else(|| self.remove_small(address));
+        };
+        let empty = || self.spare.take().unwrap_or_else(|| Box::new(Page { used: 0, slots: [Slot::default(); _] }));
+        let page = self.pages.entry(number).or_insert_with(empty);
+        let old = std::mem::replace(&mut page.slots[index], Slot(block.size as u32 + 1, block.stack)).block();
+        page.used += u32::from(old.is_none());
+        old.or_else(|| self.others.remove(&address))
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, address: u64) -> Option<Block> {
+        self.remove_small(address).or_else(|| self.others.remove(&address))
+    }
+
+    #[inline(always)]
+    fn remove_small(&mut self, address: u64) -> Option<Block> {
+        let (number, index) = locate(address)?;
+        let page = self.pages.get_mut(&number)?;
+        let block = std::mem::take(&mut page.slots[index]).block()?;
+        page.used -= 1;
+        if page.used == 0 {
+            self.spare = self.pages.remove(&number);
+        }
+        Some(block)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Block> {
+        let small = self.pages.values().flat_map(|page| &page.slots).filter_map(|slot| slot.block());
+        small.chain(self.others.values().copied())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn it_behaves_as_one_map(steps in prop::collection::vec((0..24u64, prop::option::of(0..4u64)), 0..200)) {
+            let (mut blocks, mut model) = (Blocks::default(), BTreeMap::new());
+            for (stack, (place, size)) in (0..).zip(steps) {
+                let address = place * 1032;
+                match size.map(|size| Block { size: size * 256, stack: Stack(stack) }) {
+                    Some(block) => prop_assert_eq!(blocks.insert(address, block), model.insert(address, block)),
+                    None => prop_assert_eq!(blocks.remove(address), model.remove(&address)),
+                }
+            }
+            prop_assert_eq!(blocks.all().count(), model.len());
+        }
+    }
+}
