@@ -58,8 +58,11 @@ pub unsafe fn redirect(
 ) -> Result<(), Refusal> {
     let jump = arch::jump(address, relay)?;
     let write = || match threads {
-        // SAFETY: the bytes are writable, and nothing is running them.
-        Threads::Absent => Ok(unsafe { ptr::write_unaligned(address as *mut _, jump) }),
+        Threads::Absent => {
+            // SAFETY: the bytes are writable, and nothing is running them.
+            unsafe { ptr::write_unaligned(address as *mut _, jump) };
+            Ok(())
+        }
         Threads::Running => {
             membarrier(MembarrierCommand::RegisterPrivateExpeditedSyncCore).map_err(Refusal::System)?;
             let refetch = || _ = membarrier(MembarrierCommand::PrivateExpeditedSyncCore);

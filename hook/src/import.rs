@@ -74,7 +74,8 @@ impl Patcher {
             let address = cell.as_ptr() as usize;
             if !module.range().contains(&address) {
                 // A listener's own cell, which an earlier hook made the slot.
-                return Ok(cell.store(value, Release));
+                cell.store(value, Release);
+                return Ok(());
             }
             // SAFETY: the module is relocated, so its pages have their final protection.
             unsafe {

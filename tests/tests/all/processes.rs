@@ -17,8 +17,10 @@ fn every_way_to_start_a_program_is_followed_and_adds_no_variable() {
         let summary = sandbox.exact_summary();
         assert_eq!(rows_of(&summary, "family").len(), 14);
         for size in 7501..=7513 {
-            let row =
-                rows_of(&summary, "family").into_iter().find(|row| row["command"][1] == size.to_string()).unwrap();
+            let row = rows_of(&summary, "family")
+                .into_iter()
+                .find(|row| row["command"][1].as_str() == Some(&size.to_string()))
+                .unwrap();
             assert_eq!((&sandbox.marked("alloc", size)[0]["pid"], &row["ending"]), (&row["pid"], &"exit 0".into()));
         }
     }

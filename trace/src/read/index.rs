@@ -132,8 +132,14 @@ impl Stock {
                     }
                 }
                 Found::Damage => self.damaged = true,
-                Found::Unfinished => return Ok(self.damaged = true),
-                Found::Newer(version) => return Ok(self.newer = Some(version)),
+                Found::Unfinished => {
+                    self.damaged = true;
+                    return Ok(());
+                }
+                Found::Newer(version) => {
+                    self.newer = Some(version);
+                    return Ok(());
+                }
                 Found::End => return Ok(()),
             }
         }
