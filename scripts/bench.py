@@ -68,8 +68,8 @@ def compare(name: str, command: list[str], rounds: int) -> bool:
     share = {tool: (best[tool] - best["alone"]) / (best["heaptrack"] - best["alone"]) for tool in TOOLS}
     print(f"\n{name}, {allocations:,} allocations")
     print(f"  {'':14}{'best':>9}{'median':>9}{'added, of heaptrack':>22}{'on disk':>11}")
-    for tool, seconds in times.items():
-        both = f"{best[tool]:7.2f} s{statistics.median(seconds):7.2f} s"
+    for tool in TOOLS:
+        both = f"{best[tool]:7.2f} s{statistics.median(times[tool]):7.2f} s"
         print(f"  {tool:14}{both}{share[tool]:22.0%}{sizes[tool] / 1e6:8.1f} MB", flush=True)
     return all(share[tool] <= MOST_OF_HEAPTRACK for tool in TOOLS if tool != "heaptrack")
 
