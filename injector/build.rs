@@ -46,7 +46,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     if let Some(lock) = lock {
         fs::write(package.join("Cargo.lock"), fs::read(lock)?)?;
     }
-    let built = package.join("target");
+    // CI builds this package several times over, and names one folder so that the library is built once.
+    let built = env::var_os("AGENT_BUILD_DIR").map_or_else(|| package.join("target"), PathBuf::from);
     let mut cargo = Command::new(env::var("CARGO")?);
     cargo.args(["rustc", "--release", "--target", &target, "--manifest-path"]).arg(package.join("Cargo.toml"));
     cargo.args(["--", "-Clink-arg=-Wl,-z,initfirst,-z,nodelete,-soname,libagent.so"]);
@@ -57,7 +58,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     if !cargo.status()?.success() {
         return Err("the agent did not build".into());
     }
-    let library = built.join(target).join("release/libagent.so");
+    let library = package.join("libagent.so");
+    fs::copy(built.join(target).join("release/libagent.so"), &library)?;
     let hash = blake2s_simd::Params::new().hash_length(12).hash(&fs::read(&library)?);
     println!("cargo::rustc-env=AGENT_FILE={}", library.display());
     println!("cargo::rustc-env=AGENT_HASH={}", hash.to_hex());

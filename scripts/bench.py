@@ -1,6 +1,7 @@
-"""Compares the time that inject and heaptrack add to each workload. Run it through scripts/bench.
+"""Compares what recording costs with heaptrack, and subscribing with UCM. Run it through scripts/bench.
 
-Exits 1 if inject adds more than a third of what heaptrack does, or loses an event.
+Exits 1 if inject adds more than a third of the time that heaptrack does, loses an event, or adds more
+instructions than UCM.
 """
 
 import json
@@ -17,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RELEASE = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 SOURCES = ROOT / "tests/workloads"
 MOST_OF_HEAPTRACK = 1 / 3
+PAIRS = 100_000
 
 WORKLOADS: dict[str, list[str]] = {
     "churn.c": ["./churn", "5000000"],
@@ -74,12 +76,42 @@ def compare(name: str, command: list[str], rounds: int) -> bool:
     return all(share[tool] <= MOST_OF_HEAPTRACK for tool in TOOLS if tool != "heaptrack")
 
 
+def instructions(command: list[str], preload: str) -> int:
+    callgrind = ["valgrind", "--tool=callgrind", "--smc-check=all", "--callgrind-out-file=/dev/null"]
+    run = subprocess.run(callgrind + command, check=True, capture_output=True, env=os.environ | {"LD_PRELOAD": preload})
+    return int(run.stderr.rsplit(b"refs:", 1)[1].replace(b",", b""))
+
+
+def compare_subscribers(rounds: int) -> bool:
+    """Prints what an empty subscriber adds to maps.c, and says whether ours adds no more than UCM's."""
+    ours = [f"-I{ROOT / 'agent/include'}", f"-L{RELEASE}", f"-Wl,-rpath,{RELEASE}", "-lagent"]
+    for name, flags in {"inject": ours, "UCM": ["-DUCM", "-Wl,--no-as-needed", "-lucm", "-lucs"]}.items():
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", SOURCES / "libempty.c", "-o", name, *flags], check=True)
+    preloads = {"alone": "", "inject": "./inject", "UCM": "./UCM"}
+    times: dict[str, list[float]] = {name: [] for name in preloads}
+    # The difference is small beside the system calls, so there are many short turns.
+    for _ in range(rounds * 5):
+        for name, preload in preloads.items():
+            start_up = measure(["env", f"LD_PRELOAD={preload}", "./maps", "0"])[0]
+            times[name].append(measure(["env", f"LD_PRELOAD={preload}", "./maps", str(PAIRS)])[0] - start_up)
+    counts: dict[str, int] = {}
+    print("\nmaps.c with an empty subscriber, for each mmap and munmap")
+    for name, preload in preloads.items():
+        few, many = (instructions(["./maps", str(pairs)], preload) for pairs in (10_000, 20_000))
+        counts[name] = round((many - few) / 10_000)
+        best, median = min(times[name]) / PAIRS * 1e9, statistics.median(times[name]) / PAIRS * 1e9
+        print(f"  {name:14}{best:7.0f} ns at best{median:7.0f} ns median{counts[name]:7} instructions")
+    return counts["inject"] <= counts["UCM"]
+
+
 def main() -> int:
     rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 7
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        subprocess.run(["cc", "-O2", "-g", "-pthread", str(SOURCES / "churn.c"), "-o", "churn"], check=True)
+        for name in ("churn", "maps"):
+            subprocess.run(["cc", "-O2", "-g", "-pthread", SOURCES / f"{name}.c", "-o", name], check=True)
         within = [compare(name, command, rounds) for name, command in WORKLOADS.items()]
+        within.append(compare_subscribers(rounds))
     return 0 if all(within) else 1
 
 

@@ -1,21 +1,42 @@
-//! The agent: it hooks the process that it is loaded into, and records what happens there.
-//! [`preload!`] makes `libagent.so` of it. The rest of its Rust API is internal to inject.
+//! Hear of each allocation, mapping and library of this process, and of an unmapping before it happens.
 //!
-//! `start` sets everything up. The sources of events are `heap`, `mapping`, `modules` and `process`;
-//! `system_calls` routes patched sites to the last three.
+//! **A callback must take no lock but [`Lock`].** It runs in the thread that caused the event, perhaps inside
+//! `malloc` or the loader, with their locks held. So no `Mutex`, no `println!`, no channel, no `dlopen`.
+//! `INJECT_CALLBACK_TIMEOUT=2` shows where one hangs. It may allocate and free as it likes.
 //!
-//! A hook takes its `thread`'s lane from `recording`, names its call `stack`, and pushes a record.
-//! That path takes no lock and makes no system call. All else is done through `state::with`: under
-//! one lock, on the agent's own stack and `memory`, with signals blocked.
+//! | To | Use |
+//! | --- | --- |
+//! | See events as they happen | [`subscribe`], or [`Subscriber`] for the options |
+//! | Share state with the rest of the program | [`Subscriber::subscribe_with`] |
+//! | Change or fail calls | [`Subscriber::intercept`] |
+//! | See events later, with no restrictions | [`Subscriber::channel`], [`Subscriber::spawn`] |
+//! | Watch a program that does not link this crate | [`subscriber!`] |
+//!
+//! Nothing is hooked until the first subscription, and no trace is written. All the copies of this crate in
+//! a process, and `libagent.so`, share one set of hooks.
 
+// A map of the crate. `api` is the public side. It talks to the `hub`, which runs callbacks, through `abi`.
+//
+// `start` sets everything up. The sources of events are `heap`, `mapping`, `modules` and `process`;
+// `system_calls` routes patched sites to the last three.
+//
+// To record, a hook takes its `thread`'s lane from `recording`, names its call `stack`, and pushes a record.
+// That path takes no lock and makes no system call. All else is done through `state::with`: under
+// one lock, on the agent's own stack and `memory`, with signals blocked.
+
+mod abi;
+mod api;
 mod arch;
 mod calls;
 mod environment;
 mod heap;
+mod hub;
 mod mapping;
 mod memory;
 mod modules;
+mod plugins;
 mod process;
+mod queue;
 mod recording;
 mod shelter;
 mod stack;
@@ -25,17 +46,65 @@ mod system_calls;
 mod table;
 mod thread;
 
+pub use api::{
+    Call, Error, Event, Events, Lock, LockGuard, Record, Subscriber, Subscription, report_map, report_unmap, self_test,
+    subscribe, unhooked,
+};
+
+/// For this crate's macros and the rest of inject. It may change in any release.
 #[doc(hidden)]
-pub use {memory::Allocator, start::before_constructors};
+pub mod internal {
+    pub use crate::abi::{Callback, Release};
+    pub use crate::api::{hub, self_test_for_c};
+    pub use crate::memory::Allocator;
+    pub use crate::start::before_constructors;
+
+    /// The names of the settings.
+    pub fn setting_names() -> impl Iterator<Item = &'static str> {
+        trace::settings::TABLE.into_iter().map(|row| row.name)
+    }
+
+    /// Runs a subscriber's first function, and returns what `agent_subscriber_v1` should.
+    pub fn start_subscriber<E: std::fmt::Display>(start: fn() -> Result<crate::Subscription, E>) -> i32 {
+        let started =
+            || start().map(crate::Subscription::detach).inspect_err(|error| eprintln!("inject: {error}")).is_ok();
+        (!std::panic::catch_unwind(started).unwrap_or(false)).into()
+    }
+}
+
+/// Makes the calling `cdylib` a subscriber for `inject-run --subscriber`. The function is called before the
+/// program's `main`, and the subscription that it returns lasts to the end.
+///
+/// ```
+/// use inject_agent::{Error, Events, Subscription};
+///
+/// fn start() -> Result<Subscription, Error> {
+///     inject_agent::subscribe(Events::UNMAP, |_event| {})
+/// }
+///
+/// inject_agent::subscriber!(start);
+/// # assert_eq!(agent_subscriber_v1(), 0);
+/// ```
+#[macro_export]
+macro_rules! subscriber {
+    ($start:expr) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn agent_subscriber_v1() -> i32 {
+            $crate::internal::start_subscriber($start)
+        }
+    };
+}
 
 /// Makes the calling `cdylib` an agent to preload. Link it with `-z initfirst`.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! preload {
     () => {
         #[global_allocator]
-        static ALLOCATOR: $crate::Allocator = $crate::Allocator;
+        static ALLOCATOR: $crate::internal::Allocator = $crate::internal::Allocator;
 
         $crate::private_string_functions!();
+        $crate::c_functions!();
 
         // A private unwinder: loading the system's libgcc_s would shut out a newer one that the program brings.
         #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
@@ -43,12 +112,12 @@ macro_rules! preload {
 
         #[used]
         #[unsafe(link_section = ".init_array")]
-        static CONSTRUCTOR: extern "C" fn() = $crate::before_constructors;
+        static CONSTRUCTOR: extern "C" fn() = $crate::internal::before_constructors;
 
         /// Nearly every library calls this, if it exists, just before its constructors.
         #[unsafe(no_mangle)]
         pub extern "C" fn __gmon_start__() {
-            $crate::before_constructors();
+            $crate::internal::before_constructors();
         }
 
         /// AddressSanitizer refuses to run behind another library, lest that hide its `malloc`. This one does not.

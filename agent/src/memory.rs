@@ -2,9 +2,10 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use dlmalloc::Dlmalloc;
 use rustix::io::{self, Errno};
@@ -45,6 +46,18 @@ unsafe impl Sync for Reserve {}
 
 static RESERVE: Reserve = Reserve(UnsafeCell::new([0; RESERVE_BYTES]));
 
+/// The start and end of each range that the heap has been given. It grows by halves, so they are few.
+static RANGES: [[AtomicUsize; 2]; 64] = [const { [const { AtomicUsize::new(0) }; 2] }; 64];
+
+fn ranges() -> impl Iterator<Item = Range<usize>> {
+    RANGES.iter().map(|[start, end]| start.load(Acquire)..end.load(Relaxed)).take_while(|range| range.start != 0)
+}
+
+/// Whether an address is in the agent's heap.
+pub fn owns(address: usize) -> bool {
+    ranges().any(|range| range.contains(&address))
+}
+
 struct Pages {
     reserve_used: AtomicBool,
 }
@@ -52,14 +65,20 @@ struct Pages {
 // SAFETY: `alloc` returns memory that nothing else uses, and none is ever taken back.
 unsafe impl dlmalloc::Allocator for Pages {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        let size = size.next_multiple_of(GROWTH_BYTES);
-        match map_bytes(size) {
-            Ok(pages) => (pages.as_ptr(), size, 0),
-            Err(_) if size <= RESERVE_BYTES && !self.reserve_used.swap(true, Relaxed) => {
-                (RESERVE.0.get().cast(), RESERVE_BYTES, 0)
-            }
-            Err(_) => (ptr::null_mut(), 0, 0),
-        }
+        let Some([start, end]) = RANGES.get(ranges().count()) else { return (ptr::null_mut(), 0, 0) };
+        let half_again = ranges().map(|range| range.len()).sum::<usize>() / 2;
+        let map = |size: usize| Some((map_bytes(size).ok()?.as_ptr(), size));
+        let reserve = || {
+            (size <= RESERVE_BYTES && !self.reserve_used.swap(true, Relaxed))
+                .then(|| (RESERVE.0.get().cast(), RESERVE_BYTES))
+        };
+        let sizes = [size.max(half_again), size].map(|size| size.next_multiple_of(GROWTH_BYTES));
+        let Some((pages, size)) = sizes.into_iter().find_map(map).or_else(reserve) else {
+            return (ptr::null_mut(), 0, 0);
+        };
+        end.store(pages as usize + size, Relaxed);
+        start.store(pages as usize, Release);
+        (pages, size, 0)
     }
 
     fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
@@ -101,7 +120,7 @@ static HEAP: Heap = Heap {
 };
 
 impl Heap {
-    /// The agent allocates only inside `state::with`, so nobody waits here unless it is panicking.
+    /// Hooks allocate only under the state's lock, so nobody waits here for long.
     fn with<T>(&self, work: impl FnOnce(&mut Dlmalloc<Pages>) -> T) -> T {
         while self.locked.swap(true, Acquire) {
             rustix::thread::sched_yield();

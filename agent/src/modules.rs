@@ -4,7 +4,7 @@
 //! a module's relocated data read-only, and the module's start-up code calls `__gmon_start__`.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -15,12 +15,14 @@ use trace::message::{self, Message};
 use trace::record::Owner;
 use trace::settings::{Events, MmapHookMode};
 
+use crate::abi::{self, Event};
 use crate::environment::Environment;
+use crate::hub::{self, Phase};
 use crate::recording::Recorder;
 use crate::start::settings;
 use crate::state::{self, State};
 use crate::thread::Thread;
-use crate::{heap, mapping, process, system_calls};
+use crate::{heap, mapping, plugins, process, system_calls};
 
 /// A module that the agent has met.
 #[derive(Clone)]
@@ -33,12 +35,28 @@ pub struct Known {
     pub described: message::Module,
 }
 
-/// The modules in memory, by first address.
+/// The modules in memory.
 #[derive(Default)]
-pub struct Loaded(BTreeMap<usize, Known>);
+pub struct Loaded {
+    /// By first address.
+    known: BTreeMap<usize, Known>,
+    /// What is hooked in each.
+    hooked: Hooks,
+    /// Whether a mapping system call could not be patched.
+    pub misses_mappings: bool,
+}
 
-pub fn is_agent(module: &Module) -> bool {
-    module.range().contains(&(is_agent as *const () as usize))
+/// Which families of hooks.
+#[derive(Clone, Copy, Default)]
+pub struct Hooks {
+    pub heap: bool,
+    /// Mappings, and the process's forks and execs.
+    pub system_calls: bool,
+}
+
+/// Whether this copy of the agent is in a module.
+pub fn holds_agent(module: &Module) -> bool {
+    module.range().contains(&(holds_agent as *const () as usize))
 }
 
 fn path_of(module: &Module) -> Vec<u8> {
@@ -78,7 +96,13 @@ impl Known {
         let patches_libc =
             exports.soname().is_some_and(|name| name.starts_with(b"libucm.so") || name.starts_with(b"libopen-pal.so"));
         let interposes = !module.is_program() && owner != Owner::Libc && exports.function("mmap").is_some();
-        Self { module, owner, is_agent: is_agent(&module), is_go_between: patches_libc || interposes, described }
+        Self {
+            module,
+            owner,
+            is_agent: holds_agent(&module) && exports.soname() == Some(b"libagent.so"),
+            is_go_between: patches_libc || interposes,
+            described,
+        }
     }
 
     /// Its path, for a message.
@@ -89,7 +113,7 @@ impl Known {
 
 impl Loaded {
     pub fn at(&self, address: usize) -> Option<&Known> {
-        self.0
+        self.known
             .range(..=address)
             .next_back()
             .map(|(_, known)| known)
@@ -98,54 +122,34 @@ impl Loaded {
 
     /// Tells a new image what it has inherited.
     pub fn announce_all(&self, recorder: &mut Recorder) {
-        self.0.values().for_each(|known| recorder.message(Message::Load(known.described.clone())));
+        self.known.values().for_each(|known| recorder.message(Message::Load(known.described.clone())));
     }
 }
 
 /// Whether the process has other threads.
-fn threads() -> Threads {
+pub fn threads() -> Threads {
     // A folder has two links, and one more for each folder in it.
     let alone = rustix::fs::stat(c"/proc/self/task").ok().is_none_or(|tasks| tasks.st_nlink <= 3);
     if alone { Threads::Absent } else { Threads::Running }
 }
 
-/// Records and hooks the new modules that `wanted` picks.
-///
-/// # Safety
-///
-/// No other thread may be loading or unloading, and those modules must be relocated.
-unsafe fn meet(state: &mut State, threads: Threads, wanted: impl Fn(&Module) -> bool) {
+fn hook(state: &mut State, modules: &[Known], hooks: Hooks, threads: Threads) {
     let Some(settings) = settings() else { return };
-    // SAFETY: the caller's promise. `loader_unmaps` drops each module before it goes.
-    let modules: Vec<Module> =
-        unsafe { hook::modules(|address| state.modules.at(address).is_none()) }.filter(wanted).collect();
-    let mut new = Vec::new();
-    for known in modules.into_iter().map(Known::of) {
-        // The loader is in every namespace.
-        if state.modules.0.insert(known.module.range().start, known.clone()).is_none() {
-            state.stacks.forget_code(&known.module.range());
-            state.recorder.message(Message::Load(known.described.clone()));
-            if known.is_agent {
-                state.handoff.agent_is_at(&known.described.path);
-            } else if !known.module.is_vdso() {
-                new.push(known);
-            }
+    for known in modules.iter().filter(|known| !known.is_agent) {
+        if hooks.system_calls && known.owner != Owner::Loader {
+            system_calls::patch(state, known, threads);
+            process::patch(state, known, threads);
+            plugins::patch(state, known, threads);
         }
-    }
-    for known in &new {
-        system_calls::patch(state, known, threads);
-        process::patch(state, known, threads);
-        if settings.events.contains(Events::GPU) && Exports::of(&known.module).soname() == Some(b"libcuda.so.1") {
-            state.recorder.blind("it uses CUDA, and this release does not record GPU memory".into());
-        }
-        if settings.events.contains(Events::HEAP) && known.owner != Owner::Loader {
+        if hooks.heap && known.owner != Owner::Loader {
             heap::patch(state, known, threads);
         }
     }
-    let by_relocation = settings.events.contains(Events::MAP) && settings.mmap_hook_mode == MmapHookMode::Reloc;
-    for known in &new {
+    let by_relocation = hooks.system_calls && settings.mmap_hook_mode == MmapHookMode::Reloc;
+    for known in modules.iter().filter(|_| hooks.heap || by_relocation) {
         for import in known.module.imports() {
-            let hook = state.heap.for_import(&import).or_else(|| by_relocation.then(|| mapping::hook_for(&import))?);
+            let for_heap = state.heap.for_import(&import).filter(|_| hooks.heap);
+            let hook = for_heap.or_else(|| by_relocation.then(|| mapping::hook_for(&import))?);
             // SAFETY: the module is relocated, and the hook was chosen by the function's name.
             if let Some(Err(refusal)) = hook.map(|hook| unsafe { state.patcher.hook_import(&import, hook) }) {
                 let function = String::from_utf8_lossy(import.name);
@@ -157,10 +161,56 @@ unsafe fn meet(state: &mut State, threads: Threads, wanted: impl Fn(&Module) -> 
     }
 }
 
-/// Hooks what the process started with.
-pub fn hook_all(state: &mut State) {
-    // SAFETY: the loader has relocated everything, and is running the first constructor.
-    unsafe { meet(state, threads(), |_| true) };
+/// Records and hooks the new modules that `wanted` picks, and returns their paths.
+///
+/// # Safety
+///
+/// No other thread may be loading or unloading, and those modules must be relocated.
+pub unsafe fn meet(state: &mut State, threads: Threads, wanted: impl Fn(&Module) -> bool) -> Vec<CString> {
+    // SAFETY: the caller's promise. `loader_unmaps` drops each module before it goes.
+    let modules: Vec<Module> =
+        unsafe { hook::modules(|address| state.modules.at(address).is_none()) }.filter(wanted).collect();
+    let mut new = Vec::new();
+    for known in modules.into_iter().map(Known::of) {
+        // The loader is in every namespace.
+        if state.modules.known.insert(known.module.range().start, known.clone()).is_some() {
+            continue;
+        }
+        state.stacks.forget_code(&known.module.range());
+        state.recorder.message(Message::Load(known.described.clone()));
+        if known.owner == Owner::Loader {
+            system_calls::patch(state, &known, threads);
+        }
+        let wants_gpu = settings().is_some_and(|settings| settings.events.contains(Events::GPU));
+        if wants_gpu && Exports::of(&known.module).soname() == Some(b"libcuda.so.1") {
+            state.recorder.blind("it uses CUDA, and this release does not record GPU memory".into());
+        }
+        if let Some(handoff) = state.handoff.as_mut().filter(|_| known.is_agent) {
+            handoff.agent_is_at(&known.described.path);
+        }
+        new.extend((!known.module.is_vdso()).then_some(known));
+    }
+    hook(state, &new, state.modules.hooked, threads);
+    new.into_iter().filter_map(|known| CString::new(known.described.path).ok()).collect()
+}
+
+/// Adds hooks to the modules that have been met, and to all that will be.
+pub fn add_hooks(state: &mut State, wanted: Hooks) {
+    let had = state.modules.hooked;
+    let new = Hooks { heap: wanted.heap && !had.heap, system_calls: wanted.system_calls && !had.system_calls };
+    if new.heap || new.system_calls {
+        state.modules.hooked = Hooks { heap: had.heap || new.heap, system_calls: had.system_calls || new.system_calls };
+        let modules: Vec<Known> =
+            state.modules.known.values().filter(|known| !known.module.is_vdso()).cloned().collect();
+        hook(state, &modules, new, threads());
+    }
+}
+
+/// Tells subscribers of modules, outside the state's lock.
+fn announce(kind: u32, paths: Option<Vec<CString>>) {
+    let Some(paths) = paths.filter(|paths| paths.capacity() > 0) else { return };
+    paths.iter().for_each(|path| hub::publish(&mut Event::new(kind, path.as_bytes(), 0, 0), Phase::Any));
+    state::exclusive(|| drop(paths));
 }
 
 pub fn loader_maps() {
@@ -171,7 +221,7 @@ pub fn loader_maps() {
 pub fn loader_has_relocated(range: Range<usize>) {
     let overlaps = |module: &Module| module.range().start < range.end && range.start < module.range().end;
     // SAFETY: this thread is in `dlopen`, and holds the loader's lock.
-    state::with(|state| unsafe { meet(state, Threads::Absent, overlaps) });
+    announce(abi::LOAD, state::with(|state| unsafe { meet(state, Threads::Absent, overlaps) }));
 }
 
 /// Catches modules that have no data to make read-only.
@@ -179,17 +229,20 @@ pub fn before_constructors() {
     if Thread::current().loading.take() {
         // One of them could be left from an earlier `dlopen`, and be running.
         // SAFETY: this thread is in `dlopen`, which relocates every module before it runs a constructor.
-        state::with(|state| unsafe { meet(state, threads(), |_| true) });
+        announce(abi::LOAD, state::with(|state| unsafe { meet(state, threads(), |_| true) }));
     }
 }
 
 /// The loader is about to unmap this range.
 pub fn loader_unmaps(range: Range<usize>) {
-    state::with(|state| {
-        for (_, known) in state.modules.0.extract_if(range, |_, _| true) {
+    let forget = |state: &mut State| {
+        let gone = state.modules.known.extract_if(range, |_, _| true).filter_map(|(_, known)| {
             state.patcher.forget(&known.module.range());
             state.stacks.forget_code(&known.module.range());
-            state.recorder.message(Message::Unload(known.described));
-        }
-    });
+            state.recorder.message(Message::Unload(known.described.clone()));
+            CString::new(known.described.path).ok()
+        });
+        gone.collect()
+    };
+    announce(abi::UNLOAD, state::with(forget));
 }

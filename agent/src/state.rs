@@ -14,7 +14,7 @@ use rustix::thread::futex;
 
 use crate::shelter::{Stack, without_signals};
 use crate::thread::Thread;
-use crate::{heap, mapping, memory, modules, process, recording, stack};
+use crate::{heap, hub, mapping, memory, modules, process, recording, stack};
 
 pub struct State {
     pub recorder: recording::Recorder,
@@ -23,7 +23,8 @@ pub struct State {
     pub stacks: stack::Store,
     pub heap: heap::Hooks,
     pub segments: mapping::Segments,
-    pub handoff: process::Handoff,
+    /// None if there is no trace to go on with.
+    pub handoff: Option<process::Handoff>,
 }
 
 /// A page that the kernel clears in a forked child, however the child was made.
@@ -69,9 +70,15 @@ pub fn is_current(serial: u32) -> bool {
 }
 
 impl State {
+    pub fn new(recorder: recording::Recorder, handoff: Option<process::Handoff>) -> Self {
+        let (modules, stacks, heap, segments) = Default::default();
+        Self { recorder, patcher: Patcher::new(), modules, stacks, heap, segments, handoff }
+    }
+
     /// Begins a new image if the process is a child that has none yet.
     pub fn notice_fork(&mut self, certain: bool) {
         if certain || !is_current(self.recorder.serial()) {
+            hub::begin_child();
             self.recorder.begin_child();
             self.stacks.forget_stacks();
             self.modules.announce_all(&mut self.recorder);
@@ -84,14 +91,25 @@ impl State {
     }
 }
 
-fn locked<T>(work: impl FnOnce(&mut Option<State>) -> Option<T>) -> Option<T> {
-    let (wiped, thread) = (WIPED.get()?, Thread::current());
-    if thread.has_state.get() {
-        return None;
-    }
+/// Runs `work` under the lock, with signals blocked, on the caller's own stack.
+pub fn exclusive<T>(work: impl FnOnce() -> T) -> T {
+    let thread = Thread::current();
+    let Some(wiped) = WIPED.get().filter(|_| !thread.has_state.get()) else { return work() };
     without_signals(|| {
         wiped.lock();
         thread.has_state.set(true);
+        let result = work();
+        thread.has_state.set(false);
+        wiped.unlock();
+        result
+    })
+}
+
+fn locked<T>(work: impl FnOnce(&mut Option<State>) -> Option<T>) -> Option<T> {
+    if WIPED.get().is_none() || Thread::current().has_state.get() {
+        return None;
+    }
+    exclusive(|| {
         let finished = match CHANGING.swap(true, Relaxed) {
             // SAFETY: the lock guards the stack and the state, and signals are blocked.
             false => unsafe { STACK.run(|| work(&mut *STATE.0.get())) },
@@ -101,27 +119,41 @@ fn locked<T>(work: impl FnOnce(&mut Option<State>) -> Option<T>) -> Option<T> {
             Some(_) => CHANGING.store(false, Relaxed),
             None => recording::lose(Errno::NOTRECOVERABLE),
         }
-        thread.has_state.set(false);
-        wiped.unlock();
         finished.flatten()
     })
 }
 
-/// Makes the state with `create`, which may decline, and then lets `install` hook the process. Call it once.
+/// Unless there is a state, makes one with `create`, which may decline, and lets `install` hook the process.
 pub fn start(create: impl FnOnce() -> Option<State>, install: impl FnOnce(&mut State)) -> io::Result<()> {
-    let page = memory::map::<Wiped>()?;
-    // Where the kernel lacks this, only the forks that libc makes are noticed.
-    // SAFETY: the page is ours, and zeros are a valid `Wiped`.
-    let _ = unsafe { rustix::mm::madvise(page.as_ptr().cast(), 1, rustix::mm::Advice::LinuxWipeOnFork) };
-    // SAFETY: as above; it is never unmapped.
-    let _ = WIPED.set(unsafe { page.as_ref() });
+    if WIPED.get().is_none() {
+        let page = memory::map::<Wiped>()?;
+        // Where the kernel lacks this, only the forks that libc makes are noticed.
+        // SAFETY: the page is ours, and zeros are a valid `Wiped`.
+        let _ = unsafe { rustix::mm::madvise(page.as_ptr().cast(), 1, rustix::mm::Advice::LinuxWipeOnFork) };
+        // SAFETY: as above; it is never unmapped.
+        let _ = WIPED.set(unsafe { page.as_ref() });
+    }
     locked(|slot| {
+        slot.is_none().then_some(())?;
         let state = slot.insert(create()?);
         state.make_current();
+        hub::table().running.store(1, Release);
         install(state);
         Some(())
     });
     Ok(())
+}
+
+/// Begins a new image if the process is a child that has none yet.
+#[inline(always)]
+pub fn notice_fork() {
+    #[cold]
+    fn begin() {
+        with(|_| ());
+    }
+    if WIPED.get().is_some_and(|wiped| wiped.image.load(Relaxed) == 0) {
+        begin();
+    }
 }
 
 /// Runs `work` on the state. Returns `None` if the agent is off or has failed; the trace then says so.

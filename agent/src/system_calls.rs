@@ -5,29 +5,28 @@ use std::sync::LazyLock;
 use hook::symbols::Exports;
 use hook::{Numbers, SystemCall, Threads, Watch, system_call};
 use trace::record::Owner;
-use trace::settings::{Events, MmapHookMode};
+use trace::settings::MmapHookMode;
 
 use crate::modules::{self, Known};
 use crate::stack::Start;
 use crate::start::settings;
 use crate::state::State;
-use crate::{calls, mapping, process};
+use crate::{calls, hub, mapping, process};
 
-fn records_mappings() -> bool {
-    settings()
-        .is_some_and(|settings| settings.events.contains(Events::MAP) && settings.mmap_hook_mode == MmapHookMode::Patch)
+/// The sites are patched even if the trace does not want their events, since a subscriber may come.
+fn catches_mappings() -> bool {
+    settings().is_some_and(|settings| settings.mmap_hook_mode == MmapHookMode::Patch)
 }
 
-fn recorded() -> Numbers {
-    let mapping_calls = mapping::CALLS.iter().filter(|_| records_mappings());
+fn caught() -> Numbers {
+    let mapping_calls = mapping::CALLS.iter().filter(|_| catches_mappings());
     mapping_calls.fold(Numbers::default(), |numbers, &(number, _)| numbers.with(&[number]))
 }
 
-static IN_LIBC: LazyLock<Watch> =
-    LazyLock::new(|| Watch { numbers: process::with_calls(recorded()), handler: anywhere });
-static ELSEWHERE: LazyLock<Watch> = LazyLock::new(|| Watch { numbers: recorded(), handler: anywhere });
+static IN_LIBC: LazyLock<Watch> = LazyLock::new(|| Watch { numbers: process::with_calls(caught()), handler: anywhere });
+static ELSEWHERE: LazyLock<Watch> = LazyLock::new(|| Watch { numbers: caught(), handler: inline });
 static IN_LOADER: LazyLock<Watch> = LazyLock::new(|| Watch {
-    numbers: recorded().with(&[libc::SYS_mmap, libc::SYS_munmap, libc::SYS_mprotect]),
+    numbers: caught().with(&[libc::SYS_mmap, libc::SYS_munmap, libc::SYS_mprotect]),
     handler: in_loader,
 });
 
@@ -40,7 +39,10 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     let (watch, any_number): (&'static Watch, _) = match known.owner {
         Owner::Libc => (&IN_LIBC, exports.function("syscall").map_or(0..0, |any| any.address..any.address + any.size)),
         Owner::Loader => (&IN_LOADER, 0..0),
-        _ if records_mappings() && (scan_all || is_ucx) => (&ELSEWHERE, module.range()),
+        // A linked agent would catch its own calls.
+        _ if catches_mappings() && (scan_all || is_ucx) && !modules::holds_agent(module) => {
+            (&ELSEWHERE, module.range())
+        }
         _ => return,
     };
     let sites = module.sites(&watch.numbers, &any_number);
@@ -49,12 +51,14 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
         && watch.numbers.contains(libc::SYS_mmap)
         && sites.iter().all(|site| site.number != Some(libc::SYS_mmap))
     {
+        state.modules.misses_mappings = true;
         state.recorder.blind(format!("cannot find the mmap system call in {}", known.name()));
     }
     for site in sites {
-        let offset = site.address - module.bias();
+        let (offset, maps) = (site.address - module.bias(), site.number.is_none_or(|number| caught().contains(number)));
         // SAFETY: the site is the module's, and each module comes here once.
         if let Err(refusal) = unsafe { state.patcher.watch(module, site, watch, threads) } {
+            state.modules.misses_mappings |= maps;
             state
                 .recorder
                 .blind(format!("cannot patch the system call at {offset:#x} in {}, because {refusal}", known.name()));
@@ -62,20 +66,63 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     }
 }
 
-/// Makes a mapping call, and records it if that is wanted.
-unsafe fn make(call: &SystemCall) -> isize {
-    let (number, arguments) = (call.number(), call.arguments);
+/// A thread that ends drops the pages of its stack from a little below its own frame. The agent's frames
+/// may reach further down than that, so the call is cut short of them.
+#[inline(always)]
+fn sparing_own_frames(number: i64, mut arguments: [usize; 6]) -> [usize; 6] {
+    const MARGIN_BYTES: usize = 8192;
+    let lowest = (&raw const arguments as usize).wrapping_sub(MARGIN_BYTES).wrapping_sub(arguments[0]);
+    if number == libc::SYS_madvise && arguments[2] as i32 == libc::MADV_DONTNEED && lowest < arguments[1] {
+        arguments[1] = lowest & !(hook::page_size() - 1);
+    }
+    arguments
+}
+
+/// Makes a mapping call, for the trace and subscribers to hear of.
+#[cfg_attr(not(debug_assertions), inline(always))]
+unsafe fn make(number: i64, call: &SystemCall) -> isize {
+    // SAFETY: the program was about to make this call, and a subscriber that changes it answers for that.
+    mapping::handle(
+        number,
+        &call.arguments,
+        || call.site(),
+        Start::Site,
+        |arguments| unsafe { system_call(number, sparing_own_frames(number, *arguments)) },
+    )
+}
+
+#[inline(never)]
+unsafe fn make_any(call: &SystemCall) -> isize {
     // SAFETY: the program was about to make this call.
-    let make = || unsafe { system_call(number, arguments) };
-    if records_mappings() { mapping::record(number, arguments, call.site(), Start::Site, make) } else { make() }
+    unsafe { make(call.number(), call) }
 }
 
 unsafe extern "C-unwind" fn anywhere(call: &mut SystemCall) -> bool {
     // SAFETY: the program was about to make this call.
     let result = unsafe {
-        if calls::of_system_call(call.number()).is_some() { Some(make(call)) } else { process::intercept(call) }
+        match call.number() {
+            // The two that programs make most get code of their own.
+            libc::SYS_mmap => Some(make(libc::SYS_mmap, call)),
+            libc::SYS_munmap => Some(make(libc::SYS_munmap, call)),
+            number if calls::of_system_call(number).is_some() => Some(make_any(call)),
+            _ => process::intercept(call),
+        }
     };
     result.is_some_and(|result| call.finish(result))
+}
+
+/// Unlike libc's wrappers, the code around an inline system call may keep values in wide registers,
+/// which subscribers use freely.
+unsafe extern "C-unwind" fn inline(call: &mut SystemCall) -> bool {
+    let mut result = 0;
+    // SAFETY: the program was about to make this call.
+    let mut work = || result = unsafe { make_any(call) };
+    if hub::wants(mapping::KINDS) {
+        crate::arch::keeping_vectors(&mut work)
+    } else {
+        work()
+    }
+    call.finish(result)
 }
 
 unsafe extern "C-unwind" fn in_loader(call: &mut SystemCall) -> bool {
@@ -86,7 +133,7 @@ unsafe extern "C-unwind" fn in_loader(call: &mut SystemCall) -> bool {
         _ => {}
     }
     // SAFETY: the loader was about to make this call.
-    let result = unsafe { make(call) };
+    let result = unsafe { if catches_mappings() { make_any(call) } else { system_call(number, call.arguments) } };
     if number == libc::SYS_mprotect && prot as i32 == libc::PROT_READ && result == 0 {
         modules::loader_has_relocated(address..address + size);
     }

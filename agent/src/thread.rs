@@ -3,12 +3,18 @@
 
 use std::cell::Cell;
 
-use crate::heap::Scope;
+use crate::heap::{PutOff, Scope};
+use crate::hub::ThreadHub;
 use crate::recording::ThreadLanes;
 
 /// All zeros is a thread that the agent has not met.
 pub struct Thread {
     pub lanes: ThreadLanes,
+    pub hub: ThreadHub,
+    /// The frees that its callbacks have put off.
+    pub put_off: PutOff,
+    /// Whether it is making the frees that callbacks have put off.
+    pub catching_up: Cell<bool>,
     /// The allocator call that it is in.
     pub scope: Cell<Scope>,
     /// Identifies the mapping call that an import hook is recording.

@@ -58,6 +58,12 @@ impl Module {
 }
 
 impl Patcher {
+    /// An address that calls `function` through `hook`. The function itself is left as it is.
+    pub fn wrap(&mut self, module: &Module, function: Function, hook: Hook) -> Result<usize, Refusal> {
+        self.relays
+            .add(&module.range(), |_| Ok(arch::listener_relay(Listener::leak(hook, function.address), hook.preserve)))
+    }
+
     /// Sends every call of `function` to `hook`, after the listeners that it already has.
     ///
     /// # Safety

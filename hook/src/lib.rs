@@ -1,5 +1,5 @@
-//! How to intercept calls in a running process. This crate knows no events, and never enters the
-//! loader or calls a function of libc that could be hooked. Its Rust API is internal to inject.
+//! How to intercept calls in a running process. This crate knows no events. Only [`with_modules`] enters
+//! the loader, and nothing calls a function of libc that could be hooked. Its Rust API is internal to inject.
 //!
 //! Finding things: [`Module`] and its [`symbols`] and [`frames`].
 //!
@@ -29,7 +29,7 @@ pub use code::is_readable;
 pub use import::Import;
 pub use inline::Landings;
 pub use listener::{Handler, Hook, Listener, Preserve, on_unwind};
-pub use module::{Module, modules, page_size};
+pub use module::{Module, modules, page_size, with_modules};
 pub use site::{Numbers, Site, Watch};
 
 /// Whether another thread could be running the code that is being patched.

@@ -60,6 +60,20 @@ pub unsafe fn modules(wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = Mo
     }
 }
 
+/// Shows `visit` the [`modules`], under the lock that keeps the loader from changing its lists. This
+/// enters the loader, so it is not for hooks. A module may not be relocated yet.
+pub fn with_modules(mut visit: impl FnMut(&mut dyn Iterator<Item = Module>)) {
+    unsafe extern "C" fn first(_: *mut libc::dl_phdr_info, _: usize, visit: *mut libc::c_void) -> c_int {
+        // SAFETY: it is the closure below.
+        unsafe { (*visit.cast::<&mut dyn FnMut()>())() };
+        1
+    }
+    // SAFETY: it runs while the lists stand still.
+    let mut visit: &mut dyn FnMut() = &mut || visit(&mut unsafe { modules(|_| true) });
+    // SAFETY: the closure outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut visit).cast()) };
+}
+
 /// A program or library in memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Module {
@@ -185,6 +199,11 @@ impl Module {
 
     /// Its GNU build ID.
     pub fn build_id(&self) -> Option<&[u8]> {
+        self.note((b"GNU\0", 3))
+    }
+
+    /// The body of its note with this owner and type.
+    pub fn note(&self, (owner, wanted): (&[u8], u32)) -> Option<&[u8]> {
         self.headers_of(libc::PT_NOTE).find_map(|header| {
             let addresses = self.addresses(header);
             let mut notes = self.bytes_from(addresses.start).get(..addresses.len())?;
@@ -193,7 +212,7 @@ impl Module {
                 let field = |index: usize| Some(u32::from_ne_bytes(*notes.get(index * 4..)?.first_chunk()?) as usize);
                 let (name_bytes, body_bytes, kind) = (field(0)?, field(1)?, field(2)?);
                 let body = (12 + name_bytes).next_multiple_of(align);
-                if kind == 3 && notes.get(12..12 + name_bytes)? == b"GNU\0" {
+                if kind == wanted as usize && notes.get(12..12 + name_bytes)? == owner {
                     return notes.get(body..body + body_bytes);
                 }
                 notes = notes.get((body + body_bytes).next_multiple_of(align)..)?;

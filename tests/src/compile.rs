@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::{Run, Sandbox, source};
+use crate::{Run, Sandbox, release, source};
 
 /// The rest of each line of a source file that starts with `// NAME: `.
 pub fn directives(file: &Path, name: &str) -> Vec<String> {
@@ -17,6 +17,13 @@ impl Sandbox {
     #[track_caller]
     pub fn build(&self, path: &str, flags: &[&str]) {
         self.build_into(&source(path), "".as_ref(), flags);
+    }
+
+    /// Builds one that links a library of the release build.
+    #[track_caller]
+    pub fn build_against(&self, path: &str, library: &str) {
+        let folder = release("").display().to_string();
+        self.build(path, &["-L", &folder, &format!("-Wl,-rpath,{folder}"), "-l", library]);
     }
 
     /// Builds all the sources in a folder, libraries first, into the same layout.
@@ -37,7 +44,7 @@ impl Sandbox {
         fs::create_dir_all(self.path(folder)).unwrap();
         let (name, compiler) = (file.file_stem().unwrap(), if file.extension().unwrap() == "c" { "cc" } else { "c++" });
         let mut command = self.command(&[compiler, "-O2", "-g", "-pthread", "-Wall", "-Werror", "-I"]);
-        command.arg(source("programs")).arg(file).arg("-o");
+        command.arg(source("programs")).arg("-I").arg(source("../agent/include")).arg(file).arg("-o");
         if name.as_encoded_bytes().starts_with(b"lib") {
             command.arg(folder.join(name).with_extension("so")).args(["-fPIC", "-shared"]);
         } else {

@@ -30,7 +30,7 @@ pub fn release(name: &str) -> PathBuf {
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             output.stdout
         };
-        cargo(&["build", "--release"]);
+        cargo(&["build", "--release", "--lib", "--bins", "--examples"]);
         let metadata: Value = serde_json::from_slice(&cargo(&["metadata", "--no-deps", "--format-version=1"])).unwrap();
         Path::new(metadata["target_directory"].as_str().unwrap()).join("release")
     });

@@ -17,7 +17,7 @@ mod chunk;
 pub mod clock;
 mod codec;
 pub mod drain;
-mod file;
+pub mod file;
 pub mod folder;
 pub mod handoff;
 pub mod live;

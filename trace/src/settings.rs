@@ -60,6 +60,8 @@ pub struct Settings {
     pub mmap_hook_mode: MmapHookMode,
     pub scan_all_syscalls: bool,
     pub system_clock: bool,
+    pub subscribers: Vec<PathBuf>,
+    pub callback_timeout_s: usize,
     /// The values that were set, as they were typed, in the table's order.
     given: [Option<Vec<u8>>; TABLE.len()],
 }
@@ -78,7 +80,7 @@ pub struct Setting {
 }
 
 /// Every setting.
-pub const TABLE: [Setting; 7] = [
+pub const TABLE: [Setting; 9] = [
     Setting {
         name: "OUTPUT",
         default: "",
@@ -132,7 +134,47 @@ pub const TABLE: [Setting; 7] = [
         help: "Stamp events with the CPU's counter where the kernel trusts it, or always with the system clock.",
         apply: |to, value| set(&mut to.system_clock, choice(value, &[("auto", false), ("system", true)])),
     },
+    Setting {
+        name: "SUBSCRIBER",
+        default: "",
+        allowed: "paths with colons between them, where \\: is a colon in a path",
+        help: "Libraries to load into the program as subscribers.",
+        apply: |to, value| set(&mut to.subscribers, Some(split_paths(value))),
+    },
+    Setting {
+        name: "CALLBACK_TIMEOUT",
+        default: "0",
+        allowed: "a number of seconds, or 0 for never",
+        help: "Print the stack of a subscriber's callback that runs this long.",
+        apply: |to, value| set(&mut to.callback_timeout_s, number(value)),
+    },
 ];
+
+/// The table, for people.
+pub fn describe() -> String {
+    let rows = TABLE.map(|row| {
+        let default = if row.default.is_empty() { String::new() } else { format!(" [default: {}]", row.default) };
+        format!("  {:<18}{}\n{:20}Takes {}{default}\n", row.name, row.help, "", row.allowed)
+    });
+    format!("Settings, read from {PREFIX}NAME:\n{}", rows.concat())
+}
+
+fn split_paths(list: &[u8]) -> Vec<PathBuf> {
+    let (mut paths, mut bytes) = (vec![Vec::new()], list.trim_ascii().iter().copied().peekable());
+    while let Some(byte) = bytes.next() {
+        match (byte, paths.last_mut()) {
+            (b':', _) | (_, None) => paths.push(Vec::new()),
+            (_, Some(path)) => path.push(bytes.next_if(|next| byte == b'\\' && b":\\".contains(next)).unwrap_or(byte)),
+        }
+    }
+    paths.iter().filter(|path| !path.is_empty()).map(|path| OsStr::from_bytes(path).into()).collect()
+}
+
+/// The value for a setting that takes these paths.
+pub fn join_paths(paths: &[PathBuf]) -> Vec<u8> {
+    let escape = |&byte: &u8| [b'\\', byte].into_iter().skip(usize::from(!b":\\".contains(&byte)));
+    paths.iter().flat_map(|path| path.as_os_str().as_bytes().iter().flat_map(escape).chain([b':'])).collect()
+}
 
 fn set<T>(field: &mut T, value: Option<T>) -> Option<()> {
     value.map(|value| *field = value)
@@ -173,6 +215,8 @@ impl Default for Settings {
             mmap_hook_mode: MmapHookMode::None,
             scan_all_syscalls: false,
             system_clock: false,
+            subscribers: Vec::new(),
+            callback_timeout_s: 0,
             given: Default::default(),
         };
         for row in &TABLE {

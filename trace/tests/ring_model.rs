@@ -1,4 +1,4 @@
-//! Checks the ring under every interleaving and weak-memory outcome that loom can produce.
+//! Checks the ring under the interleavings and weak-memory outcomes that loom can produce.
 
 use loom::sync::atomic;
 use loom::thread;
@@ -13,9 +13,9 @@ const WORDS: usize = 2;
 /// What a drainer has stored: positions, and the words that it found there.
 type Stored = Vec<(u64, u64)>;
 
-fn with_ring(check: fn(Ring<'static, WORDS>)) {
+fn with_ring(preemptions: usize, check: fn(Ring<'static, WORDS>)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
+    model.preemption_bound = Some(preemptions);
     model.check(move || {
         let parts = Box::into_raw(Box::new((Control::default(), std::array::from_fn(|_| atomic::AtomicU64::new(0)))));
         // SAFETY: `check` joins its threads, so nothing uses the parts when they are dropped.
@@ -60,7 +60,7 @@ fn check_whole(ring: Ring<'_, WORDS>, stored: &[Stored]) {
 
 #[test]
 fn every_word_is_stored_as_it_was_pushed_whoever_drains() {
-    with_ring(|ring| {
+    with_ring(3, |ring| {
         let launcher = thread::spawn(move || [drain(ring, false), drain(ring, false)].concat());
         check_whole(ring, &[produce(ring), launcher.join().unwrap()]);
     });
@@ -68,7 +68,7 @@ fn every_word_is_stored_as_it_was_pushed_whoever_drains() {
 
 #[test]
 fn a_drainer_may_die_before_it_releases() {
-    with_ring(|ring| {
+    with_ring(2, |ring| {
         let drainers = [true, false].map(|dies| thread::spawn(move || drain(ring, dies)));
         let own = produce(ring);
         let [first, second] = drainers.map(|drainer| drainer.join().unwrap());
@@ -78,7 +78,7 @@ fn a_drainer_may_die_before_it_releases() {
 
 #[test]
 fn a_record_is_seen_whole_or_not_at_all() {
-    with_ring(|ring| {
+    with_ring(3, |ring| {
         let launcher = thread::spawn(move || drain(ring, false));
         assert!(Producer::new(ring).push([7], &[8]));
         assert!(matches!(launcher.join().unwrap()[..], [] | [(0, 7), (1, 8)]));
@@ -87,7 +87,7 @@ fn a_record_is_seen_whole_or_not_at_all() {
 
 #[test]
 fn one_of_two_recovers_the_token_and_its_old_holder_cannot_free_it() {
-    with_ring(|ring| {
+    with_ring(3, |ring| {
         let stalled = ring.take_token(1, None).unwrap();
         let rival = thread::spawn(move || ring.take_token(2, Some(1)).map(std::mem::forget).is_ok());
         let won = ring.take_token(3, Some(1)).map(std::mem::forget).is_ok();

@@ -1,5 +1,7 @@
 //! The heap functions that are hooked wherever they are defined. Adding one is one row.
 
+use std::ffi::CStr;
+
 /// Where the size that the program asked for is. The numbers are places among the arguments.
 #[derive(Clone, Copy)]
 pub enum Size {
@@ -25,21 +27,22 @@ pub enum Shape {
 pub struct Function {
     pub symbol: &'static str,
     /// What events call it.
-    pub name: &'static str,
+    pub name: &'static CStr,
     pub shape: Shape,
 }
 
-const fn c(symbol: &'static str, shape: Shape) -> Function {
-    Function { symbol, name: symbol, shape }
+const fn c(name: &'static CStr, shape: Shape) -> Function {
+    let Ok(symbol) = name.to_str() else { panic!("a symbol is text") };
+    Function { symbol, name, shape }
 }
 
 const fn new(symbol: &'static str) -> Function {
-    let name = if symbol.as_bytes()[3] == b'a' { "operator new[]" } else { "operator new" };
+    let name = if symbol.as_bytes()[3] == b'a' { c"operator new[]" } else { c"operator new" };
     Function { symbol, name, shape: FIRST }
 }
 
 const fn delete(symbol: &'static str) -> Function {
-    let name = if symbol.as_bytes()[3] == b'a' { "operator delete[]" } else { "operator delete" };
+    let name = if symbol.as_bytes()[3] == b'a' { c"operator delete[]" } else { c"operator delete" };
     Function { symbol, name, shape: Free }
 }
 
@@ -53,20 +56,26 @@ const REALLOC: Shape = Reallocate(0, At(1));
 const REALLOCARRAY: Shape = Reallocate(0, Product(1, 2));
 const POSIX_MEMALIGN: Shape = AllocateInto(At(2));
 
+/// The function that frees the blocks of the one with this symbol.
+pub fn free_for(symbol: &str) -> &'static str {
+    let families = [("mi_", "mi_free"), ("tc_", "tc_free"), ("allocx", "dallocx")];
+    families.into_iter().find(|(mark, _)| symbol.contains(mark)).map_or("free", |(_, free)| free)
+}
+
 /// Where two symbols share an address, the earlier row gets the patch.
 pub const FUNCTIONS: &[Function] = &[
-    c("malloc", FIRST),
-    c("free", Free),
-    c("calloc", CALLOC),
-    c("realloc", REALLOC),
-    c("reallocarray", REALLOCARRAY),
-    c("posix_memalign", POSIX_MEMALIGN),
-    c("aligned_alloc", SECOND),
-    c("memalign", SECOND),
-    c("valloc", FIRST),
-    c("pvalloc", FIRST),
-    c("free_sized", Free),
-    c("free_aligned_sized", Free),
+    c(c"malloc", FIRST),
+    c(c"free", Free),
+    c(c"calloc", CALLOC),
+    c(c"realloc", REALLOC),
+    c(c"reallocarray", REALLOCARRAY),
+    c(c"posix_memalign", POSIX_MEMALIGN),
+    c(c"aligned_alloc", SECOND),
+    c(c"memalign", SECOND),
+    c(c"valloc", FIRST),
+    c(c"pvalloc", FIRST),
+    c(c"free_sized", Free),
+    c(c"free_aligned_sized", Free),
     // C++
     new("_Znwm"),
     new("_ZnwmRKSt9nothrow_t"),
@@ -89,78 +98,78 @@ pub const FUNCTIONS: &[Function] = &[
     delete("_ZdaPvmSt11align_val_t"),
     delete("_ZdaPvSt11align_val_tRKSt9nothrow_t"),
     // jemalloc
-    c("mallocx", FIRST),
-    c("rallocx", REALLOC),
-    c("dallocx", Free),
-    c("sdallocx", Free),
+    c(c"mallocx", FIRST),
+    c(c"rallocx", REALLOC),
+    c(c"dallocx", Free),
+    c(c"sdallocx", Free),
     // tcmalloc
-    c("tc_malloc", FIRST),
-    c("tc_malloc_skip_new_handler", FIRST),
-    c("tc_valloc", FIRST),
-    c("tc_pvalloc", FIRST),
-    c("tc_new", FIRST),
-    c("tc_newarray", FIRST),
-    c("tc_new_nothrow", FIRST),
-    c("tc_newarray_nothrow", FIRST),
-    c("tc_memalign", SECOND),
-    c("tc_calloc", CALLOC),
-    c("tc_realloc", REALLOC),
-    c("tc_posix_memalign", POSIX_MEMALIGN),
-    c("tc_free", Free),
-    c("tc_free_sized", Free),
-    c("tc_cfree", Free),
-    c("tc_delete", Free),
-    c("tc_deletearray", Free),
-    c("tc_delete_sized", Free),
-    c("tc_deletearray_sized", Free),
+    c(c"tc_malloc", FIRST),
+    c(c"tc_malloc_skip_new_handler", FIRST),
+    c(c"tc_valloc", FIRST),
+    c(c"tc_pvalloc", FIRST),
+    c(c"tc_new", FIRST),
+    c(c"tc_newarray", FIRST),
+    c(c"tc_new_nothrow", FIRST),
+    c(c"tc_newarray_nothrow", FIRST),
+    c(c"tc_memalign", SECOND),
+    c(c"tc_calloc", CALLOC),
+    c(c"tc_realloc", REALLOC),
+    c(c"tc_posix_memalign", POSIX_MEMALIGN),
+    c(c"tc_free", Free),
+    c(c"tc_free_sized", Free),
+    c(c"tc_cfree", Free),
+    c(c"tc_delete", Free),
+    c(c"tc_deletearray", Free),
+    c(c"tc_delete_sized", Free),
+    c(c"tc_deletearray_sized", Free),
     // mimalloc
-    c("mi_malloc", FIRST),
-    c("mi_zalloc", FIRST),
-    c("mi_malloc_small", FIRST),
-    c("mi_zalloc_small", FIRST),
-    c("mi_malloc_aligned", FIRST),
-    c("mi_zalloc_aligned", FIRST),
-    c("mi_malloc_aligned_at", FIRST),
-    c("mi_zalloc_aligned_at", FIRST),
-    c("mi_valloc", FIRST),
-    c("mi_pvalloc", FIRST),
-    c("mi_new", FIRST),
-    c("mi_new_nothrow", FIRST),
-    c("mi_new_aligned", FIRST),
-    c("mi_new_aligned_nothrow", FIRST),
-    c("mi_memalign", SECOND),
-    c("mi_aligned_alloc", SECOND),
-    c("mi_heap_malloc", SECOND),
-    c("mi_heap_zalloc", SECOND),
-    c("mi_heap_malloc_small", SECOND),
-    c("mi_heap_malloc_aligned", SECOND),
-    c("mi_heap_zalloc_aligned", SECOND),
-    c("mi_calloc", CALLOC),
-    c("mi_mallocn", CALLOC),
-    c("mi_calloc_aligned", CALLOC),
-    c("mi_new_n", CALLOC),
-    c("mi_heap_calloc", Allocate(Product(1, 2))),
-    c("mi_heap_mallocn", Allocate(Product(1, 2))),
-    c("mi_heap_calloc_aligned", Allocate(Product(1, 2))),
-    c("mi_strdup", Allocate(OfString)),
-    c("mi_strndup", Allocate(OfString)),
-    c("mi_heap_strdup", Allocate(OfString)),
-    c("mi_heap_strndup", Allocate(OfString)),
-    c("mi_posix_memalign", POSIX_MEMALIGN),
-    c("mi_realloc", REALLOC),
-    c("mi_rezalloc", REALLOC),
-    c("mi_realloc_aligned", REALLOC),
-    c("mi_rezalloc_aligned", REALLOC),
-    c("mi_new_realloc", REALLOC),
-    c("mi_reallocn", REALLOCARRAY),
-    c("mi_recalloc", REALLOCARRAY),
-    c("mi_reallocarray", REALLOCARRAY),
-    c("mi_heap_realloc", Reallocate(1, At(2))),
-    c("mi_heap_rezalloc", Reallocate(1, At(2))),
-    c("mi_heap_realloc_aligned", Reallocate(1, At(2))),
-    c("mi_free", Free),
-    c("mi_cfree", Free),
-    c("mi_free_size", Free),
-    c("mi_free_aligned", Free),
-    c("mi_free_size_aligned", Free),
+    c(c"mi_malloc", FIRST),
+    c(c"mi_zalloc", FIRST),
+    c(c"mi_malloc_small", FIRST),
+    c(c"mi_zalloc_small", FIRST),
+    c(c"mi_malloc_aligned", FIRST),
+    c(c"mi_zalloc_aligned", FIRST),
+    c(c"mi_malloc_aligned_at", FIRST),
+    c(c"mi_zalloc_aligned_at", FIRST),
+    c(c"mi_valloc", FIRST),
+    c(c"mi_pvalloc", FIRST),
+    c(c"mi_new", FIRST),
+    c(c"mi_new_nothrow", FIRST),
+    c(c"mi_new_aligned", FIRST),
+    c(c"mi_new_aligned_nothrow", FIRST),
+    c(c"mi_memalign", SECOND),
+    c(c"mi_aligned_alloc", SECOND),
+    c(c"mi_heap_malloc", SECOND),
+    c(c"mi_heap_zalloc", SECOND),
+    c(c"mi_heap_malloc_small", SECOND),
+    c(c"mi_heap_malloc_aligned", SECOND),
+    c(c"mi_heap_zalloc_aligned", SECOND),
+    c(c"mi_calloc", CALLOC),
+    c(c"mi_mallocn", CALLOC),
+    c(c"mi_calloc_aligned", CALLOC),
+    c(c"mi_new_n", CALLOC),
+    c(c"mi_heap_calloc", Allocate(Product(1, 2))),
+    c(c"mi_heap_mallocn", Allocate(Product(1, 2))),
+    c(c"mi_heap_calloc_aligned", Allocate(Product(1, 2))),
+    c(c"mi_strdup", Allocate(OfString)),
+    c(c"mi_strndup", Allocate(OfString)),
+    c(c"mi_heap_strdup", Allocate(OfString)),
+    c(c"mi_heap_strndup", Allocate(OfString)),
+    c(c"mi_posix_memalign", POSIX_MEMALIGN),
+    c(c"mi_realloc", REALLOC),
+    c(c"mi_rezalloc", REALLOC),
+    c(c"mi_realloc_aligned", REALLOC),
+    c(c"mi_rezalloc_aligned", REALLOC),
+    c(c"mi_new_realloc", REALLOC),
+    c(c"mi_reallocn", REALLOCARRAY),
+    c(c"mi_recalloc", REALLOCARRAY),
+    c(c"mi_reallocarray", REALLOCARRAY),
+    c(c"mi_heap_realloc", Reallocate(1, At(2))),
+    c(c"mi_heap_rezalloc", Reallocate(1, At(2))),
+    c(c"mi_heap_realloc_aligned", Reallocate(1, At(2))),
+    c(c"mi_free", Free),
+    c(c"mi_cfree", Free),
+    c(c"mi_free_size", Free),
+    c(c"mi_free_aligned", Free),
+    c(c"mi_free_size_aligned", Free),
 ];

@@ -3,79 +3,18 @@
 //! A free is stamped before the call and an allocation after it. So when another thread gets the same
 //! address, its allocation is always the later event.
 
-use std::ffi::CStr;
-use std::ops::Range;
+use hook::Call;
+use trace::record::{Head, Kind};
 
-use hook::symbols::Function;
-use hook::{Call, Handler, Hook, Preserve};
-use trace::record::{CallId, Head, Kind, Owner};
-
-use super::functions::{FUNCTIONS, Shape, Size};
+use super::functions::Shape;
 use super::scope::Scope;
-use crate::calls;
-use crate::modules::Known;
+use super::target::Target;
+use super::{divert, intercept};
+use crate::abi::{self, Event};
+use crate::hub::{self, Phase};
 use crate::recording::{Lane, with_lane};
 use crate::stack::Start;
-use crate::start::settings;
 use crate::thread::Thread;
-
-/// What a handler knows about the function that it stands in for.
-pub struct Target {
-    call: CallId,
-    shape: Shape,
-    stack_depth: usize,
-    /// The module that defines it.
-    pub module: Range<usize>,
-    /// Its address, if it is libc's.
-    in_libc: Option<usize>,
-}
-
-impl Target {
-    /// The hook for a row of [`FUNCTIONS`].
-    pub fn hook(row: usize, known: &Known, function: Function, preserve: Preserve) -> Hook {
-        let (call, shape) = (calls::of_heap_function(row), FUNCTIONS[row].shape);
-        let handler: Handler = match shape {
-            Shape::Allocate(_) | Shape::AllocateInto(_) => allocate,
-            Shape::Reallocate(..) => reallocate,
-            Shape::Free => free,
-        };
-        let stack_depth = settings().map_or(0, |settings| settings.stack_depth);
-        let (module, in_libc) = (known.module.range(), (known.owner == Owner::Libc).then_some(function.address));
-        let target = Box::new(Self { call, shape, stack_depth, module, in_libc });
-        Hook { handler, context: Box::into_raw(target) as usize, preserve }
-    }
-
-    #[inline(always)]
-    pub fn of(call: &Call) -> &'static Self {
-        // SAFETY: `hook` made the context of every call that reaches this file.
-        unsafe { &*(call.context() as *const Self) }
-    }
-
-    /// Whether libc's allocator made `call` for itself, as when it empties the cache of a thread that
-    /// ends. The rest of libc calls through a slot, so that a program can replace the allocator.
-    #[inline(always)]
-    fn is_housekeeping(&self, call: &Call) -> bool {
-        // SAFETY: libc's code is readable.
-        self.module.contains(&call.caller().return_address)
-            && self.in_libc.is_some_and(|function| unsafe { call.is_direct(function) })
-    }
-
-    /// The size that `call` asked for. It has returned `block`.
-    #[inline(always)]
-    fn size(&self, call: &Call, block: usize) -> usize {
-        let argument = |index: usize| call.arguments.get(index).copied().unwrap_or(0);
-        match self.shape {
-            Shape::Allocate(size) | Shape::AllocateInto(size) | Shape::Reallocate(_, size) => match size {
-                Size::At(index) => argument(index),
-                Size::Product(count, each) => argument(count).saturating_mul(argument(each)),
-                // SAFETY: the function has returned a string.
-                Size::OfString if block != 0 => unsafe { CStr::from_ptr(block as *const _) }.count_bytes() + 1,
-                Size::OfString => 0,
-            },
-            Shape::Free => 0,
-        }
-    }
-}
 
 /// Records that `call` has returned `block`, or has failed if that is 0.
 #[inline(always)]
@@ -94,12 +33,56 @@ fn record_free(lane: &mut Lane, call: &Call, block: usize, stamp: u64) {
     lane.push([Head::new(Kind::Free, Target::of(call).call, 0, 0).0, stamp, block as u64]);
 }
 
+/// Tells subscribers that `call` has returned `block`, or has failed if that is 0.
+#[inline(always)]
+fn announce_allocation(thread: &Thread, call: &Call, block: usize) {
+    if divert::is_armed() {
+        let target = Target::of(call);
+        let (kind, address) =
+            if block == 0 { (abi::ALLOC_FAILED, target.old_block(call)) } else { (abi::ALLOC, block) };
+        if hub::wants(abi::ALLOC | abi::ALLOC_FAILED) {
+            intercept::publish(call, &mut Event::new(kind, target.name, address, target.size(call, block)), Phase::Any);
+        }
+        // After a failure, `operator new` may still be under way.
+        if block != 0 {
+            divert::catch_up(thread);
+        }
+    }
+}
+
+#[inline(always)]
+fn announce_free(call: &Call, block: usize) {
+    if hub::wants(abi::FREE) && block != 0 {
+        intercept::publish(call, &mut Event::new(abi::FREE, Target::of(call).name, block, 0), Phase::Any);
+    }
+}
+
+#[inline(always)]
+fn allocated(thread: &Thread, call: &Call, block: usize) {
+    if Target::of(call).records {
+        with_lane(
+            thread,
+            #[inline(always)]
+            |lane| record_allocation(lane, call, block),
+        );
+    }
+    announce_allocation(thread, call, block);
+}
+
+/// The call's result, if the agent has served it from its own memory.
+#[inline(always)]
+unsafe fn diverted(thread: &Thread, call: &Call) -> Option<usize> {
+    // SAFETY: the program made this call.
+    divert::is_armed().then(|| unsafe { divert::serve(thread, call) })?
+}
+
 /// Makes the call as the thread's outermost one. Returns its result, and whether it is still to be recorded.
 #[inline(always)]
-unsafe fn forward_in_scope(thread: &Thread, call: &Call) -> (usize, bool) {
+unsafe fn forward_in_scope(thread: &Thread, call: &Call, is_event: bool) -> (usize, bool) {
     let outer = thread.scope.replace(Scope::of(call));
     // SAFETY: the program made this call.
-    let result = unsafe { call.forward() };
+    let result =
+        unsafe { if is_event && hub::wants(abi::HEAP_CALL) { intercept::forward(call) } else { call.forward() } };
     // What was there before is a call that a signal interrupted, or one that is long gone.
     (result, thread.scope.replace(outer).is(call))
 }
@@ -115,8 +98,12 @@ unsafe fn forward_nested(thread: &Thread, call: &Call) -> usize {
     result
 }
 
-unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
+pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
     let thread = Thread::current();
+    // SAFETY: the program made this call.
+    if let Some(result) = unsafe { diverted(thread, call) } {
+        return result;
+    }
     let block = |result: usize| match Target::of(call).shape {
         // SAFETY: the function has just stored a pointer there.
         Shape::AllocateInto(_) if result as i32 == 0 => unsafe { *(call.arguments[0] as *const usize) },
@@ -132,13 +119,9 @@ unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
         return result;
     }
     // SAFETY: the program made this call.
-    let (result, unrecorded) = unsafe { forward_in_scope(thread, call) };
+    let (result, unrecorded) = unsafe { forward_in_scope(thread, call, true) };
     if unrecorded {
-        with_lane(
-            thread,
-            #[inline(always)]
-            |lane| record_allocation(lane, call, block(result)),
-        );
+        allocated(thread, call, block(result));
     }
     result
 }
@@ -149,7 +132,7 @@ unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
 fn fail_early(thread: &Thread, outer: &Call) {
     if thread.scope.get().is(outer) && matches!(Target::of(outer).shape, Shape::Allocate(_)) {
         thread.scope.set(Scope::NONE);
-        with_lane(thread, |lane| record_allocation(lane, outer, 0));
+        allocated(thread, outer, 0);
     }
 }
 
@@ -162,13 +145,22 @@ pub fn exception_left() {
     }
 }
 
-unsafe extern "C-unwind" fn free(call: &Call) -> usize {
-    let (thread, block) = (Thread::current(), call.arguments[0]);
+pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
+    let (thread, target, block) = (Thread::current(), Target::of(call), call.arguments[0]);
+    // SAFETY: the program made this call.
+    if let Some(result) = unsafe { diverted(thread, call) } {
+        return result;
+    }
     if thread.scope.get().served_by(call).is_some() {
         // SAFETY: the allocator made this call.
         return unsafe { forward_nested(thread, call) };
     }
-    if block != 0 && !Target::of(call).is_housekeeping(call) {
+    if block == 0 || target.is_housekeeping(call) {
+        // SAFETY: the program or its allocator made this call.
+        return unsafe { forward_in_scope(thread, call, false) }.0;
+    }
+    announce_free(call, block);
+    if target.records {
         with_lane(
             thread,
             #[inline(always)]
@@ -176,31 +168,41 @@ unsafe extern "C-unwind" fn free(call: &Call) -> usize {
         );
     }
     // SAFETY: the program made this call.
-    unsafe { forward_in_scope(thread, call) }.0
+    let (result, _) = unsafe { forward_in_scope(thread, call, true) };
+    divert::catch_up(thread);
+    result
 }
 
-unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
+pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
     let (thread, target) = (Thread::current(), Target::of(call));
-    let Shape::Reallocate(index, _) = target.shape else { return 0 };
-    let old = call.arguments[index];
+    // SAFETY: the program made this call.
+    if let Some(result) = unsafe { diverted(thread, call) } {
+        return result;
+    }
+    if thread.scope.get().served_by(call).is_some() {
+        // SAFETY: the allocator made this call.
+        return unsafe { forward_nested(thread, call) };
+    }
+    let old = target.old_block(call);
+    // Null means failure, except that a size of 0 frees the block.
+    let only_freed = |new: usize| old != 0 && new == 0 && target.size(call, 0) == 0;
+    // SAFETY: the program made this call, and it is made once.
+    let forward = || unsafe { forward_in_scope(thread, call, true) }.0;
     let record = |lane: &mut Lane| {
         let before = lane.now();
-        // SAFETY: the program made this call.
-        let (new, _) = unsafe { forward_in_scope(thread, call) };
-        // Null means failure, except that a size of 0 frees the block.
-        let only_freed = old != 0 && new == 0 && target.size(call, 0) == 0;
-        if old != 0 && new != 0 || only_freed {
+        let new = forward();
+        if old != 0 && new != 0 || only_freed(new) {
             record_free(lane, call, old, before);
         }
-        if !only_freed {
+        if !only_freed(new) {
             record_allocation(lane, call, new);
         }
         new
     };
-    match thread.scope.get().served_by(call) {
-        // SAFETY: the allocator made this call.
-        Some(_) => unsafe { forward_nested(thread, call) },
-        // SAFETY: the program made this call, and without a lane `record` has not made it.
-        None => with_lane(thread, record).unwrap_or_else(|| unsafe { forward_in_scope(thread, call) }.0),
+    announce_free(call, old);
+    let new = target.records.then(|| with_lane(thread, record)).flatten().unwrap_or_else(forward);
+    if !only_freed(new) {
+        announce_allocation(thread, call, new);
     }
+    new
 }

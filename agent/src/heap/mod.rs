@@ -1,17 +1,24 @@
 //! Heap events: finds the allocators' `functions` in each module, and leads them to the `handlers`.
+//! Subscribers can `intercept` a call, and their own calls are `divert`ed.
 
+mod divert;
 mod functions;
 mod handlers;
+mod intercept;
 mod scope;
+mod target;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hook::symbols::{self, Exports, Function};
 use hook::{Hook, Import, Landings, Module, Preserve, Threads};
 
+pub use self::divert::{PutOff, arm, hand_over};
 pub use self::functions::FUNCTIONS;
-use self::handlers::Target;
+use self::functions::Shape;
 pub use self::scope::{Scope, in_allocator};
+use self::target::Target;
 use crate::modules::Known;
 use crate::state::State;
 
@@ -58,9 +65,9 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     let landings = Landings::survey(module, found.values().copied());
     // Only within a program can the compiler be sure which `malloc` it calls, and lean on its registers.
     let preserve = if module.is_program() { Preserve::Everything } else { Preserve::Convention };
-    let mut outcomes = BTreeMap::new();
+    let (mut outcomes, mut entries) = (BTreeMap::new(), BTreeMap::new());
     for (&row, &function) in &found {
-        let hook = Target::hook(row, known, function, preserve);
+        let (target, hook) = Target::hook(row, known, function, preserve);
         let is_alias = outcomes.contains_key(&function.address);
         let outcome = *outcomes.entry(function.address).or_insert_with(|| {
             // SAFETY: the function is the module's, was surveyed, and has the signature of its row.
@@ -77,10 +84,19 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
                 known.name()
             ));
         }
+        let entry = outcome.map(|()| function.address).or_else(|_| state.patcher.wrap(module, function, hook));
+        entries.insert(symbol, (target, entry.unwrap_or(function.address)));
         if is_alias || outcome.is_err() {
             let hook = Hook { preserve: Preserve::Convention, ..hook };
             state.heap.0.entry(symbol.as_bytes()).or_insert(ByImport { hook, unpatched: false }).unpatched |=
                 outcome.is_err();
         }
+    }
+    for (&symbol, &(target, _)) in &entries {
+        let free = match target.shape {
+            Shape::Free => symbol,
+            _ => functions::free_for(symbol),
+        };
+        target.free.store(entries.get(free).map_or(0, |&(_, entry)| entry), Relaxed);
     }
 }

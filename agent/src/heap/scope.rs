@@ -5,7 +5,7 @@ use std::ptr;
 
 use hook::Call;
 
-use super::handlers::Target;
+use super::target::Target;
 use crate::thread::Thread;
 
 /// The kernel's frame for a signal handler is larger than this.

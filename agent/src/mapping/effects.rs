@@ -18,33 +18,68 @@ pub enum Effect {
 }
 
 /// Whether a call can have an effect at all.
+#[inline(always)]
 pub fn can_matter(number: i64, arguments: [usize; 6]) -> bool {
     let drops_pages = [MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_REMOVE, MADV_GUARD_INSTALL];
     number != libc::SYS_madvise || drops_pages.iter().any(|&advice| advice == arguments[2] as i32)
 }
 
-pub struct Request {
-    pub number: i64,
-    pub arguments: [usize; 6],
-    /// The old break for `brk`; the segment's size for `shmat` and `shmdt`.
-    pub before: usize,
-    pub page_size: usize,
+#[inline(always)]
+fn without_empty_ranges(mut visit: impl FnMut(Effect, usize, usize)) -> impl FnMut(Effect, usize, usize) {
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    move |effect, address, size| {
+        if size > 0 {
+            visit(effect, address, size);
+        }
+    }
 }
 
-impl Request {
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub number: i64,
+    pub arguments: &'a [usize; 6],
+    /// The old break for `brk`; the segment's size for `shmat` and `shmdt`.
+    pub before: usize,
+}
+
+impl Request<'_> {
+    /// Shows `visit` each range whose pages the call may take, before it is made.
+    #[inline(always)]
+    pub fn risks(&self, mut visit: impl FnMut(Effect, usize, usize)) {
+        let [address, size, _, flags, destination, _] = *self.arguments;
+        let success = match self.number {
+            libc::SYS_mremap => {
+                if flags as i32 & libc::MREMAP_FIXED != 0 {
+                    visit(Effect::Unmap, destination, self.arguments[2]);
+                }
+                let stays = flags as i32 & libc::MREMAP_DONTUNMAP != 0;
+                return visit(if stays { Effect::Discard } else { Effect::Unmap }, address, size);
+            }
+            libc::SYS_brk if address == 0 => return,
+            libc::SYS_shmat => size & !(hook::page_size() - 1),
+            _ => address,
+        };
+        self.effects(
+            success as isize,
+            #[inline(always)]
+            |effect, address, size| {
+                if matches!(effect, Effect::Unmap | Effect::Discard) {
+                    visit(effect, address, size);
+                }
+            },
+        );
+    }
+
     /// Shows `visit` each effect, with its address and size. Losses come first.
-    pub fn effects(&self, result: isize, mut visit: impl FnMut(Effect, usize, usize)) {
-        let [address, size, third, fourth, ..] = self.arguments;
+    #[inline(always)]
+    pub fn effects(&self, result: isize, visit: impl FnMut(Effect, usize, usize)) {
+        let [address, size, third, fourth, ..] = *self.arguments;
         // `madvise` fails with ENOMEM after it has dealt with the mapped parts of a range that has holes.
         let partly_done = self.number == libc::SYS_madvise && result == -(libc::ENOMEM as isize);
         if (-4095..0).contains(&result) && !partly_done {
             return;
         }
-        let mut visit = |effect: Effect, address: usize, size: usize| {
-            if size > 0 {
-                visit(effect, address, size);
-            }
-        };
+        let mut visit = without_empty_ranges(visit);
         let (result, has) = (result as usize, |word: usize, flag: i32| word as i32 & flag != 0);
         let fresh = |prot: i32| Effect::Map { prot: prot as u8 & 7, remapped: false };
         let remapped = Effect::Map { prot: 0, remapped: true };
@@ -57,7 +92,7 @@ impl Request {
             }
             libc::SYS_munmap => visit(Effect::Unmap, address, size),
             libc::SYS_mremap if result == address => {
-                let whole_pages = |size: usize| size.wrapping_add(self.page_size - 1) & !(self.page_size - 1);
+                let whole_pages = |size: usize| size.wrapping_add(hook::page_size() - 1) & !(hook::page_size() - 1);
                 let (old, new) = (whole_pages(size), whole_pages(third));
                 visit(Effect::Unmap, address.wrapping_add(new), old.saturating_sub(new));
                 visit(remapped, address.wrapping_add(old), new.saturating_sub(old));
@@ -96,7 +131,7 @@ mod tests {
     const MOVED: Effect = Map { prot: 0, remapped: true };
 
     fn effects(number: i64, [a, b, c, d]: [usize; 4], before: usize, result: isize) -> Vec<(Effect, usize, usize)> {
-        let (request, mut all) = (Request { number, arguments: [a, b, c, d, 0, 0], before, page_size: 0x1000 }, vec![]);
+        let (request, mut all) = (Request { number, arguments: &[a, b, c, d, 0, 0], before }, vec![]);
         request.effects(result, |effect, address, size| all.push((effect, address, size)));
         all
     }

@@ -11,41 +11,61 @@ use crate::thread::Thread;
 pub fn hook_for(import: &Import<'_>) -> Option<Hook> {
     let (handler, number): (Handler, i64) = match import.name {
         b"syscall" => (any_call, 0),
-        b"brk" | b"sbrk" => (move_break, 0),
+        b"brk" => (move_break, 0),
+        b"sbrk" => (move_break, 1),
         b"mmap64" => (wrapper, libc::SYS_mmap),
-        name => (wrapper, CALLS.iter().find(|(_, known)| known.as_bytes() == name)?.0),
+        name => (wrapper, CALLS.iter().find(|(_, known)| known.to_bytes() == name)?.0),
     };
     Some(Hook { handler, context: number as usize, preserve: Preserve::Convention })
 }
 
-/// Records the call that `make` makes, unless a hook further out is recording it: one import can lead
-/// to another, through an interposer or a program's own PLT.
-fn record_once(call: &Call, number: i64, arguments: [usize; 6], make: impl Fn() -> isize) {
+/// Deals with the call that `make` makes, unless a hook further out does: one import can lead to
+/// another, through an interposer or a program's own PLT.
+fn handle_once(call: &Call, number: i64, arguments: [usize; 6], make: impl Fn([usize; 6]) -> isize) -> isize {
     let current = &Thread::current().imported_call;
     let (here, outer) = (call.caller().stack_pointer, current.get());
     let identity = [here, number as usize, arguments[0], arguments[1]];
     if outer[0] > here && (outer[1], outer[2], outer[3]) == (identity[1], identity[2], identity[3]) {
-        make();
-    } else {
-        current.set(identity);
-        super::record(number, arguments, call.caller(), Start::Caller, make);
-        current.set(outer);
+        return make(arguments);
     }
+    super::handle(
+        number,
+        &arguments,
+        || call.caller(),
+        Start::Caller,
+        |&arguments| {
+            current.set(identity);
+            let result = make(arguments);
+            current.set(outer);
+            result
+        },
+    )
 }
 
-/// Records a call to a libc function that returns -1 and sets `errno` when it fails.
+/// What a function of libc returns for the kernel's `result`.
+fn as_libc(result: isize) -> usize {
+    if (-4095..0).contains(&result) {
+        // SAFETY: it points to this thread's `errno`.
+        unsafe { *libc::__errno_location() = -result as i32 };
+        return usize::MAX;
+    }
+    result as usize
+}
+
+/// Deals with a call to a libc function that returns -1 and sets `errno` when it fails.
 fn through_libc(call: &Call, number: i64, arguments: [usize; 6], forward: impl Fn() -> usize) -> usize {
-    let returned = std::cell::Cell::new(0);
-    record_once(call, number, arguments, || {
-        returned.set(forward());
-        // The others return an `int`. No page starts at an address whose low half is all ones.
-        match returned.get() as i32 {
-            // SAFETY: it points to this thread's `errno`.
-            -1 => -(unsafe { *libc::__errno_location() }.max(1) as isize),
-            _ => returned.get() as isize,
+    as_libc(handle_once(call, number, arguments, |wanted| {
+        if wanted != arguments {
+            // SAFETY: the subscriber that changed them answers for it.
+            return unsafe { system_call(number, wanted) };
         }
-    });
-    returned.get()
+        match forward() {
+            // Most return an `int`. No page starts at an address whose low half is all ones.
+            // SAFETY: it points to this thread's `errno`.
+            failed if failed as i32 == -1 => -(unsafe { *libc::__errno_location() }.max(1) as isize),
+            result => result as isize,
+        }
+    }))
 }
 
 unsafe extern "C-unwind" fn wrapper(call: &Call) -> usize {
@@ -63,14 +83,17 @@ unsafe extern "C-unwind" fn any_call(call: &Call) -> usize {
     }
 }
 
+/// The context is 1 if the argument is a distance. libc keeps its own note of the break, so the call is
+/// made as it is or not at all.
 unsafe extern "C-unwind" fn move_break(call: &Call) -> usize {
-    let returned = std::cell::Cell::new(0);
-    record_once(call, libc::SYS_brk, [call.arguments[0], 0, 0, 0, 0, 0], || {
-        // SAFETY: the program made the first call, and the second only asks where the break is.
-        unsafe {
-            returned.set(call.forward());
-            system_call(libc::SYS_brk, [0; 6])
-        }
+    // SAFETY: this only asks where the break is.
+    let current = || unsafe { system_call(libc::SYS_brk, [0; 6]) };
+    let goal = call.arguments[0].wrapping_add(call.context() * current() as usize);
+    let returned = std::cell::Cell::new(None);
+    handle_once(call, libc::SYS_brk, [goal, 0, 0, 0, 0, 0], |_| {
+        // SAFETY: the program made this call.
+        returned.set(Some(unsafe { call.forward() }));
+        current()
     });
-    returned.get()
+    returned.get().unwrap_or_else(|| as_libc(-(libc::ENOMEM as isize)))
 }

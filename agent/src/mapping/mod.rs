@@ -1,15 +1,22 @@
 //! Mapping events. A call arrives from a patched site or from one of the `imports`; `effects` works
-//! out what it did to the address space.
+//! out what it does to the address space, for the trace and for subscribers to whom it is `announce`d.
 
+mod announce;
 mod effects;
+mod existing;
 mod imports;
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 
 use hook::{Registers, system_call};
-use trace::record::{Head, Kind, Mapping, Owner};
+use trace::record::{CallId, Head, Kind, Mapping, Owner};
 
+use trace::settings::Events;
+
+pub use self::announce::KINDS;
 use self::effects::{Effect, Request};
+pub use self::existing::existing;
 pub use self::imports::hook_for;
 use crate::recording::{Lane, with_lane};
 use crate::stack::Start;
@@ -18,17 +25,17 @@ use crate::thread::Thread;
 use crate::{calls, heap, state};
 
 /// The system calls that are recorded.
-pub const CALLS: &[(i64, &str)] = &[
-    (libc::SYS_mmap, "mmap"),
-    (libc::SYS_munmap, "munmap"),
-    (libc::SYS_mremap, "mremap"),
-    (libc::SYS_brk, "brk"),
-    (libc::SYS_madvise, "madvise"),
-    (libc::SYS_mprotect, "mprotect"),
-    (libc::SYS_pkey_mprotect, "pkey_mprotect"),
-    (libc::SYS_shmat, "shmat"),
-    (libc::SYS_shmdt, "shmdt"),
-    (libc::SYS_remap_file_pages, "remap_file_pages"),
+pub const CALLS: &[(i64, &CStr)] = &[
+    (libc::SYS_mmap, c"mmap"),
+    (libc::SYS_munmap, c"munmap"),
+    (libc::SYS_mremap, c"mremap"),
+    (libc::SYS_brk, c"brk"),
+    (libc::SYS_madvise, c"madvise"),
+    (libc::SYS_mprotect, c"mprotect"),
+    (libc::SYS_pkey_mprotect, c"pkey_mprotect"),
+    (libc::SYS_shmat, c"shmat"),
+    (libc::SYS_shmdt, c"shmdt"),
+    (libc::SYS_remap_file_pages, c"remap_file_pages"),
 ];
 
 /// The size of each attached System V segment, by address: `shmdt` is not told.
@@ -36,6 +43,7 @@ pub const CALLS: &[(i64, &str)] = &[
 pub struct Segments(BTreeMap<usize, usize>);
 
 /// Finds out what a call's effect depends on besides its arguments and result.
+#[inline(always)]
 fn look_before(number: i64, arguments: [usize; 6]) -> usize {
     match number {
         // SAFETY: this only asks where the break is.
@@ -51,20 +59,56 @@ fn look_before(number: i64, arguments: [usize; 6]) -> usize {
                 status.shm_segsz
             }
         }
-        libc::SYS_shmdt => state::with(|state| state.segments.0.remove(&arguments[0])).flatten().unwrap_or(0),
+        libc::SYS_shmdt => {
+            let known = |state: &mut state::State| {
+                state.segments.0.remove(&arguments[0]).unwrap_or_else(|| existing::segment_size(arguments[0]))
+            };
+            state::with(known).unwrap_or(0)
+        }
         _ => 0,
     }
 }
 
-/// Records the mapping call that `make` makes. That returns as the kernel would, and so does this.
-pub fn record(number: i64, arguments: [usize; 6], from: Registers, start: Start, make: impl Fn() -> isize) -> isize {
-    let thread = Thread::current();
-    let Some(call) = calls::of_system_call(number).filter(|_| effects::can_matter(number, arguments)) else {
-        return make();
+impl<'a> Request<'a> {
+    #[inline(always)]
+    fn new(number: i64, arguments: &'a [usize; 6]) -> Self {
+        Self { number, arguments, before: look_before(number, *arguments) }
+    }
+}
+
+/// Deals with a mapping call of the program's. `make` makes it with the arguments that it is given, and
+/// returns as the kernel would. So does this.
+#[inline(always)]
+pub fn handle(
+    number: i64,
+    arguments: &[usize; 6],
+    from: impl Fn() -> Registers + Copy,
+    start: Start,
+    make: impl Fn(&[usize; 6]) -> isize + Copy,
+) -> isize {
+    // A linked agent's own memory can come through the program's allocator.
+    let Some(call) = calls::of_system_call(number).filter(|_| !Thread::current().has_state.get()) else {
+        return make(arguments);
     };
+    announce::around(
+        call,
+        Request::new(number, arguments),
+        #[inline(always)]
+        move |request| {
+            let records = settings().is_some_and(|settings| settings.events.contains(Events::MAP));
+            if records && effects::can_matter(number, *request.arguments) {
+                record(call, request, from(), start, &move || make(request.arguments))
+            } else {
+                make(request.arguments)
+            }
+        },
+    )
+}
+
+#[inline(never)]
+fn record(call: CallId, request: Request<'_>, from: Registers, start: Start, make: &dyn Fn() -> isize) -> isize {
+    let (thread, number) = (Thread::current(), request.number);
     let record = |lane: &mut Lane| {
-        let request =
-            Request { number, arguments, before: look_before(number, arguments), page_size: hook::page_size() };
         // A range is stamped before it goes and after it comes, as a block is.
         let before = lane.now();
         let result = make();
@@ -92,5 +136,5 @@ pub fn record(number: i64, arguments: [usize; 6], from: Registers, start: Start,
         });
         result
     };
-    with_lane(thread, record).unwrap_or_else(&make)
+    with_lane(thread, record).unwrap_or_else(make)
 }

@@ -90,7 +90,7 @@ pub unsafe fn follow(number: i64, arguments: [usize; 6]) -> Option<isize> {
         let ours = match program::obstacle(folder, path).ok()? {
             Some(obstacle) => Err(obstacle.to_string()),
             // SAFETY: as above.
-            None => unsafe { state.handoff.environment(theirs) }.map_err(String::from),
+            None => unsafe { state.handoff.as_mut()?.environment(theirs) }.map_err(String::from),
         };
         let obstacle = ours.as_ref().err().cloned();
         state.recorder.message(Message::Exec(Exec { pid: thread::pid(), path: path.to_bytes().to_vec(), obstacle }));

@@ -14,12 +14,13 @@ use crate::arch::FORKS;
 use crate::modules::Known;
 use crate::state::{self, State};
 use crate::thread::Thread;
+use crate::{hub, recording};
 
 /// `numbers`, and the system calls that [`intercept`] wants to see.
 pub fn with_calls(numbers: Numbers) -> Numbers {
     let numbers = FORKS.iter().fold(numbers, |numbers, &(number, _)| numbers.with(&[number]));
-    let numbers = numbers.with(&[libc::SYS_clone, libc::SYS_clone3, libc::SYS_execve, libc::SYS_execveat]);
-    numbers.with(&[libc::SYS_wait4, libc::SYS_waitid, libc::SYS_exit_group])
+    let for_the_trace = [libc::SYS_execve, libc::SYS_execveat, libc::SYS_wait4, libc::SYS_waitid, libc::SYS_exit_group];
+    numbers.with(&[libc::SYS_clone, libc::SYS_clone3]).with(if recording::is_on() { &for_the_trace } else { &[] })
 }
 
 /// Deals with a system call. Returns its result, or `None` if it is still to be made.
@@ -27,6 +28,7 @@ pub fn with_calls(numbers: Numbers) -> Numbers {
 /// # Safety
 ///
 /// The program must be about to make it.
+#[inline(never)]
 pub unsafe fn intercept(call: &SystemCall) -> Option<isize> {
     let (number, arguments) = (call.number(), call.arguments);
     let (flags, stack) = match number {
@@ -46,7 +48,7 @@ pub unsafe fn intercept(call: &SystemCall) -> Option<isize> {
         }
         _ => (FORKS.iter().find(|&&(fork, _)| fork == number)?.1, 0),
     };
-    if flags & (CLONE_VM | CLONE_SETTLS) == CLONE_VM {
+    if flags & (CLONE_VM | CLONE_SETTLS) == CLONE_VM && recording::is_on() {
         let thread = Thread::current();
         thread.lanes.prepare_to_share(thread, flags & CLONE_VFORK == 0);
     }
@@ -54,16 +56,20 @@ pub unsafe fn intercept(call: &SystemCall) -> Option<isize> {
     if flags & (CLONE_VM | CLONE_VFORK | CLONE_SETTLS) != 0 || stack != 0 {
         return None;
     }
-    // With the state held, the child's copy of it is whole. The child begins its image at once, before
-    // it can give up the right to.
-    state::with(|state| {
+    // With both locks held, the child's copy of what they guard is whole. The child begins its image at
+    // once, before it can give up the right to.
+    hub::lock();
+    let result = state::with(|state| {
         // SAFETY: the caller's promise. The child returns through a copy of these frames.
         let result = unsafe { system_call(number, arguments) };
         if result == 0 {
             state.notice_fork(true);
         }
         result
-    })
+    });
+    // SAFETY: it was taken above.
+    unsafe { hub::unlock() };
+    result
 }
 
 fn exiting(status: usize) -> Option<isize> {
@@ -101,7 +107,7 @@ const FUNCTIONS: [(&str, Handler, usize); 6] = [
 
 /// Patches those functions, if this is libc.
 pub fn patch(state: &mut State, known: &Known, threads: Threads) {
-    if known.owner != Owner::Libc {
+    if known.owner != Owner::Libc || !recording::is_on() {
         return;
     }
     let exports = Exports::of(&known.module);

@@ -32,6 +32,11 @@ struct Image {
 /// The latest image that could be begun. A child that cannot begin its own counts its losses here.
 static LATEST: AtomicPtr<Image> = AtomicPtr::new(ptr::null_mut());
 
+/// Whether there is a trace.
+pub fn is_on() -> bool {
+    !LATEST.load(Acquire).is_null()
+}
+
 /// Counts an event that could not be recorded.
 #[cold]
 pub fn lose(cause: Errno) {
@@ -63,10 +68,27 @@ impl Recorder {
         Ok(recorder)
     }
 
+    /// One that writes nothing, for an agent that only serves subscribers.
+    pub fn off() -> io::Result<Self> {
+        let (folder, place) = (Folder::new("/".as_ref())?, Place { boot: 0, space: 0 });
+        Ok(Self {
+            folder,
+            place,
+            info: Info::default(),
+            serial: 1,
+            scratch: memory::map()?,
+            first: Err(Errno::NOENT),
+            pool: Pool::default(),
+        })
+    }
+
     /// Leaves the parent's rings to the parent, and begins an image for this copy of it.
     pub fn begin_child(&mut self) {
         std::mem::take(&mut self.pool).abandon();
         self.serial += 1;
+        if !is_on() {
+            return;
+        }
         self.place.space = Place::here().space;
         self.info.restart();
         (self.info.forked, self.info.followed) = (true, false);

@@ -92,6 +92,9 @@ fn shared_part(debug_file: &Path) -> Option<PathBuf> {
 
 /// Opens the best source of names for a module, or says why there is none.
 pub fn load(module: &Module) -> Result<Loader, String> {
+    if cfg!(fuzzing) {
+        return Err("a fuzzer's input must not lead to real files".into());
+    }
     let installed = || by_build_id(&module.build_id).filter(|path| has_build_id(path, &module.build_id));
     let path = match original(module) {
         Ok(facts) if facts.has_debug_info => module.path().to_owned(),

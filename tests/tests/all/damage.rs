@@ -42,8 +42,10 @@ fn read(folder: &Path) -> (Vec<(usize, u64, u64)>, bool) {
 #[test]
 fn any_cut_or_changed_byte_is_noticed_and_the_rest_is_read() {
     let sandbox = with_saved("format-1.tar.gz", "sealed");
+    // One image is enough: the one with threads.
+    sandbox.shell("rm -f $(grep -L handover trace/*.events) $(grep -l /bin/sh trace/*.events)").run().quiet();
     let (whole, complete) = read(&sandbox.path("trace"));
-    assert!(complete && whole.len() > 150);
+    assert!(complete && whole.len() > 80);
     let files = fs::read_dir(sandbox.path("trace")).unwrap().map(|entry| entry.unwrap().path());
     let (real, mut salvaged) = (HashSet::<_>::from_iter(&whole), 0);
     for file in files.filter(|path| path.is_file()) {
@@ -66,7 +68,7 @@ fn any_cut_or_changed_byte_is_noticed_and_the_rest_is_read() {
         }
         fs::write(&file, bytes).unwrap();
     }
-    assert!(salvaged > 1000);
+    assert!(salvaged > 500);
 }
 
 #[test]

@@ -12,10 +12,7 @@ const COPY: &str = r#"mkdir copy
 fn cargo(sandbox: &Sandbox, script: &str) -> Command {
     let mut command = sandbox.shell(script);
     // Only the outer build is made quick: the embedded library is always optimised.
-    command
-        .env("CARGO_TARGET_DIR", sandbox.path("built"))
-        .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0")
-        .env("CARGO_PROFILE_DEV_DEBUG", "0");
+    command.env("CARGO_TARGET_DIR", sandbox.path("built")).env("CARGO_PROFILE_DEV_DEBUG", "0");
     command
 }
 

@@ -16,3 +16,5 @@ mod processes;
 mod reports;
 mod runtimes;
 mod signals;
+mod subscribers;
+mod ucm;

@@ -7,7 +7,9 @@ use prost::Message as _;
 use super::event::{Parsed, What, parse, split_record};
 use super::index::Image;
 use super::scan::{Found, Scanner};
+use super::timeline::{Scale, nanoseconds};
 use crate::chunk::Content;
+use crate::clock::Sample;
 use crate::codec::Decoder;
 use crate::folder::{Folder, ImageName};
 use crate::message::{Info, Message};
@@ -32,9 +34,9 @@ impl Tail {
         Self { folder, images: BTreeMap::new(), decoder: Decoder::default() }
     }
 
-    /// Shows `visit` the image, thread and substance of events written since the last call, and says
+    /// Shows `visit` the image, thread, monotonic time and substance of events written since the last call, and says
     /// whether more are waiting. One call's events are in time order for each image; a thread's always are.
-    pub fn poll(&mut self, mut visit: impl FnMut(&Image, u32, &What<'_>)) -> bool {
+    pub fn poll(&mut self, mut visit: impl FnMut(&Image, u32, u64, &What<'_>)) -> bool {
         let mut more = false;
         for name in self.folder.images().unwrap_or_default() {
             let new = || Followed { image: Image::new(name, None), offset: 0, rings: HashMap::new() };
@@ -56,9 +58,10 @@ impl Followed {
         &mut self,
         mut scanner: Scanner,
         decoder: &mut Decoder,
-        visit: &mut impl FnMut(&Image, u32, &What<'_>),
+        visit: &mut impl FnMut(&Image, u32, u64, &What<'_>),
     ) -> bool {
         let mut batch: Vec<(u32, Vec<u64>)> = Vec::new();
+        let mut latest = Sample::default();
         while batch.len() < Self::CHUNKS_AT_ONCE {
             let header = match scanner.next(&mut self.offset) {
                 Ok(Found::Chunk(header)) => header,
@@ -66,6 +69,7 @@ impl Followed {
                 _ => break,
             };
             let span = header.span;
+            latest = latest.max(header.written);
             match header.content {
                 Content::Info => self.image = Image::new(self.image.name, Info::decode(&scanner.payload[..]).ok()),
                 Content::Seal => self.image.sealed = true,
@@ -84,14 +88,17 @@ impl Followed {
             records.extend(std::iter::from_fn(|| split_record(&mut rest)).map(|record| (*ring, record)));
         }
         records.sort_by_key(|&(_, (_, stamp, _))| stamp);
-        for (ring, (head, _, operands)) in records {
+        let start = self.image.info.start;
+        let scale = Scale::between(start, latest, 0);
+        for (ring, (head, stamp, operands)) in records {
+            let time_ns = start.monotonic_ns.wrapping_add(nanoseconds(scale.fine(stamp)));
             let (_, thread) = self.rings.entry(ring).or_default();
             match parse(head, operands) {
                 Some(Parsed::Thread(tid)) => *thread = tid,
-                Some(Parsed::Event(what)) => visit(&self.image, *thread, &what),
+                Some(Parsed::Event(what)) => visit(&self.image, *thread, time_ns, &what),
                 Some(Parsed::Message { tid, message }) => match &*message {
-                    Message::Load(module) => visit(&self.image, tid, &What::Load(module)),
-                    Message::Unload(module) => visit(&self.image, tid, &What::Unload(module)),
+                    Message::Load(module) => visit(&self.image, tid, time_ns, &What::Load(module)),
+                    Message::Unload(module) => visit(&self.image, tid, time_ns, &What::Unload(module)),
                     _ => {}
                 },
                 None => {}

@@ -22,6 +22,14 @@ pub struct Scale {
 }
 
 impl Scale {
+    /// The one that goes through two samples, the first of which is at `first_ns`.
+    pub fn between(first: Sample, last: Sample, first_ns: u64) -> Self {
+        let elapsed = u128::from(last.monotonic_ns.saturating_sub(first.monotonic_ns)) << (FRACTION_BITS + RATE_BITS);
+        let rate = elapsed.checked_div(last.stamp.saturating_sub(first.stamp).into());
+        let rate = rate.and_then(|rate| u64::try_from(rate).ok()).filter(|&rate| rate > 0);
+        Self { first_stamp: first.stamp, first: first_ns << FRACTION_BITS, rate: rate.unwrap_or(1 << RATE_BITS) }
+    }
+
     /// The time of a stamp, with its fraction.
     #[inline(always)]
     pub fn fine(self, stamp: u64) -> u64 {
@@ -48,17 +56,7 @@ pub fn calibrate(images: &mut [Image], sources: &mut [Source]) {
     let origin = clocks.values().map(|&(_, wall_ns, _)| wall_ns).min().unwrap_or(0);
     for (image, source) in images.iter_mut().zip(sources) {
         source.scale = match clocks.get(&(image.info.boot, image.info.counter)) {
-            Some(&(first, wall_ns, last)) => {
-                let elapsed =
-                    u128::from(last.monotonic_ns.saturating_sub(first.monotonic_ns)) << (FRACTION_BITS + RATE_BITS);
-                let rate = elapsed.checked_div(last.stamp.saturating_sub(first.stamp).into());
-                let rate = rate.and_then(|rate| u64::try_from(rate).ok()).filter(|&rate| rate > 0);
-                Scale {
-                    first_stamp: first.stamp,
-                    first: (wall_ns - origin) << FRACTION_BITS,
-                    rate: rate.unwrap_or(1 << RATE_BITS),
-                }
-            }
+            Some(&(first, wall_ns, last)) => Scale::between(first, last, wall_ns - origin),
             // Its events at least keep their order.
             None => Scale { first_stamp: source.first_stamp(), first: 0, rate: 1 << RATE_BITS },
         };

@@ -42,9 +42,14 @@ unsafe extern "C" fn switch(work: &mut &mut dyn FnMut(), top: *mut u8) {
     )
 }
 
-/// The entry code of a hook saves 128 bits of each register, which is all that the agent's own code
-/// touches. `memcpy` and the checksums use wider ones.
 extern "C" fn arrive(work: &mut &mut dyn FnMut()) {
+    keeping_vectors(*work);
+}
+
+/// The entry code of a hook saves 128 bits of each register, which is all that the agent's own code
+/// touches. The checksums and subscribers use wider ones.
+#[inline(never)]
+pub fn keeping_vectors(work: &mut dyn FnMut()) {
     if !is_x86_feature_detected!("xsave") {
         return work();
     }

@@ -70,6 +70,16 @@ impl Call {
         unsafe { forward(self) }
     }
 
+    /// Makes the call, with other arguments.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Call::forward`], and the function must be able to take them.
+    pub unsafe fn forward_with(&self, arguments: [usize; 6]) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { forward(&Self { arguments, ..*self }) }
+    }
+
     /// The seventh argument, or whatever lies in its place.
     pub fn seventh(&self) -> usize {
         // SAFETY: the caller's own frame starts there.

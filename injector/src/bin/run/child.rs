@@ -1,28 +1,28 @@
 //! Starts the program as the launcher itself was started, and attends it until it ends.
 
-use std::ffi::{CString, OsString, c_char};
+use std::ffi::{CStr, CString};
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::{io, ptr};
 
+use inject_run::launch::exec::Exec;
+use inject_run::launch::watch::Watch;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use trace::message::Ending;
-use trace::program::Obstacle;
 
-use crate::program::{CannotRun, Program};
 use crate::signals::{Inherited, Relay};
-use crate::watch::Watch;
 
 pub struct Child {
     pid: Pid,
     inherited: Inherited,
 }
 
-fn pointers(strings: &[CString]) -> impl Iterator<Item = *const c_char> {
-    strings.iter().map(|string| string.as_ptr()).chain([ptr::null()])
+/// The launcher's variables as they are: in their order, and with any that is there twice.
+pub fn variables() -> Vec<CString> {
+    // SAFETY: `environ` is a null-terminated array of strings, and there is no other thread to change it.
+    (0..).map_while(|index| unsafe { Some(CStr::from_ptr((*libc::environ.add(index)).as_ref()?).into()) }).collect()
 }
 
 /// Lets go of all but stderr, so that the other end of a pipe sees the program close it.
@@ -40,27 +40,14 @@ fn release_descriptors() -> io::Result<()> {
 }
 
 impl Child {
-    /// Runs it with the launcher's environment, in its order, followed by `added`.
-    pub fn spawn(program: &Program, command: &[OsString], added: &[CString]) -> Result<Self, CannotRun> {
-        let cannot_run = |cause: io::Error| CannotRun { name: command[0].clone().into(), cause };
-        let words = command.iter().map(|word| CString::new(word.as_bytes()));
-        let words = words.collect::<Result<Vec<_>, _>>().map_err(|error| cannot_run(error.into()))?;
-        let (path, added, inherited) = (program.path.clone(), added.to_vec(), Inherited::take_over());
-        // `execvpe` hands what the kernel refuses to the shell, which is right for scripts alone.
-        let exec = if program.obstacle == Some(Obstacle::Foreign) { libc::execve } else { libc::execvpe };
-        // `Command` would sort the variables, and drop the second `LD_PRELOAD`.
+    pub fn spawn(exec: Exec) -> io::Result<Self> {
+        let inherited = Inherited::take_over();
         let become_program = move || {
-            // SAFETY: `environ` is a null-terminated array, and there is no other thread to change it.
-            let theirs = (0..).map(|index| unsafe { *libc::environ.add(index) }.cast_const());
-            let variables: Vec<_> = theirs.take_while(|entry| !entry.is_null()).chain(pointers(&added)).collect();
-            let arguments: Vec<_> = pointers(&words).collect();
             inherited.restore();
-            // SAFETY: both arrays are null-terminated, and their strings outlive the call.
-            unsafe { exec(path.as_ptr(), arguments.as_ptr(), variables.as_ptr()) };
-            Err(io::Error::last_os_error())
+            Err(exec.run())
         };
-        // SAFETY: the launcher has one thread, so its copy may allocate.
-        let started = unsafe { Command::new(&command[0]).pre_exec(become_program).spawn() }.map_err(cannot_run)?;
+        // SAFETY: the closure only makes system calls. It never gets as far as the name.
+        let started = unsafe { Command::new("unused").pre_exec(become_program).spawn() }?;
         let _ = release_descriptors();
         Ok(Self { pid: Pid::from_child(&started), inherited })
     }

@@ -1,38 +1,36 @@
 //! `inject-run`: runs a program with the agent preloaded, and sums up what it did.
 //!
-//! It reads its `options`, checks the `program`, unpacks the agent's `library`, and starts the
-//! `child`. Until that ends it passes `signals` on and has a `watch` on the rings.
+//! It reads its `options`, checks the program, unpacks the agent, and starts the `child`. Until that
+//! ends it passes `signals` on and drains the rings.
 
 // Rust's own start-up ignores SIGPIPE and reopens closed descriptors, and the program would inherit both.
 #![no_main]
 
 mod child;
-mod library;
 mod options;
-mod program;
 mod signals;
-mod watch;
 mod witness;
 
 use std::ffi::{OsString, c_int};
-use std::io::{self, Write};
+use std::io::{self, LineWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
+use inject_run::launch::exec::Exec;
+use inject_run::launch::library;
+use inject_run::launch::program::{CannotRun, Program};
+use inject_run::launch::watch::Watch;
 use report::words::printable;
 use trace::clock::Clock;
 use trace::drain::{self, Scratch};
 use trace::folder::{self, ClaimError, Folder, Place, RunId};
-use trace::handoff::{self, Sender};
 use trace::message::{Ending, Info};
 use trace::program::Obstacle;
 use trace::read::Trace;
 
 use self::child::Child;
 use self::options::{Environment, Options};
-use self::program::{CannotRun, Program};
-use self::watch::Watch;
 
 /// The exit status for the launcher's own failures.
 const FAILED: u8 = 125;
@@ -82,7 +80,7 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     }
     let environment = Environment::current();
     let settings = options.settings(&environment)?;
-    let program = Program::find(&options.command[0])?;
+    let program = Program::find(&options.command[0], std::env::var_os("PATH").as_deref())?;
     let agent = library::unpack()?;
 
     let path = settings.output.clone().unwrap_or_else(|| Folder::default_name(&options.command[0]));
@@ -95,17 +93,18 @@ fn run(options: &Options) -> anyhow::Result<u8> {
         claimed => claimed.map_err(|error| cannot_use(&path, error))?,
     }
 
-    let handoff = [
-        handoff::preload_entry(agent.as_os_str().as_bytes(), environment.get("LD_PRELOAD")),
-        handoff::settings_entry(Sender::Launcher, &settings, &folder),
-    ];
     let words = options.command.iter().map(|word| word.as_bytes());
     let info = Info::of_this_process(Place::here(), Clock::System, words);
-    let added = if program.obstacle.is_none() { &handoff[..] } else { &[] };
-    let child = Child::spawn(&program, &options.command, added).inspect_err(|_| folder.abandon())?;
+    let exec = Exec::new(&program, &options.command, child::variables(), (&agent, &settings, &folder));
+    let cannot_run = |cause| CannotRun { name: options.command[0].clone().into(), cause };
+    let child = exec.and_then(Child::spawn).map_err(cannot_run).inspect_err(|_| folder.abandon())?;
     let info = Info { pid: child.pid(), parent_pid: info.pid, rank, ..info };
 
-    let mut watch = Watch::new(&folder, options.print);
+    let mut watch = Watch::new(&folder);
+    if options.print {
+        let mut out = LineWriter::new(io::stderr());
+        watch.show(move |image, tid, _, what| _ = report::formats::live::write(image, tid, what, &mut out));
+    }
     let ending = child.attend(&mut watch)?;
     let entered = watch.finish(info.pid);
     if !entered {

@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use trace::settings::{PREFIX, Settings, TABLE};
+use anyhow::{Context, ensure};
+use object::{Object, ObjectSymbol};
+use trace::settings::{self, Settings};
 
 /// Runs a program, records what it does with memory, and sums that up on stderr.
 #[derive(clap::Parser)]
-#[command(name = "inject-run", version, args_override_self = true, after_help = settings_help())]
+#[command(name = "inject-run", version, args_override_self = true, after_help = settings::describe())]
 #[command(override_usage = "inject-run [OPTIONS] [--] PROGRAM [ARGS]...")]
 pub struct Options {
     /// The trace, a folder [default: inject.PROGRAM.PID]
@@ -30,6 +32,9 @@ pub struct Options {
     /// Also show events on stderr as they happen
     #[arg(long)]
     pub print: bool,
+    /// Load a Rust or C subscriber into the program; repeatable
+    #[arg(long, value_name = "LIB")]
+    subscriber: Vec<PathBuf>,
     /// Any of the settings below; repeatable
     #[arg(long, value_name = "NAME=VALUE")]
     set: Vec<OsString>,
@@ -39,14 +44,6 @@ pub struct Options {
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present = "agent_path")]
     pub command: Vec<OsString>,
-}
-
-fn settings_help() -> String {
-    let rows = TABLE.map(|row| {
-        let default = if row.default.is_empty() { String::new() } else { format!(" [default: {}]", row.default) };
-        format!("  {:<16}{}\n{:18}Takes {}{default}\n", row.name, row.help, "", row.allowed)
-    });
-    format!("Settings, also read from {PREFIX}NAME:\n{}", rows.concat())
 }
 
 impl Options {
@@ -68,11 +65,33 @@ impl Options {
         ] {
             value.as_ref().map_or(Ok(()), |value| settings.set(name, value.as_bytes()))?;
         }
-        match settings.fill_from(|name| environment.get(name)).into_iter().next() {
-            Some(error) => Err(error).context("in the environment"),
-            None => Ok(settings),
+        if !self.subscriber.is_empty() {
+            settings.set("SUBSCRIBER", &settings::join_paths(&self.subscriber))?;
         }
+        settings
+            .fill_from(|name| environment.get(name))
+            .into_iter()
+            .next()
+            .map_or(Ok(()), Err)
+            .context("in the environment")?;
+        let found = settings
+            .subscribers
+            .iter()
+            .map(|path| find_subscriber(path).with_context(|| format!("cannot load {path:?}")));
+        settings.set("SUBSCRIBER", &settings::join_paths(&found.collect::<Result<Vec<_>, _>>()?))?;
+        Ok(settings)
     }
+}
+
+/// Its absolute path, if it is a subscriber.
+fn find_subscriber(path: &Path) -> anyhow::Result<PathBuf> {
+    ensure!(path.metadata()?.is_file(), "it is not a file");
+    let bytes = std::fs::read(path)?;
+    let library = object::File::parse(&*bytes).ok().context("it is not a shared library")?;
+    let is_entry =
+        |symbol: object::Symbol<'_, '_>| symbol.name() == Ok("agent_subscriber_v1") && symbol.is_definition();
+    ensure!(library.dynamic_symbols().any(is_entry), "it does not define agent_subscriber_v1");
+    Ok(std::path::absolute(path)?)
 }
 
 /// The launcher's variables. Of two with one name the later counts, as for the loader.

@@ -2,7 +2,6 @@
 //! those that die without doing so. The recording does not depend on it.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -12,7 +11,7 @@ use trace::drain::{self, Scratch};
 use trace::folder::{Folder, ImageFiles, ImageName, Place};
 use trace::live::{MappedSlot, RING_WORDS};
 use trace::message::Ending;
-use trace::read::Tail;
+use trace::read::{Image, Tail, What};
 
 /// A ring is drained when it holds this many words. Less makes small chunks, which compress badly.
 const WORTH_DRAINING: u64 = RING_WORDS as u64 / 4;
@@ -81,6 +80,8 @@ fn fate(pid: u32) -> Option<Ending> {
     (state == "Z" && threads == "1").then_some(ending)
 }
 
+type Viewer<'a> = dyn FnMut(&Image, u32, u64, &What<'_>) + 'a;
+
 pub struct Watch<'a> {
     folder: &'a Folder,
     space: u32,
@@ -88,12 +89,12 @@ pub struct Watch<'a> {
     scratch: Box<Scratch>,
     surveyed: Option<Instant>,
     nap: Duration,
-    /// How far events have been printed, if they are.
-    printed: Option<Tail>,
+    /// How far events have been shown, and to what, if they are.
+    shown: Option<(Tail, Box<Viewer<'a>>)>,
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(folder: &'a Folder, print: bool) -> Self {
+    pub fn new(folder: &'a Folder) -> Self {
         Self {
             folder,
             space: Place::here().space,
@@ -101,7 +102,7 @@ impl<'a> Watch<'a> {
             scratch: Scratch::boxed(),
             surveyed: None,
             nap: LONGEST_NAP,
-            printed: print.then(|| Tail::new(folder.clone())),
+            shown: None,
         }
     }
 
@@ -110,10 +111,10 @@ impl<'a> Watch<'a> {
         let mut least = WORTH_DRAINING;
         if self.surveyed.is_none_or(|time| time.elapsed() >= LONGEST_NAP) {
             self.survey(PARENTS_TURN);
-            least = if self.printed.is_some() { 1 } else { least };
+            least = if self.shown.is_some() { 1 } else { least };
         }
         let busy = self.images.values_mut().fold(false, |busy, image| image.drain(least, &mut self.scratch) | busy);
-        self.nap = if self.print() | busy { SHORTEST_NAP } else { (self.nap * 2).min(LONGEST_NAP) };
+        self.nap = if self.show_more() | busy { SHORTEST_NAP } else { (self.nap * 2).min(LONGEST_NAP) };
         self.nap
     }
 
@@ -135,15 +136,14 @@ impl<'a> Watch<'a> {
         self.surveyed = Some(Instant::now());
     }
 
-    /// Prints some of the new events, and says whether more are waiting.
-    fn print(&mut self) -> bool {
-        let Some(tail) = &mut self.printed else { return false };
-        let mut out = BufWriter::new(io::stderr().lock());
-        let more = tail.poll(|image, tid, what| _ = report::formats::live::write(image, tid, what, &mut out));
-        if out.flush().is_err() {
-            self.printed = None;
-        }
-        more
+    /// Has `viewer` see each event from now on, with its image, thread and monotonic time.
+    pub fn show(&mut self, viewer: impl FnMut(&Image, u32, u64, &What<'_>) + 'a) {
+        self.shown = Some((Tail::new(self.folder.clone()), Box::new(viewer)));
+    }
+
+    /// Shows some of the new events, and says whether more are waiting.
+    fn show_more(&mut self) -> bool {
+        self.shown.as_mut().is_some_and(|(tail, viewer)| tail.poll(viewer))
     }
 
     /// Seals the image of the launcher's own child, unless that has.
@@ -154,7 +154,7 @@ impl<'a> Watch<'a> {
     /// Leaves the processes that still run to drain for themselves. Says whether the agent entered `pid`.
     pub fn finish(mut self, pid: u32) -> bool {
         self.survey(Duration::ZERO);
-        while self.print() {}
+        while self.show_more() {}
         self.folder.has(ImageName { space: self.space, pid, serial: 0 })
     }
 }

@@ -32,17 +32,17 @@ pub struct Program {
 }
 
 impl Program {
-    /// Searches as `execvp` does.
-    pub fn find(name: &OsStr) -> Result<Self, CannotRun> {
-        let found = if name.as_bytes().contains(&b'/') { Self::at(name.as_ref()) } else { Self::in_path(name) };
+    /// Searches a `PATH` as `execvp` does.
+    pub fn find(name: &OsStr, search: Option<&OsStr>) -> Result<Self, CannotRun> {
+        let found = if name.as_bytes().contains(&b'/') { Self::at(name.as_ref()) } else { Self::in_path(name, search) };
         found.map_err(|cause| CannotRun { name: name.into(), cause })
     }
 
-    fn in_path(name: &OsStr) -> io::Result<Self> {
+    fn in_path(name: &OsStr, search: Option<&OsStr>) -> io::Result<Self> {
         let here =
             if Path::new(name).is_file() { format!("; the one here is ./{}", name.display()) } else { String::new() };
         let mut failure = io::Error::new(io::ErrorKind::NotFound, format!("not found in PATH{here}"));
-        for folder in env::split_paths(&env::var_os("PATH").unwrap_or(DEFAULT_PATH.into())) {
+        for folder in env::split_paths(search.unwrap_or(DEFAULT_PATH.as_ref())) {
             let path = Path::new(".").join(folder).join(name);
             match Self::at(&path) {
                 Err(error) if path.is_file() => failure = error,

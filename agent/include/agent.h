@@ -1,0 +1,97 @@
+/* Subscribe to the memory events of this process. Link with -lagent. docs/subscribing.md is the manual.
+ *
+ * A callback runs in the thread that caused the event, perhaps inside malloc or the loader.
+ * It must take no lock but agent_lock's: no mutex, no stdio, no dlopen. It must return, and not
+ * by longjmp or an exception. It may call malloc and free. */
+#ifndef INJECT_AGENT_H
+#define INJECT_AGENT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Kinds of event, which are also the bits of a set. */
+enum {
+    AGENT_ALLOC = 1 << 0,        /* After a block was allocated. */
+    AGENT_FREE = 1 << 1,         /* Before a block is freed or reallocated. */
+    AGENT_ALLOC_FAILED = 1 << 2, /* `address` is the block that a failed realloc has kept, or 0. */
+    AGENT_MAP = 1 << 3,          /* After a range was mapped. */
+    AGENT_UNMAP = 1 << 4,        /* Before a call that may take a range's pages away. */
+    AGENT_PROTECT = 1 << 5,      /* After a range's protection became `detail`. */
+    AGENT_LOAD = 1 << 6,         /* Before a library's constructors run. */
+    AGENT_UNLOAD = 1 << 7,       /* Before a library is unmapped. */
+    /* A call itself: before it is made if the priority is negative, and otherwise after. */
+    AGENT_HEAP_CALL = 1 << 8,
+    AGENT_MAPPING_CALL = 1 << 9
+};
+
+/* Flags for agent_subscribe. */
+enum {
+    /* The callback runs with agent_lock held. Not for the two kinds of call. */
+    AGENT_LOCKED = 1 << 0,
+    /* It first gets an AGENT_MAP named "existing" for each range that is mapped already. This implies
+     * AGENT_LOCKED. */
+    AGENT_REPLAY = 1 << 1,
+    /* Install no hook: the host reports mappings through agent_report. */
+    AGENT_EXTERNAL = 1 << 2
+};
+
+/* Later releases add fields at the end. */
+struct agent_event {
+    uint32_t kind;
+    /* For AGENT_UNMAP, 1 if only the pages go and the range stays mapped. */
+    uint32_t detail;
+    /* The function or system call, which lasts for ever; or the library's path, which does not. */
+    const char *name;
+    size_t name_length;
+    uintptr_t address;
+    size_t size;
+    /* The rest is for calls. Before one, a callback may change its arguments. It may also settle it,
+     * so that it is not made: by setting `settled`, and either `result` or `error`. */
+    uintptr_t arguments[6];
+    uintptr_t result;
+    int32_t error;
+    uint32_t settled;
+};
+
+/* It returns 0, or anything else to get no more events. */
+typedef int (*agent_callback)(struct agent_event *event, void *context);
+
+/* Lower priorities run first, and equal ones in the order of subscription. `release`, if not null, is
+ * called with the context when the callback can no longer run, even if this fails.
+ *
+ * Returns a handle, which is positive, or a negated error: EINVAL for unknown bits, EUSERS beyond 64
+ * subscriptions, ENOTSUP if the hooks are turned off or cannot be installed. */
+int64_t agent_subscribe(uint32_t kinds, int32_t priority, uint32_t flags, agent_callback callback, void *context,
+                        void (*release)(void *context));
+
+/* When it returns, no thread is in the callback. From a callback or under agent_lock it does not wait. */
+void agent_unsubscribe(int64_t handle);
+
+/* The one lock that callbacks may share with the rest of the program. It is recursive. While a thread
+ * holds it, that thread's events for AGENT_LOCKED callbacks are queued, and they are delivered before any
+ * other thread gets it. Other callbacks still run at once, and may find the holder's work half done.
+ * The holder is under the same rules as a callback. */
+void agent_lock(void);
+void agent_unlock(void);
+
+/* Delivers an AGENT_MAP or AGENT_UNMAP named "external". */
+void agent_report(uint32_t kind, uintptr_t address, size_t size);
+
+/* Makes a system call that nobody hears of. Returns its result, or a negated error. */
+intptr_t agent_unhooked(long number, const uintptr_t arguments[6]);
+
+/* Provokes events of these kinds. Returns how many did not arrive, and writes their names into `missing`
+ * as snprintf would. */
+int agent_self_test(uint32_t kinds, char *missing, size_t capacity);
+
+/* What a library for `inject-run --subscriber` defines. It is called before main, and returns 0 if it has started. */
+int agent_subscriber_v1(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,110 @@
+//! What the copies of the agent in one process say to each other, whichever compiler and release made
+//! them. `include/agent.h` describes it. Structures grow only at their end.
+
+use std::ffi::{c_char, c_int, c_long, c_void};
+use std::sync::atomic::AtomicU32;
+
+pub const ALLOC: u32 = 1 << 0;
+pub const FREE: u32 = 1 << 1;
+pub const ALLOC_FAILED: u32 = 1 << 2;
+pub const MAP: u32 = 1 << 3;
+pub const UNMAP: u32 = 1 << 4;
+pub const PROTECT: u32 = 1 << 5;
+pub const LOAD: u32 = 1 << 6;
+pub const UNLOAD: u32 = 1 << 7;
+pub const HEAP_CALL: u32 = 1 << 8;
+pub const MAPPING_CALL: u32 = 1 << 9;
+pub const KINDS: usize = 10;
+
+pub const LOCKED: u32 = 1 << 0;
+pub const REPLAY: u32 = 1 << 1;
+pub const EXTERNAL: u32 = 1 << 2;
+
+/// The thread holds the lock.
+pub const HOLDING: u32 = 1 << 8;
+/// The thread is making frees that others have put off.
+pub const CATCHING_UP: u32 = 1 << 9;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Event {
+    pub kind: u32,
+    pub detail: u32,
+    pub name: *const c_char,
+    pub name_length: usize,
+    pub address: usize,
+    pub size: usize,
+    pub arguments: [usize; 6],
+    pub result: usize,
+    pub error: i32,
+    pub settled: u32,
+}
+
+impl Event {
+    /// `name` must be followed by a null byte, and outlive the event.
+    #[inline(always)]
+    pub fn new(kind: u32, name: &[u8], address: usize, size: usize) -> Self {
+        let (name, name_length) = (name.as_ptr().cast(), name.len());
+        Self { kind, detail: 0, name, name_length, address, size, arguments: [0; 6], result: 0, error: 0, settled: 0 }
+    }
+}
+
+/// `agent_callback`.
+pub type Callback = unsafe extern "C" fn(*mut Event, *mut c_void) -> c_int;
+/// Gives a context back.
+pub type Release = unsafe extern "C" fn(*mut c_void);
+
+/// The functions of one copy. Each copy has an ELF note that points to its table.
+#[repr(C)]
+pub struct Table {
+    /// Of the table, in bytes.
+    pub size: u32,
+    /// Not 0 once this copy has started, and so owns the hooks.
+    pub running: AtomicU32,
+    pub subscribe: unsafe extern "C" fn(u32, i32, u32, Option<Callback>, *mut c_void, Option<Release>) -> i64,
+    pub unsubscribe: extern "C" fn(i64),
+    pub lock: extern "C" fn(),
+    pub unlock: unsafe extern "C" fn(),
+    /// In the low byte, how many callbacks the calling thread is in. Above that, [`HOLDING`] and [`CATCHING_UP`].
+    pub shelter: extern "C" fn() -> u32,
+    pub report: extern "C" fn(u32, usize, usize),
+    pub unhooked: unsafe extern "C" fn(c_long, &[usize; 6]) -> isize,
+    /// Makes a mapping system call that subscribers hear of, even if nothing is hooked.
+    pub announced: unsafe extern "C" fn(c_long, &[usize; 6]) -> isize,
+    /// Gives a setting, by name and value, its value for when this copy starts. Returns 0 if it is valid.
+    pub configure: unsafe extern "C" fn(*const c_char, *const c_char) -> c_int,
+}
+
+/// The owner and type of that note. Its body is the 32-bit distance from itself to the table.
+pub const NOTE: (&[u8], u32) = (b"inject\0", 1);
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::mem::offset_of;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn the_header_agrees() {
+        macro_rules! facts {
+            ($($constant:ident)*; $($field:ident)*) => {[
+                $((concat!("AGENT_", stringify!($constant)), $constant as usize),)*
+                $((concat!("offsetof(struct agent_event, ", stringify!($field), ")"), offset_of!(Event, $field)),)*
+                ("sizeof(struct agent_event)", size_of::<Event>()),
+            ]};
+        }
+        let facts = facts!(
+            ALLOC FREE ALLOC_FAILED MAP UNMAP PROTECT LOAD UNLOAD HEAP_CALL MAPPING_CALL LOCKED REPLAY EXTERNAL;
+            kind detail name name_length address size arguments result error settled
+        );
+        let mut compiler = Command::new("cc");
+        compiler.args(["-fsyntax-only", "-std=c11", "-pedantic-errors", "-include", "include/agent.h", "-xc", "-"]);
+        let mut compiler = compiler.stdin(Stdio::piped()).spawn().unwrap();
+        for (expression, value) in facts {
+            writeln!(compiler.stdin.as_ref().unwrap(), "_Static_assert({expression} == {value}, \"\");").unwrap();
+        }
+        assert!(compiler.wait().unwrap().success());
+    }
+}

@@ -1,0 +1,67 @@
+//! The functions of `include/agent.h`, which `libagent.so` exports.
+
+use std::ffi::{c_char, c_int};
+
+use super::{Error, Events, self_test};
+
+/// Defines them in the calling library.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! c_functions {
+    ($($name:ident => $field:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)+) => {$(
+        /// See `agent.h`.
+        ///
+        /// # Safety
+        ///
+        /// The arguments must be as it says.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
+            #[allow(unused_unsafe)]
+            // SAFETY: the caller's promise.
+            unsafe { ($crate::internal::hub().$field)($($argument),*) }
+        }
+    )+};
+    () => {
+        $crate::c_functions! {
+            agent_subscribe => subscribe(
+                kinds: u32, priority: i32, flags: u32, callback: Option<$crate::internal::Callback>,
+                context: *mut ::core::ffi::c_void, release: Option<$crate::internal::Release>
+            ) -> i64;
+            agent_unsubscribe => unsubscribe(handle: i64);
+            agent_lock => lock();
+            agent_unlock => unlock();
+            agent_report => report(kind: u32, address: usize, size: usize);
+            agent_unhooked => unhooked(number: ::core::ffi::c_long, arguments: &[usize; 6]) -> isize;
+        }
+
+        /// See `agent.h`.
+        ///
+        /// # Safety
+        ///
+        /// `missing` must have room for `capacity` bytes.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn agent_self_test(kinds: u32, missing: *mut ::core::ffi::c_char, capacity: usize) -> i32 {
+            // SAFETY: the caller's promise.
+            unsafe { $crate::internal::self_test_for_c(kinds, missing, capacity) }
+        }
+    };
+}
+
+/// `agent_self_test`.
+///
+/// # Safety
+///
+/// `missing` must have room for `capacity` bytes.
+pub unsafe fn self_test_for_c(kinds: u32, missing: *mut c_char, capacity: usize) -> c_int {
+    let calls = [(crate::abi::HEAP_CALL, Events::HEAP), (crate::abi::MAPPING_CALL, Events::MAPPINGS)];
+    let events =
+        calls.iter().filter(|(kind, _)| kinds & kind != 0).fold(Events(kinds), |all, &(_, family)| all | family);
+    let (count, text) = match self_test(events) {
+        Ok(()) => (0, String::new()),
+        Err(Error::Missing(names)) => (names.len(), names.join(", ")),
+        Err(other) => (1, other.to_string()),
+    };
+    // SAFETY: the caller's promise.
+    unsafe { libc::snprintf(missing, capacity, c"%.*s".as_ptr(), text.len() as c_int, text.as_ptr()) };
+    count as c_int
+}

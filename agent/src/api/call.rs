@@ -1,0 +1,64 @@
+//! A call that a subscriber has intercepted.
+
+use std::{fmt, io};
+
+use super::event::name_of;
+use crate::abi;
+
+/// A heap function or mapping system call, before or after it is made. See [`Subscriber::intercept`].
+///
+/// [`Subscriber::intercept`]: crate::Subscriber::intercept
+#[repr(transparent)]
+pub struct Call(pub(super) abi::Event);
+
+impl Call {
+    /// The function, such as `calloc`, or the system call, such as `mremap`.
+    pub fn name(&self) -> &'static str {
+        // SAFETY: only the hub makes calls, and their names are not paths.
+        unsafe { str::from_utf8_unchecked(name_of(&self.0)) }
+    }
+
+    /// Its arguments, in their C order. Those beyond its own mean nothing.
+    pub fn arguments(&self) -> [usize; 6] {
+        self.0.arguments
+    }
+
+    /// What it returns, once it has been made or an earlier subscriber has settled it.
+    pub fn result(&self) -> Option<io::Result<usize>> {
+        let abi::Event { settled, result, error, .. } = self.0;
+        (settled != 0).then(|| if error == 0 { Ok(result) } else { Err(io::Error::from_raw_os_error(error)) })
+    }
+
+    /// Has it fail with an error number, without being made. `operator new` throws.
+    ///
+    /// It does nothing to a call that has a result already, or to a free.
+    pub fn fail(&mut self, errno: i32) {
+        if self.0.settled == 0 {
+            (self.0.error, self.0.settled) = (errno.clamp(1, 4095), 1);
+        }
+    }
+
+    /// Its arguments, to change before it is made.
+    ///
+    /// # Safety
+    ///
+    /// The call must still do all that its caller relies on.
+    pub unsafe fn arguments_mut(&mut self) -> &mut [usize; 6] {
+        &mut self.0.arguments
+    }
+
+    /// Has it return `result`. If it has not been made yet, it will not be.
+    ///
+    /// # Safety
+    ///
+    /// All that the caller will take from this result must be true.
+    pub unsafe fn set_result(&mut self, result: usize) {
+        (self.0.result, self.0.error, self.0.settled) = (result, 0, 1);
+    }
+}
+
+impl fmt::Debug for Call {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}{:#x?} = {:?}", self.name(), self.arguments(), self.result())
+    }
+}

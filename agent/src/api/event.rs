@@ -1,0 +1,216 @@
+//! What subscribers are told.
+
+use std::ffi::OsStr;
+use std::ops::BitOr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use trace::read::What;
+
+use crate::abi;
+
+/// A set of kinds of [`Event`]. Join them with `|`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Events(pub(crate) u32);
+
+impl Events {
+    /// [`Event::Alloc`] and [`Event::AllocFailed`].
+    pub const ALLOC: Self = Self(abi::ALLOC | abi::ALLOC_FAILED);
+    /// [`Event::Free`].
+    pub const FREE: Self = Self(abi::FREE);
+    /// [`Event::Map`].
+    pub const MAP: Self = Self(abi::MAP);
+    /// [`Event::Unmap`].
+    pub const UNMAP: Self = Self(abi::UNMAP);
+    /// [`Event::Protect`].
+    pub const PROTECT: Self = Self(abi::PROTECT);
+    /// [`Event::Load`] and [`Event::Unload`].
+    pub const MODULES: Self = Self(abi::LOAD | abi::UNLOAD);
+    /// All that happens to heap blocks.
+    pub const HEAP: Self = Self(Self::ALLOC.0 | Self::FREE.0);
+    /// All that happens to ranges.
+    pub const MAPPINGS: Self = Self(abi::MAP | abi::UNMAP | abi::PROTECT);
+
+    /// Whether the two have a kind in common.
+    pub fn intersects(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+}
+
+impl BitOr for Events {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// Something that happens to a process's memory. `call` is its cause: a function such as `malloc`, or a
+/// system call such as `madvise`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A block has been allocated.
+    #[non_exhaustive]
+    Alloc {
+        /// The function.
+        call: &'static str,
+        /// The block.
+        address: usize,
+        /// The size that was asked for.
+        size: usize,
+    },
+    /// An allocation has failed.
+    #[non_exhaustive]
+    AllocFailed {
+        /// The function.
+        call: &'static str,
+        /// The size that was asked for.
+        size: usize,
+        /// A block whose [`Event::Free`] is taken back, because `realloc` has left it as it was.
+        kept: Option<usize>,
+    },
+    /// A block is about to be freed or reallocated.
+    #[non_exhaustive]
+    Free {
+        /// The function.
+        call: &'static str,
+        /// The block.
+        address: usize,
+    },
+    /// A range has been mapped.
+    #[non_exhaustive]
+    Map {
+        /// The system call; or `existing` in a replay, or `external` if the host has reported it.
+        call: &'static str,
+        /// Its start.
+        address: usize,
+        /// Its length, as it was asked for.
+        size: usize,
+    },
+    /// A range is about to lose its pages. If the call then fails, they stay.
+    #[non_exhaustive]
+    Unmap {
+        /// The system call, or `external` if the host has reported it.
+        call: &'static str,
+        /// Its start.
+        address: usize,
+        /// Its length, as it was asked for.
+        size: usize,
+        /// Whether only the pages go, as with `madvise`.
+        stays_mapped: bool,
+    },
+    /// A range's protection has changed.
+    #[non_exhaustive]
+    Protect {
+        /// Its start.
+        address: usize,
+        /// Its length, as it was asked for.
+        size: usize,
+        /// The new `PROT_READ`, `PROT_WRITE` and `PROT_EXEC` bits.
+        prot: i32,
+    },
+    /// A library is in memory, and its constructors are about to run.
+    #[non_exhaustive]
+    Load {
+        /// Its file.
+        path: PathBuf,
+    },
+    /// A library is about to be unmapped.
+    #[non_exhaustive]
+    Unload {
+        /// Its file.
+        path: PathBuf,
+    },
+}
+
+/// The name in an event from the hub.
+///
+/// # Safety
+///
+/// Unless it is a path, the hub keeps it for ever, and it is ASCII.
+#[inline(always)]
+pub unsafe fn name_of<'a>(raw: &abi::Event) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(raw.name.cast(), raw.name_length) }
+}
+
+impl Event {
+    /// # Safety
+    ///
+    /// The event must be from the hub.
+    #[inline(always)]
+    pub(crate) unsafe fn from_hub(raw: &abi::Event) -> Option<Self> {
+        let abi::Event { address, size, detail, .. } = *raw;
+        // SAFETY: the caller's promise. Each is used only for the kinds that have it.
+        let (call, path) =
+            unsafe { (|| str::from_utf8_unchecked(name_of(raw)), || OsStr::from_bytes(name_of(raw)).into()) };
+        Some(match raw.kind {
+            abi::ALLOC => Self::Alloc { call: call(), address, size },
+            abi::ALLOC_FAILED => Self::AllocFailed { call: call(), size, kept: (address != 0).then_some(address) },
+            abi::FREE => Self::Free { call: call(), address },
+            abi::MAP => Self::Map { call: call(), address, size },
+            abi::UNMAP => Self::Unmap { call: call(), address, size, stays_mapped: detail != 0 },
+            abi::PROTECT => Self::Protect { address, size, prot: detail as i32 },
+            abi::LOAD => Self::Load { path: path() },
+            abi::UNLOAD => Self::Unload { path: path() },
+            _ => return None,
+        })
+    }
+
+    /// The set that has its kind.
+    pub fn kind(&self) -> Events {
+        match self {
+            Self::Alloc { .. } | Self::AllocFailed { .. } => Events::ALLOC,
+            Self::Free { .. } => Events::FREE,
+            Self::Map { .. } => Events::MAP,
+            Self::Unmap { .. } => Events::UNMAP,
+            Self::Protect { .. } => Events::PROTECT,
+            Self::Load { .. } | Self::Unload { .. } => Events::MODULES,
+        }
+    }
+}
+
+/// An event that is delivered after the fact, with where and when it happened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Record {
+    /// The process.
+    pub pid: u32,
+    /// The thread.
+    pub tid: u32,
+    /// Nanoseconds since the subscription or the trace began.
+    pub time_ns: u64,
+    /// What happened.
+    pub event: Event,
+}
+
+impl Record {
+    /// For the launcher's library: an event of a trace whose image has these names for its calls.
+    #[doc(hidden)]
+    pub fn from_trace(pid: u32, tid: u32, time_ns: u64, what: &What<'_>, calls: &[&'static str]) -> Option<Self> {
+        let name = |call: trace::record::CallId| calls.get(usize::from(call.0)).copied().unwrap_or("?");
+        let event = match *what {
+            What::Alloc { call, address, size, .. } => {
+                Event::Alloc { call: name(call), address: address as _, size: size as _ }
+            }
+            What::AllocFailed { call, size, .. } => {
+                Event::AllocFailed { call: name(call), size: size as _, kept: None }
+            }
+            What::Free { call, address } => Event::Free { call: name(call), address: address as _ },
+            What::Map { call, address, size, .. } => {
+                Event::Map { call: name(call), address: address as _, size: size as _ }
+            }
+            What::Unmap { call, address, size, stays_mapped } => {
+                Event::Unmap { call: name(call), address: address as _, size: size as _, stays_mapped }
+            }
+            What::Protect { address, size, prot, .. } => {
+                Event::Protect { address: address as _, size: size as _, prot: prot.into() }
+            }
+            What::Load(module) => Event::Load { path: module.path().into() },
+            What::Unload(module) => Event::Unload { path: module.path().into() },
+            What::Stack { .. } | What::End => return None,
+        };
+        Some(Self { pid, tid, time_ns, event })
+    }
+}

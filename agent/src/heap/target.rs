@@ -1,0 +1,134 @@
+//! What a handler knows about the function that it stands in for.
+
+use std::ffi::CStr;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+
+use hook::symbols::Function;
+use hook::{Call, Handler, Hook, Preserve};
+use trace::record::{CallId, Owner};
+use trace::settings::Events;
+
+use super::functions::{self, FUNCTIONS, Shape, Size};
+use super::handlers::{allocate, free, reallocate};
+use crate::calls;
+use crate::modules::Known;
+use crate::start::settings;
+
+#[derive(Clone, Copy)]
+enum Alignment {
+    Usual,
+    /// In this argument.
+    At(usize),
+    /// A page's, which also serves the allocators' own ways to ask.
+    Page,
+}
+
+impl Alignment {
+    fn of(symbol: &str) -> Self {
+        let has = |parts: &[&str]| parts.iter().any(|part| symbol.contains(part));
+        match () {
+            () if has(&["posix_memalign", "align_val_t"]) => Self::At(1),
+            () if has(&["memalign", "aligned_alloc"]) => Self::At(0),
+            () if has(&["valloc", "aligned", "allocx"]) => Self::Page,
+            () => Self::Usual,
+        }
+    }
+}
+
+pub struct Target {
+    pub call: CallId,
+    pub name: &'static [u8],
+    pub shape: Shape,
+    address: usize,
+    /// Where to make a free that was put off, so that it is an event: this function, or for a
+    /// reallocation the free of its family.
+    pub free: AtomicUsize,
+    /// Whether its calls go into the trace, and with how many frames.
+    pub records: bool,
+    pub stack_depth: usize,
+    /// Whether it fails by an exception.
+    pub may_throw: bool,
+    /// Whether its callers may keep values in any register.
+    pub keeps_registers: bool,
+    alignment: Alignment,
+    /// The module that defines it.
+    pub module: Range<usize>,
+    in_libc: bool,
+}
+
+impl Target {
+    /// The hook for a row of [`FUNCTIONS`].
+    pub fn hook(row: usize, known: &Known, function: Function, preserve: Preserve) -> (&'static Self, Hook) {
+        let (call, functions::Function { symbol, name, shape }) = (calls::of_heap_function(row), &FUNCTIONS[row]);
+        let handler: Handler = match shape {
+            Shape::Allocate(_) | Shape::AllocateInto(_) => allocate,
+            Shape::Reallocate(..) => reallocate,
+            Shape::Free => free,
+        };
+        let target = &*Box::leak(Box::new(Self {
+            call,
+            name: name.to_bytes(),
+            shape: *shape,
+            address: function.address,
+            free: AtomicUsize::new(0),
+            records: settings().is_some_and(|settings| settings.events.contains(Events::HEAP)),
+            stack_depth: settings().map_or(0, |settings| settings.stack_depth),
+            may_throw: (symbol.starts_with("_Zn") || symbol.contains("_new")) && !symbol.contains("nothrow"),
+            keeps_registers: preserve == Preserve::Everything,
+            alignment: Alignment::of(symbol),
+            module: known.module.range(),
+            in_libc: known.owner == Owner::Libc,
+        }));
+        (target, Hook { handler, context: std::ptr::from_ref(target) as usize, preserve })
+    }
+
+    #[inline(always)]
+    pub fn of(call: &Call) -> &'static Self {
+        // SAFETY: `hook` made the context of every call that reaches a heap handler.
+        unsafe { &*(call.context() as *const Self) }
+    }
+
+    /// Whether libc's allocator made `call` for itself, as when it empties the cache of a thread that
+    /// ends. The rest of libc calls through a slot, so that a program can replace the allocator.
+    #[inline(always)]
+    pub fn is_housekeeping(&self, call: &Call) -> bool {
+        // SAFETY: libc's code is readable.
+        self.module.contains(&call.caller().return_address) && self.in_libc && unsafe { call.is_direct(self.address) }
+    }
+
+    /// The block that `call` frees or replaces, or 0.
+    #[inline(always)]
+    pub fn old_block(&self, call: &Call) -> usize {
+        match self.shape {
+            Shape::Free => call.arguments[0],
+            Shape::Reallocate(index, _) => call.arguments[index % 6],
+            _ => 0,
+        }
+    }
+
+    /// An alignment that satisfies `call`.
+    pub fn alignment(&self, call: &Call) -> usize {
+        match self.alignment {
+            Alignment::Usual => 1,
+            Alignment::At(index) => call.arguments[index],
+            Alignment::Page => hook::page_size(),
+        }
+    }
+
+    /// The size that `call` asked for. It has returned `block`.
+    #[inline(always)]
+    pub fn size(&self, call: &Call, block: usize) -> usize {
+        let argument = |index: usize| call.arguments.get(index).copied().unwrap_or(0);
+        match self.shape {
+            Shape::Allocate(size) | Shape::AllocateInto(size) | Shape::Reallocate(_, size) => match size {
+                Size::At(index) => argument(index),
+                Size::Product(count, each) => argument(count).saturating_mul(argument(each)),
+                // SAFETY: the function has returned a string.
+                Size::OfString if block != 0 => unsafe { CStr::from_ptr(block as *const _) }.count_bytes() + 1,
+                Size::OfString => 0,
+            },
+            Shape::Free => 0,
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! What `inject-run` and [`Command`](crate::Command) share. It may change in any release.
+
+#![allow(missing_docs)]
+
+pub mod exec;
+pub mod library;
+pub mod program;
+pub mod watch;

@@ -1,0 +1,14 @@
+//! Runs a program under inject and gets its events, or reads those of a saved trace.
+//!
+//! [`Command`] does the first and [`read`] the second. The events are those that `inject-agent` gives
+//! to subscribers within a program.
+
+mod command;
+#[doc(hidden)]
+pub mod launch;
+mod records;
+
+pub use agent::{Event, Events, Record};
+
+pub use self::command::{Command, Outcome};
+pub use self::records::{Records, read};

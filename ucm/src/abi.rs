@@ -1,0 +1,89 @@
+//! libucm's event bits and layouts, and how they map to system calls.
+
+use std::ffi::{c_int, c_void};
+
+pub const SBRK: c_int = 1 << 5;
+pub const BRK: c_int = 1 << 7;
+/// The events that are calls.
+pub const NATIVE: c_int = 0xff;
+pub const VM_MAPPED: c_int = 1 << 16;
+pub const VM_UNMAPPED: c_int = 1 << 17;
+pub const MEMORY_TYPES: c_int = 3 << 20;
+pub const NO_INSTALL: c_int = 1 << 24;
+pub const EXISTING: c_int = 1 << 25;
+
+/// `ucs_status_t`, a packed enum.
+pub type Status = i8;
+pub const OK: Status = 0;
+pub const NO_MEMORY: Status = -4;
+pub const INVALID_PARAMETER: Status = -5;
+pub const UNSUPPORTED: Status = -22;
+
+/// `ucm_event_t`: a union of structures, none larger than this.
+#[derive(Default)]
+#[repr(C, align(8))]
+pub struct Event([i32; 12]);
+
+pub type Callback = unsafe extern "C" fn(c_int, *mut Event, *mut c_void);
+
+/// A field's type and its offset in bytes.
+#[derive(Clone, Copy)]
+pub enum Field {
+    Word(usize),
+    Int(usize),
+}
+
+use Field::{Int, Word};
+
+impl Event {
+    pub fn get(&self, field: Field) -> usize {
+        match field {
+            // SAFETY: the index is checked, and words are at multiples of 8.
+            Word(at) => unsafe { self.0[at / 4..][..2].as_ptr().cast::<usize>().read() },
+            Int(at) => self.0[at / 4] as usize,
+        }
+    }
+
+    pub fn set(&mut self, field: Field, value: usize) {
+        match field {
+            // SAFETY: as above.
+            Word(at) => unsafe { self.0[at / 4..][..2].as_mut_ptr().cast::<usize>().write(value) },
+            Int(at) => self.0[at / 4] = value as i32,
+        }
+    }
+
+    /// `vm_mapped` or `vm_unmapped`.
+    pub fn range(address: usize, size: usize) -> Self {
+        let mut event = Self::default();
+        event.set(Word(0), address);
+        event.set(Word(8), size);
+        event
+    }
+}
+
+/// An event that is a call: its bit, the system call, its result, and its arguments in that call's order.
+pub struct Native(pub c_int, pub &'static str, pub Field, pub &'static [Field]);
+
+pub const NATIVES: [Native; 8] = [
+    Native(1 << 0, "mmap", Word(0), &[Word(8), Word(16), Int(24), Int(28), Int(32), Word(40)]),
+    Native(1 << 1, "munmap", Int(0), &[Word(8), Word(16)]),
+    Native(1 << 2, "mremap", Word(0), &[Word(8), Word(16), Word(24), Int(32)]),
+    Native(1 << 3, "shmat", Word(0), &[Int(8), Word(16), Int(24)]),
+    Native(1 << 4, "shmdt", Int(0), &[Word(8)]),
+    Native(SBRK, "brk", Word(0), &[Word(8)]),
+    Native(1 << 6, "madvise", Int(0), &[Word(8), Word(16), Int(24)]),
+    Native(BRK, "brk", Int(0), &[Word(8)]),
+];
+
+/// `ucm_global_config_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Options {
+    pub log_level: c_int,
+    pub enable_events: c_int,
+    /// 0 for none, 1 for reloc, 2 for patch.
+    pub mmap_hook_mode: c_int,
+    pub unused: [c_int; 4],
+    pub alloc_alignment: usize,
+    pub unused_too: [c_int; 2],
+}

@@ -1,0 +1,206 @@
+//! Sets and unsets handlers, each as one subscription for its ranges and one for its calls.
+
+use std::ffi::{CString, c_int, c_void};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+
+use agent::{Call, Error, Event, Events, Subscriber, Subscription};
+
+use crate::abi::{self, Callback, NATIVES, Native, Options, Status};
+use crate::calls;
+
+struct Handler {
+    callback: Callback,
+    argument: usize,
+    events: AtomicI32,
+}
+
+static HANDLERS: Mutex<Vec<(Arc<Handler>, Vec<Subscription>)>> = Mutex::new(Vec::new());
+static EXTERNAL: AtomicI32 = AtomicI32::new(0);
+
+#[unsafe(export_name = "ucm_global_opts")]
+static mut OPTIONS: Options = Options {
+    log_level: 2,
+    enable_events: 1,
+    mmap_hook_mode: 2,
+    unused: [0; 4],
+    alloc_alignment: 16,
+    unused_too: [0; 2],
+};
+
+fn handlers() -> MutexGuard<'static, Vec<(Arc<Handler>, Vec<Subscription>)>> {
+    HANDLERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Handler {
+    fn call(&self, kind: c_int, event: &mut abi::Event) {
+        // SAFETY: the caller of `ucm_set_event_handler` gave it for this.
+        unsafe { (self.callback)(kind, event, self.argument as *mut c_void) };
+    }
+
+    fn on_range(&self, event: &Event) {
+        let (kind, address, size) = match *event {
+            Event::Map { address, size, .. } => (abi::VM_MAPPED, address, size),
+            Event::Unmap { address, size, .. } => (abi::VM_UNMAPPED, address, size),
+            _ => return,
+        };
+        if self.events.load(Relaxed) & kind != 0 {
+            self.call(kind, &mut abi::Event::range(address, size));
+        }
+    }
+
+    fn on_call(&self, call: &mut Call) {
+        let (events, is_break) = (self.events.load(Relaxed), call.name() == "brk");
+        // libc asks where the break is by trying to set it to 0.
+        let skipped = match is_break {
+            true if events & (abi::SBRK | abi::BRK) == 0 || call.arguments()[0] == 0 => return,
+            true if calls::is_in_sbrk() => abi::BRK,
+            _ => abi::SBRK,
+        };
+        let wanted = |native: &&Native| native.0 & events & !skipped != 0 && native.1 == call.name();
+        let Some(&Native(kind, _, result, fields)) = NATIVES.iter().find(wanted) else { return };
+        // `sbrk` counts from the old break, and returns it.
+        let base = if kind == abi::SBRK { calls::break_in_libc() } else { 0 };
+        let (mut event, mut arguments, outcome) =
+            (abi::Event::default(), call.arguments(), call.result().and_then(Result::ok));
+        event.set(result, outcome.map_or(usize::MAX, |value| if is_break { base } else { value }));
+        fields.iter().zip(arguments).for_each(|(&field, value)| event.set(field, value.wrapping_sub(base)));
+        let before: [usize; 6] = std::array::from_fn(|index| fields.get(index).map_or(0, |&field| event.get(field)));
+        self.call(kind, &mut event);
+        for ((argument, &field), before) in arguments.iter_mut().zip(fields).zip(before) {
+            if event.get(field) != before {
+                *argument = event.get(field).wrapping_add(base);
+            }
+        }
+        // SAFETY: libucm lets a handler do both, and it answers for them.
+        unsafe {
+            *call.arguments_mut() = arguments;
+            if outcome.is_none() && event.get(result) != usize::MAX {
+                call.set_result(if is_break { arguments[0] } else { event.get(result) });
+            }
+        }
+    }
+}
+
+/// Passes on the options and the `UCX_MEM_` variables, which count if the agent has not started yet.
+fn configure() {
+    let set = |name: &str, value: Vec<u8>| {
+        let [name, value] = [name.into(), value].map(|text| CString::new(text).unwrap_or_default());
+        // SAFETY: both are strings.
+        if unsafe { (agent::internal::hub().configure)(name.as_ptr(), value.as_ptr()) } != 0 {
+            eprintln!("inject: UCX_MEM_{} cannot be {value:?}; using the default", name.to_string_lossy());
+        }
+    };
+    // SAFETY: libucm has the options set before any other call.
+    let options = unsafe { OPTIONS };
+    let variable = |name: &str| std::env::var_os(format!("UCX_MEM_{name}")).filter(|value| !value.is_empty());
+    for name in agent::internal::setting_names().filter(|&name| name != "EVENTS") {
+        variable(name).into_iter().for_each(|value| set(name, value.into_vec()));
+    }
+    let says_no = |value: std::ffi::OsString| {
+        ["n", "no", "off", "0"].contains(&value.to_string_lossy().trim().to_lowercase().as_str())
+    };
+    if options.enable_events == 0 || options.mmap_hook_mode == 0 || variable("EVENTS").is_some_and(says_no) {
+        set("MMAP_HOOK_MODE", "none".into());
+    } else if options.mmap_hook_mode == 1 {
+        set("MMAP_HOOK_MODE", "reloc".into());
+    }
+}
+
+fn subscribe(handler: &Arc<Handler>, events: c_int, priority: c_int) -> Result<Vec<Subscription>, Error> {
+    static CONFIGURED: Once = Once::new();
+    CONFIGURED.call_once(configure);
+    let subscriber = |kinds: Events, bits: c_int| {
+        let needs_hooks = events & abi::NO_INSTALL == 0 && events & bits & !EXTERNAL.load(Relaxed) != 0;
+        let subscriber = Subscriber::new(kinds).priority(priority);
+        (events & bits != 0).then_some(if needs_hooks { subscriber } else { subscriber.external() })
+    };
+    if events & (abi::SBRK | abi::BRK) != 0 {
+        // Its first use loads a library.
+        calls::is_in_sbrk();
+    }
+    let (for_ranges, for_calls) = (handler.clone(), handler.clone());
+    let ranges = subscriber(Events::MAP | Events::UNMAP, abi::VM_MAPPED | abi::VM_UNMAPPED);
+    let ranges = ranges.map(|subscriber| subscriber.subscribe(move |event| for_ranges.on_range(event)));
+    let calls = subscriber(Events::MAPPINGS, abi::NATIVE)
+        .map(|subscriber| subscriber.intercept(move |call| for_calls.on_call(call)));
+    ranges.into_iter().chain(calls).collect()
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucm_set_event_handler(
+    events: c_int,
+    priority: c_int,
+    callback: Callback,
+    argument: usize,
+) -> Status {
+    if events & !(abi::NATIVE | abi::VM_MAPPED | abi::VM_UNMAPPED | abi::MEMORY_TYPES | abi::NO_INSTALL | abi::EXISTING)
+        != 0
+    {
+        return abi::INVALID_PARAMETER;
+    }
+    let handler =
+        Arc::new(Handler { callback, argument, events: AtomicI32::new(events & !(abi::NO_INSTALL | abi::EXISTING)) });
+    match subscribe(&handler, events, priority) {
+        Ok(subscriptions) => {
+            handlers().push((handler, subscriptions));
+            abi::OK
+        }
+        Err(Error::TooMany) => abi::NO_MEMORY,
+        Err(_) => abi::UNSUPPORTED,
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_unset_event_handler(events: c_int, callback: Callback, argument: usize) {
+    let is_left_with_none = |(handler, _): &mut (Arc<Handler>, _)| {
+        (handler.callback as usize, handler.argument) == (callback as usize, argument)
+            && handler.events.fetch_and(!events, Relaxed) & !events == 0
+    };
+    // They are dropped, which waits for their callbacks, after the list is unlocked.
+    let ended: Vec<_> = handlers().extract_if(.., is_left_with_none).collect();
+    drop(ended);
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucm_set_global_opts(options: &Options) {
+    // SAFETY: libucm has the options set before any other call.
+    unsafe { OPTIONS = *options };
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_set_external_event(events: c_int) {
+    EXTERNAL.fetch_or(events, Relaxed);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_unset_external_event(events: c_int) {
+    EXTERNAL.fetch_and(!events, Relaxed);
+}
+
+/// Makes every call through libc, and checks that these events arrive by whatever way is in place.
+fn test(events: c_int) -> Status {
+    unsafe extern "C" fn note(kind: c_int, _: *mut abi::Event, seen: *mut c_void) {
+        // SAFETY: it is the counter below, which outlives the subscription.
+        unsafe { &*seen.cast::<AtomicI32>() }.fetch_or(kind, Relaxed);
+    }
+    let (seen, events) = (AtomicI32::new(0), events & (abi::NATIVE | abi::VM_MAPPED | abi::VM_UNMAPPED));
+    let handler =
+        Arc::new(Handler { callback: note, argument: seen.as_ptr() as usize, events: AtomicI32::new(events) });
+    let subscriptions = subscribe(&handler, events | abi::NO_INSTALL, -1);
+    calls::make_each();
+    drop(subscriptions);
+    if seen.into_inner() == events { abi::OK } else { abi::UNSUPPORTED }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_test_events(events: c_int) -> Status {
+    test(events & !EXTERNAL.load(Relaxed))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_test_external_events(events: c_int) -> Status {
+    test(events & EXTERNAL.load(Relaxed))
+}

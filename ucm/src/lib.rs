@@ -1,0 +1,9 @@
+//! Stands in for UCX's libucm: `abi` has its layouts, `handlers` its subscriptions, and `calls` its forms
+//! of the mapping calls. `docs/ucm.md` lists the differences.
+
+// The contract of each exported function is that of its namesake in libucm.
+#![allow(clippy::missing_safety_doc)]
+
+mod abi;
+mod calls;
+mod handlers;
