@@ -85,9 +85,9 @@ unsafe fn make(number: i64, call: &SystemCall) -> isize {
     mapping::handle(
         number,
         &call.arguments,
-        || call.site(),
+        move || call.site(),
         Start::Site,
-        |arguments| unsafe { system_call(number, sparing_own_frames(number, *arguments)) },
+        move |arguments| unsafe { system_call(number, sparing_own_frames(number, *arguments)) },
     )
 }
 

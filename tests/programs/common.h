@@ -64,3 +64,17 @@ static inline void in_thread(void *(*body)(void *), void *argument)
     pthread_t thread;
     CHECK(!pthread_create(&thread, NULL, body, argument) && !pthread_join(thread, NULL), "no thread");
 }
+
+/* A number from the process's status file, such as "VmSize:" (in KiB). */
+static inline long status_field(const char *key)
+{
+    char line[256];
+    long value = -1;
+    FILE *f = fopen("/proc/self/status", "r");
+    CHECK(f, "cannot open the status file");
+    while (fgets(line, sizeof line, f))
+        if (!strncmp(line, key, strlen(key)))
+            value = atol(line + strlen(key));
+    fclose(f);
+    return value;
+}

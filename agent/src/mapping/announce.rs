@@ -24,10 +24,16 @@ fn announce_losses(request: Request<'_>, name: &[u8]) {
 
 /// Lets subscribers change or settle the call. Then announces what it did, and returns its result.
 #[inline(never)]
-fn intercept(request: Request<'_>, name: &[u8], make: impl Fn(Request<'_>) -> isize) -> isize {
-    let mut event = Event { arguments: *request.arguments, ..Event::new(abi::MAPPING_CALL, name, 0, 0) };
+fn intercept(
+    number: i64,
+    arguments: &[usize; 6],
+    before: usize,
+    name: &[u8],
+    make: impl Fn(Request<'_>) -> isize,
+) -> isize {
+    let mut event = Event { arguments: *arguments, ..Event::new(abi::MAPPING_CALL, name, 0, 0) };
     hub::publish(&mut event, Phase::Before);
-    let (mut request, wanted) = (request, event.arguments);
+    let (mut request, wanted) = (Request { number, arguments, before }, event.arguments);
     if wanted != *request.arguments {
         request = Request::new(request.number, &wanted);
         announce_losses(request, name);
@@ -80,7 +86,8 @@ pub fn around(call: CallId, request: Request<'_>, make: impl Fn(Request<'_>) -> 
     let name = calls::name(call);
     announce_losses(request, name);
     if hub::wants(abi::MAPPING_CALL) {
-        return intercept(request, name, make);
+        // In parts, so that the request need not be in memory, and its number stays a constant here.
+        return intercept(request.number, request.arguments, request.before, name, make);
     }
     let result = make(request);
     announce_gains(request, name, result);

@@ -5,20 +5,6 @@
 #include <errno.h>
 #include <sched.h>
 
-/* A number from the process's status file, such as "VmSize:" (in KiB). */
-static long status_field(const char *key)
-{
-    char line[256];
-    long value = -1;
-    FILE *f = fopen("/proc/self/status", "r");
-    CHECK(f, "cannot open the status file");
-    while (fgets(line, sizeof line, f))
-        if (!strncmp(line, key, strlen(key)))
-            value = atol(line + strlen(key));
-    fclose(f);
-    return value;
-}
-
 int main(void)
 {
     churn(20000);

@@ -12,7 +12,7 @@ use super::timeline::Scale;
 use crate::chunk::{Content, Span};
 use crate::clock::Sample;
 use crate::folder::{Folder, ImageName};
-use crate::live::{MappedSlot, RING_WORDS};
+use crate::live::{MappedSlot, RING_WORDS, SLOT_BYTES};
 use crate::message::{Ending, Info, Seal};
 use crate::record::CallId;
 
@@ -95,9 +95,12 @@ impl Stock {
     /// Copies what is still in the rings, and returns what a seal would say now.
     fn take_rings(&mut self, rings: &CString) -> Option<Seal> {
         let first = MappedSlot::open_to_read(rings, 0).ok().filter(|slot| slot.status().is_published())?;
-        let mut buffer = vec![0; RING_WORDS];
+        let (mut buffer, claimed) = (vec![0; RING_WORDS], first.status().rings());
+        // A damaged count must not cost more than the file could hold.
+        let count = u64::from(claimed).min(rustix::fs::stat(rings).ok()?.st_size as u64 / SLOT_BYTES as u64) as u32;
+        self.damaged |= count < claimed;
         // Backwards, because the first ring defines the stacks that the others refer to.
-        let mut ends: Vec<u64> = (0..first.status().rings())
+        let mut ends: Vec<u64> = (0..count)
             .rev()
             .map(|ring| {
                 let Ok(slot) = MappedSlot::open_to_read(rings, ring) else { return u64::MAX };
