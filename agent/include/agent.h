@@ -1,4 +1,5 @@
-/* Subscribe to the memory events of this process. Link with -lagent. docs/subscribing.md is the manual.
+/* Subscribe to the events of this process. Link with -lagent, except for the regions and switches at the end.
+ * docs/subscribing.md and docs/functions.md are the manual.
  *
  * A callback runs in the thread that caused the event, perhaps inside malloc or the loader.
  * It must take no lock but agent_lock's: no mutex, no stdio, no dlopen. It must return, and not
@@ -25,7 +26,11 @@ enum {
     AGENT_UNLOAD = 1 << 7,       /* Before a library is unmapped. */
     /* A call itself: before it is made if the priority is negative, and otherwise after. */
     AGENT_HEAP_CALL = 1 << 8,
-    AGENT_MAPPING_CALL = 1 << 9
+    AGENT_MAPPING_CALL = 1 << 9,
+    /* A traced function, or a region, whose `address` is 0. An entry has `arguments`. An exit has a `result` if
+     * `settled` is set. Changing them does nothing. */
+    AGENT_ENTER = 1 << 10,
+    AGENT_EXIT = 1 << 11
 };
 
 /* Flags for agent_subscribe. */
@@ -88,8 +93,40 @@ intptr_t agent_unhooked(long number, const uintptr_t arguments[6]);
  * as snprintf would. */
 int agent_self_test(uint32_t kinds, char *missing, size_t capacity);
 
+/* Subscribes to the entries and exits of the functions that a glob matches or, if that is null, of the one at
+ * an address. Returns as agent_subscribe does; or ENOENT if there is none, or EPERM if one cannot be hooked,
+ * and then writes why into `reason` as snprintf would. */
+int64_t agent_attach(const char *glob, uintptr_t address, agent_callback callback, void *context,
+                     void (*release)(void *context), char *reason, size_t capacity);
+
+/* Sends every call of one function to `replacement`, until agent_unsubscribe. Before the first, `*original` is
+ * set to a way to call the function as it was. Returns as agent_attach does. */
+int64_t agent_replace(const char *glob, uintptr_t address, uintptr_t replacement, uintptr_t *original, char *reason,
+                      size_t capacity);
+
 /* What a library for `inject-run --subscriber` defines. It is called before main, and returns 0 if it has started. */
 int agent_subscriber_v1(void);
+
+/* The functions below need no library. A running agent finds this variable through a note and fills it in, and
+ * without one they only test it. Use them, not these. */
+enum { AGENT_MARK_ENTER, AGENT_MARK_EXIT, AGENT_MARK_PROCESS_OFF, AGENT_MARK_PROCESS_ON, AGENT_MARK_THREAD_OFF,
+       AGENT_MARK_THREAD_ON };
+__attribute__((weak, visibility("hidden"), used)) void (*volatile agent_marker)(uint32_t, const char *, size_t);
+static inline __attribute__((always_inline)) void agent_mark(uint32_t what, const char *name)
+{
+    __asm__ volatile(".pushsection .note.inject.marker, \"a\", %%note\n.balign 4\n.long 7, 4, 2\n.asciz \"inject\"\n"
+                     ".balign 4\n.long agent_marker - .\n.popsection" ::);
+    if (__builtin_expect(agent_marker != 0, 0))
+        agent_marker(what, name, __builtin_strlen(name));
+}
+
+/* A region is seen as a call of a function with its name. It ends on the thread that began it. */
+#define agent_region_enter(name) agent_mark(AGENT_MARK_ENTER, name)
+#define agent_region_exit(name) agent_mark(AGENT_MARK_EXIT, name)
+
+/* A call or region is recorded if both the process and its thread are on when it begins. */
+#define agent_record_calls(on) agent_mark((on) ? AGENT_MARK_PROCESS_ON : AGENT_MARK_PROCESS_OFF, "")
+#define agent_record_thread_calls(on) agent_mark((on) ? AGENT_MARK_THREAD_ON : AGENT_MARK_THREAD_OFF, "")
 
 #ifdef __cplusplus
 }

@@ -2,7 +2,7 @@
 //! them. `include/agent.h` describes it. Structures grow only at their end.
 
 use std::ffi::{c_char, c_int, c_long, c_void};
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 pub const ALLOC: u32 = 1 << 0;
 pub const FREE: u32 = 1 << 1;
@@ -14,11 +14,20 @@ pub const LOAD: u32 = 1 << 6;
 pub const UNLOAD: u32 = 1 << 7;
 pub const HEAP_CALL: u32 = 1 << 8;
 pub const MAPPING_CALL: u32 = 1 << 9;
-pub const KINDS: usize = 10;
+pub const ENTER: u32 = 1 << 10;
+pub const EXIT: u32 = 1 << 11;
+pub const KINDS: usize = 12;
 
 pub const LOCKED: u32 = 1 << 0;
 pub const REPLAY: u32 = 1 << 1;
 pub const EXTERNAL: u32 = 1 << 2;
+
+pub const MARK_ENTER: u32 = 0;
+pub const MARK_EXIT: u32 = 1;
+pub const MARK_PROCESS_OFF: u32 = 2;
+pub const MARK_PROCESS_ON: u32 = 3;
+pub const MARK_THREAD_OFF: u32 = 4;
+pub const MARK_THREAD_ON: u32 = 5;
 
 /// The thread holds the lock.
 pub const HOLDING: u32 = 1 << 8;
@@ -73,10 +82,24 @@ pub struct Table {
     pub announced: unsafe extern "C" fn(c_long, &[usize; 6]) -> isize,
     /// Gives a setting, by name and value, its value for when this copy starts. Returns 0 if it is valid.
     pub configure: unsafe extern "C" fn(*const c_char, *const c_char) -> c_int,
+    pub attach: unsafe extern "C" fn(
+        *const c_char,
+        usize,
+        Option<Callback>,
+        *mut c_void,
+        Option<Release>,
+        *mut c_char,
+        usize,
+    ) -> i64,
+    pub replace: unsafe extern "C" fn(*const c_char, usize, usize, &AtomicUsize, *mut c_char, usize) -> i64,
+    /// Takes one of the `MARK_` numbers, and a region's name with its length.
+    pub mark: unsafe extern "C" fn(u32, *const u8, usize),
 }
 
 /// The owner and type of that note. Its body is the 32-bit distance from itself to the table.
 pub const NOTE: (&[u8], u32) = (b"inject\0", 1);
+/// The same for a variable in which a module wants to find [`Table::mark`].
+pub const MARK_NOTE: (&[u8], u32) = (b"inject\0", 2);
 
 #[cfg(test)]
 mod tests {
@@ -96,7 +119,8 @@ mod tests {
             ]};
         }
         let facts = facts!(
-            ALLOC FREE ALLOC_FAILED MAP UNMAP PROTECT LOAD UNLOAD HEAP_CALL MAPPING_CALL LOCKED REPLAY EXTERNAL;
+            ALLOC FREE ALLOC_FAILED MAP UNMAP PROTECT LOAD UNLOAD HEAP_CALL MAPPING_CALL ENTER EXIT LOCKED REPLAY EXTERNAL
+            MARK_ENTER MARK_EXIT MARK_PROCESS_OFF MARK_PROCESS_ON MARK_THREAD_OFF MARK_THREAD_ON;
             kind detail name name_length address size arguments result error settled
         );
         let mut compiler = Command::new("cc");

@@ -9,6 +9,8 @@
 //! | See events as they happen | [`subscribe`], or [`Subscriber`] for the options |
 //! | Share state with the rest of the program | [`Subscriber::subscribe_with`] |
 //! | Change or fail calls | [`Subscriber::intercept`] |
+//! | See a function's calls, or replace it | [`attach`], [`replace`] |
+//! | Mark a part of the program for the trace | [`region`], [`record_calls`] |
 //! | See events later, with no restrictions | [`Subscriber::channel`], [`Subscriber::spawn`] |
 //! | Watch a program that does not link this crate | [`subscriber!`] |
 //!
@@ -17,8 +19,8 @@
 
 // A map of the crate. `api` is the public side. It talks to the `hub`, which runs callbacks, through `abi`.
 //
-// `start` sets everything up. The sources of events are `heap`, `mapping`, `modules` and `process`;
-// `system_calls` routes patched sites to the last three.
+// `start` sets everything up. The sources of events are `heap`, `functions`, `mapping`, `modules` and `process`;
+// `system_calls` routes patched sites to the last three, and to `signals`.
 //
 // To record, a hook takes its `thread`'s lane from `recording`, names its call `stack`, and pushes a record.
 // That path takes no lock and makes no system call. All else is done through `state::with`: under
@@ -29,6 +31,7 @@ mod api;
 mod arch;
 mod calls;
 mod environment;
+mod functions;
 mod heap;
 mod hub;
 mod mapping;
@@ -39,6 +42,7 @@ mod process;
 mod queue;
 mod recording;
 mod shelter;
+mod signals;
 mod stack;
 mod start;
 mod state;
@@ -47,8 +51,8 @@ mod table;
 mod thread;
 
 pub use api::{
-    Call, Error, Event, Events, Lock, LockGuard, Record, Subscriber, Subscription, report_map, report_unmap, self_test,
-    subscribe, unhooked,
+    Call, Error, Event, Events, Function, Lock, LockGuard, Original, Record, Region, Subscriber, Subscription, attach,
+    record_calls, record_thread_calls, region, replace, report_map, report_unmap, self_test, subscribe, unhooked,
 };
 
 /// For this crate's macros and the rest of inject. It may change in any release.

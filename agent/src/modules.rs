@@ -22,7 +22,7 @@ use crate::recording::Recorder;
 use crate::start::settings;
 use crate::state::{self, State};
 use crate::thread::Thread;
-use crate::{heap, mapping, plugins, process, system_calls};
+use crate::{functions, heap, mapping, plugins, process, system_calls};
 
 /// A module that the agent has met.
 #[derive(Clone)]
@@ -50,7 +50,7 @@ pub struct Loaded {
 #[derive(Clone, Copy, Default)]
 pub struct Hooks {
     pub heap: bool,
-    /// Mappings, and the process's forks and execs.
+    /// Mappings, the process's forks and execs, and the functions that the settings choose.
     pub system_calls: bool,
 }
 
@@ -109,6 +109,10 @@ impl Known {
     pub fn name(&self) -> std::path::Display<'_> {
         self.described.path().display()
     }
+
+    pub fn file_name(&self) -> std::borrow::Cow<'_, str> {
+        self.described.path().file_name().unwrap_or_default().to_string_lossy()
+    }
 }
 
 impl Loaded {
@@ -118,6 +122,16 @@ impl Loaded {
             .next_back()
             .map(|(_, known)| known)
             .filter(|known| (address as u64) < known.described.end)
+    }
+
+    /// Those that can be hooked.
+    pub fn iter(&self) -> impl Iterator<Item = &Known> {
+        self.known.values().filter(|known| !known.module.is_vdso())
+    }
+
+    /// The same, for use while the state changes.
+    pub fn all(&self) -> Vec<Known> {
+        self.iter().cloned().collect()
     }
 
     /// Tells a new image what it has inherited.
@@ -159,6 +173,10 @@ fn hook(state: &mut State, modules: &[Known], hooks: Hooks, threads: Threads) {
             }
         }
     }
+    // These come last, so that the other hooks see their real callers.
+    if hooks.system_calls && !modules.is_empty() {
+        functions::patch(state, modules, threads);
+    }
 }
 
 /// Records and hooks the new modules that `wanted` picks, and returns their paths.
@@ -176,8 +194,9 @@ pub unsafe fn meet(state: &mut State, threads: Threads, wanted: impl Fn(&Module)
         if state.modules.known.insert(known.module.range().start, known.clone()).is_some() {
             continue;
         }
-        state.stacks.forget_code(&known.module.range());
+        state.stacks.forget_code(&known.module.range(), &mut state.tables);
         state.recorder.message(Message::Load(known.described.clone()));
+        functions::connect(&known.module);
         if known.owner == Owner::Loader {
             system_calls::patch(state, &known, threads);
         }
@@ -200,9 +219,7 @@ pub fn add_hooks(state: &mut State, wanted: Hooks) {
     let new = Hooks { heap: wanted.heap && !had.heap, system_calls: wanted.system_calls && !had.system_calls };
     if new.heap || new.system_calls {
         state.modules.hooked = Hooks { heap: had.heap || new.heap, system_calls: had.system_calls || new.system_calls };
-        let modules: Vec<Known> =
-            state.modules.known.values().filter(|known| !known.module.is_vdso()).cloned().collect();
-        hook(state, &modules, new, threads());
+        hook(state, &state.modules.all(), new, threads());
     }
 }
 
@@ -238,7 +255,8 @@ pub fn loader_unmaps(range: Range<usize>) {
     let forget = |state: &mut State| {
         let gone = state.modules.known.extract_if(range, |_, _| true).filter_map(|(_, known)| {
             state.patcher.forget(&known.module.range());
-            state.stacks.forget_code(&known.module.range());
+            state.functions.forget(&known.module.range());
+            state.stacks.forget_code(&known.module.range(), &mut state.tables);
             state.recorder.message(Message::Unload(known.described.clone()));
             CString::new(known.described.path).ok()
         });

@@ -20,7 +20,7 @@ use crate::environment::Environment;
 use crate::modules::Hooks;
 use crate::recording::Recorder;
 use crate::state::{self, State};
-use crate::{calls, heap, mapping, modules, process};
+use crate::{calls, heap, mapping, modules, plugins, process, signals};
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
 static CONFIGURED: Mutex<Option<Settings>> = Mutex::new(None);
@@ -72,13 +72,20 @@ fn create() -> Option<State> {
         None if !is_asked_to_record(&environment) => return None,
         None => first_of_run(&environment).map(|(settings, folder)| (None, settings, folder))?,
     };
-    let clock = if !settings.system_clock && clock::counter_is_reliable() { Clock::Counter } else { Clock::System };
+    // The counter's rate is known only afterwards.
+    let needs_durations = settings.min_duration_ns != 0;
+    let clock = if settings.system_clock || needs_durations || !clock::counter_is_reliable() {
+        Clock::System
+    } else {
+        Clock::Counter
+    };
     let place = Place::here();
     let info = Info {
         rank: folder::rank(|name| environment.variable(name)),
         page_size: hook::page_size() as u64,
         calls: calls::names(),
         events: settings.events.0 & !if settings.mmap_hook_mode == MmapHookMode::None { Events::MAP.0 } else { 0 },
+        function_globs: settings.functions.iter().map(ToString::to_string).collect(),
         followed: sender == Some(Sender::Agent),
         ..Info::of_this_process(place, clock, environment.arguments())
     };
@@ -109,8 +116,8 @@ fn hook_all(state: &mut State) {
     // SAFETY: the loader has relocated everything, and is running the first constructor.
     unsafe { modules::meet(state, modules::threads(), |_| true) };
     // Subscribers need the heap hooked whatever they ask for, and it is best done while there is one thread.
-    let heap =
-        settings().is_some_and(|settings| settings.events.contains(Events::HEAP) || !settings.subscribers.is_empty());
+    let heap = settings().is_some_and(|settings| settings.events.contains(Events::HEAP)) || plugins::are_wanted();
+    signals::install();
     modules::add_hooks(state, Hooks { heap, system_calls: true });
 }
 
@@ -129,7 +136,8 @@ fn settings_without_trace() -> Settings {
             settings.fill_from(variable).iter().for_each(|error| say(format_args!("{error}; using the default")));
         }
     }
-    (settings.events, settings.subscribers) = (Events(0), Vec::new());
+    (settings.events, settings.subscribers, settings.vt_hooks, settings.toggle_signal) =
+        (Events(0), Vec::new(), None, None);
     settings
 }
 
@@ -187,6 +195,11 @@ fn first_of_run(environment: &Environment) -> Option<(Settings, Folder)> {
     // The run's later programs may start elsewhere.
     let absolute = settings.subscribers.iter().filter_map(|path| Some(Folder::new(path).ok()?.path().to_owned()));
     let _ = settings.set("SUBSCRIBER", &trace::settings::join_paths(&Vec::from_iter(absolute)));
+    if let Some(Ok(library)) =
+        settings.vt_hooks.as_deref().filter(|path| rustix::fs::stat(*path).is_ok()).map(Folder::new)
+    {
+        let _ = settings.set("VT_HOOKS", library.path().as_os_str().as_bytes());
+    }
     let program = OsStr::from_bytes(environment.arguments().next().unwrap_or_default());
     let path = settings.output.clone().unwrap_or_else(|| Folder::default_name(program));
     let run = RunId::of_job(|name| environment.variable(name));

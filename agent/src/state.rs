@@ -14,14 +14,16 @@ use rustix::thread::futex;
 
 use crate::shelter::{Stack, without_signals};
 use crate::thread::Thread;
-use crate::{heap, hub, mapping, memory, modules, process, recording, stack};
+use crate::{functions, heap, hub, mapping, memory, modules, process, recording, stack, table};
 
 pub struct State {
     pub recorder: recording::Recorder,
     pub patcher: Patcher,
     pub modules: modules::Loaded,
     pub stacks: stack::Store,
+    pub tables: table::Writer,
     pub heap: heap::Hooks,
+    pub functions: functions::Registry,
     pub segments: mapping::Segments,
     /// None if there is no trace to go on with.
     pub handoff: Option<process::Handoff>,
@@ -71,8 +73,8 @@ pub fn is_current(serial: u32) -> bool {
 
 impl State {
     pub fn new(recorder: recording::Recorder, handoff: Option<process::Handoff>) -> Self {
-        let (modules, stacks, heap, segments) = Default::default();
-        Self { recorder, patcher: Patcher::new(), modules, stacks, heap, segments, handoff }
+        let (modules, stacks, tables, heap, functions, segments) = Default::default();
+        Self { recorder, patcher: Patcher::new(), modules, stacks, tables, heap, functions, segments, handoff }
     }
 
     /// Begins a new image if the process is a child that has none yet.

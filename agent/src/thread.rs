@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 
+use crate::functions::{Frames, vampir};
 use crate::heap::{PutOff, Scope};
 use crate::hub::ThreadHub;
 use crate::recording::ThreadLanes;
@@ -11,6 +12,10 @@ use crate::recording::ThreadLanes;
 pub struct Thread {
     pub lanes: ThreadLanes,
     pub hub: ThreadHub,
+    pub frames: Frames,
+    /// Whether it has turned off the recording of its calls.
+    pub calls_off: Cell<bool>,
+    pub vampir: vampir::Own,
     /// The frees that its callbacks have put off.
     pub put_off: PutOff,
     /// Whether it is making the frees that callbacks have put off.

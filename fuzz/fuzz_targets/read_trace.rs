@@ -10,7 +10,7 @@ use std::io::sink;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use report::formats::{Options, json, jsonl, text};
+use report::formats::{Options, json, jsonl, replay, text};
 use tempfile::TempDir;
 use trace::read::Trace;
 
@@ -49,8 +49,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     fs::create_dir_all(folder.join("live")).unwrap();
     write_rings(&File::create(folder.join("live/1-00000000-0.rings")).unwrap(), rings).unwrap();
     if let Ok(trace) = Trace::open(folder) {
-        for write in [text::write, json::write, jsonl::write] {
-            write(&trace, &Options { top: 2, stacks: false }, &mut sink()).unwrap();
+        for write in [text::write, json::write, jsonl::write, replay::write] {
+            write(&trace, &Options { top: 2, stacks: false, thread: None }, &mut sink()).unwrap();
         }
     }
 });

@@ -10,7 +10,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use crate::{Refusal, Threads, arch, page_size, system_call};
 
 const ARENA_BYTES: usize = 64 << 10;
-const CODE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);
+pub const CODE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);
 
 /// Whether the word at `address` can be read, found out without touching it.
 pub fn is_readable(address: usize) -> bool {

@@ -3,8 +3,11 @@
 //! No symbol is looked up here. A listener forwards to what the loader put in the slot, or will put
 //! there, so symbol versions, indirect functions and deep binding all stay as they were.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
+
+use object::elf::{STT_FUNC, STT_GNU_IFUNC, SymbolType};
 
 use crate::symbols::Exports;
 use crate::{Hook, Listener, Module, Patcher, Refusal, arch, code};
@@ -28,6 +31,8 @@ pub struct Import<'a> {
     pub name: &'a [u8],
     /// Whether the slot is only ever jumped through. The program may also compare the others.
     pub call_only: bool,
+    /// Whether it is known to be of a function, and not of data.
+    pub is_function: bool,
     module: &'a Module,
     relocation: &'a Relocation,
 }
@@ -49,10 +54,38 @@ impl Module {
             let call_only = kind == arch::CALL_RELOCATION;
             (call_only || arch::ADDRESS_RELOCATIONS.contains(&kind) && relocation.addend == 0).then(|| {
                 // SAFETY: the index is from a relocation of the module.
-                let (name, _) = unsafe { exports.symbol((relocation.info >> 32) as usize) };
-                Import { name, call_only, module: self, relocation }
+                let (name, symbol) = unsafe { exports.symbol((relocation.info >> 32) as usize) };
+                let is_function = call_only || [STT_FUNC, STT_GNU_IFUNC].contains(&SymbolType(symbol.st_info & 15));
+                Import { name, call_only, is_function, module: self, relocation }
             })
         })
+    }
+
+    /// Those of these slots that its code only calls or jumps through, and does so somewhere.
+    pub fn only_called(&self, slots: &BTreeSet<usize>) -> BTreeSet<usize> {
+        let (Some(&first), Some(&last)) = (slots.first(), slots.last()) else { return BTreeSet::new() };
+        let mut uses = [BTreeSet::new(), BTreeSet::new()];
+        for code in self.code() {
+            arch::addresses_loaded(code, code.as_ptr() as usize, |slot, is_call| {
+                if (first..=last).contains(&slot) && slots.contains(&slot) {
+                    uses[usize::from(is_call)].insert(slot);
+                }
+            });
+        }
+        &uses[1] - &uses[0]
+    }
+}
+
+impl Import<'_> {
+    /// The slot's address.
+    pub fn slot(&self) -> usize {
+        self.module.bias().wrapping_add(self.relocation.offset.load(Acquire))
+    }
+
+    /// What is in the slot.
+    pub fn target(&self) -> usize {
+        // SAFETY: the loader writes a word there.
+        unsafe { (self.slot() as *const usize).read_unaligned() }
     }
 }
 
@@ -63,8 +96,7 @@ impl Patcher {
     ///
     /// The loader must be done relocating the module, and the handler must suit the function.
     pub unsafe fn hook_import(&mut self, import: &Import<'_>, hook: Hook) -> Result<(), Refusal> {
-        let module = import.module;
-        let address = module.bias().wrapping_add(import.relocation.offset.load(Acquire));
+        let (module, address) = (import.module, import.slot());
         if !address.is_multiple_of(8) {
             return Err(Refusal::Unmovable);
         }

@@ -8,40 +8,53 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use crate::frames::Entry;
 use crate::symbols::Function;
-use crate::{Hook, Listener, Module, Patcher, Refusal, Threads, arch, code};
+use crate::{Hook, Listener, Module, Patcher, Preserve, Refusal, Threads, arch, code};
 
-/// The places near the start of some functions that code of their module jumps to.
-pub struct Landings(Vec<usize>);
+/// The jumps that go near the start of some functions: where each goes, and where it is.
+pub struct Landings(Vec<(usize, usize)>);
+
+/// The bytes of a function that a patch may move.
+fn movable(function: Function) -> Range<usize> {
+    let whole = if function.size <= arch::MAX_MOVED_BYTES { function.size } else { 0 };
+    function.address..function.address + whole.max(arch::MAX_PROLOGUE_BYTES)
+}
 
 impl Landings {
     /// Looks through `module` once, for all the `functions` that are to be patched.
     pub fn survey(module: &Module, functions: impl IntoIterator<Item = Function>) -> Self {
-        let mut starts: Vec<usize> = functions.into_iter().map(|function| function.address).collect();
-        starts.sort_unstable();
-        starts.dedup();
-        let (Some(&first), Some(&last)) = (starts.first(), starts.last()) else { return Self(Vec::new()) };
+        let mut spans: Vec<Range<usize>> =
+            functions.into_iter().map(|function| movable(module.sized(function))).collect();
+        spans.sort_unstable_by_key(|span| (span.start, span.end));
+        let (Some(first), Some(last)) = (spans.first(), spans.last()) else { return Self(Vec::new()) };
         let mut landings = Vec::new();
-        let mut note = |target: usize| {
-            let start_below = || starts[starts.partition_point(|&start| start < target) - 1];
-            if (first + 1..last + arch::MAX_PROLOGUE_BYTES).contains(&target)
-                && target - start_below() < arch::MAX_PROLOGUE_BYTES
-            {
-                landings.push(target);
+        let mut note = |source: usize, target: usize| {
+            let span_below = || &spans[spans.partition_point(|span| span.start < target) - 1];
+            if (first.start + 1..last.end).contains(&target) && target < span_below().end {
+                landings.push((target, source));
             }
         };
         module.code().for_each(|code| arch::far_jump_targets(code, code.as_ptr() as usize, &mut note));
         // Short jumps are too easy to mistake for other bytes, so their surroundings are decoded.
         let mut decoded_to = 0;
-        for &start in &starts {
-            let mut address = start.saturating_sub(arch::SHORT_JUMP_REACH).max(decoded_to);
-            while address < start + arch::MAX_PROLOGUE_BYTES + arch::SHORT_JUMP_REACH {
+        for span in &spans {
+            let mut address = span.start.saturating_sub(arch::SHORT_JUMP_REACH).max(decoded_to);
+            while address < span.end + arch::SHORT_JUMP_REACH {
                 let function = Entry::at(module, address).map_or(address..address, |entry| entry.function());
                 arch::jump_targets(bytes(module, &function), function.start, &mut note);
                 address = function.end.max(address + 1);
             }
             decoded_to = address;
         }
+        landings.sort_unstable();
         Self(landings)
+    }
+
+    /// Where other functions jump into this one.
+    fn in_function(&self, function: Function) -> Vec<usize> {
+        let (span, own) = (movable(function), function.address..function.address + function.size);
+        let from_start = &self.0[self.0.partition_point(|&(target, _)| target < span.start)..];
+        let within = from_start.iter().take_while(|(target, _)| span.contains(target));
+        within.filter(|(_, source)| !own.contains(source)).map(|&(target, _)| target).collect()
     }
 }
 
@@ -51,6 +64,18 @@ pub(crate) fn bytes<'a>(module: &'a Module, range: &Range<usize>) -> &'a [u8] {
 }
 
 impl Module {
+    /// A function with its size: from the unwind tables, if its symbol gives none.
+    fn sized(&self, function: Function) -> Function {
+        let to_end = || Entry::at(self, function.address).map_or(0, |entry| entry.function().end - function.address);
+        Function { size: if function.size == 0 { to_end() } else { function.size }, ..function }
+    }
+
+    /// Why a function must keep its return address, if its unwind tables show a reason.
+    pub fn frame_obstacle(&self, function: Function) -> Option<Refusal> {
+        let code = bytes(self, &(function.address..function.address + self.sized(function).size));
+        arch::frame_obstacle(&Entry::at(self, function.address)?, code, function.address)
+    }
+
     /// Where a function goes, if it is nothing but a jump.
     pub fn forwards(&self, function: Function) -> Option<usize> {
         arch::only_jump(self.bytes_from(function.address), function.address)
@@ -84,11 +109,13 @@ impl Patcher {
             listener.next.store(last.next.load(Relaxed), Relaxed);
             last.next.store(self.relays.add(&module.range(), |_| Ok(relay))?, Release);
         } else {
-            let unwind_size =
-                || Entry::at(module, function.address).map_or(0, |entry| entry.function().end - function.address);
-            let size = if function.size == 0 { unwind_size() } else { function.size };
-            let prologue =
-                arch::Prologue::plan(module.bytes_from(function.address), function.address, size, &landings.0)?;
+            let (function @ Function { address, size }, code) =
+                (module.sized(function), module.bytes_from(function.address));
+            let prologue = arch::Prologue::plan(code, address, size, &landings.in_function(function))?;
+            // Each turn of such a loop would be taken for a call.
+            if prologue.reenters && hook.preserve == Preserve::Frame {
+                return Err(Refusal::JumpedInto);
+            }
             if threads == Threads::Running && !prologue.is_one_instruction() {
                 return Err(Refusal::Live);
             }

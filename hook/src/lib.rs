@@ -9,6 +9,8 @@
 //! - `import`: a module's GOT slot, which leads that module's calls to one.
 //! - `site`: a system-call instruction, which leads to a [`Watch`].
 //!
+//! A listener that runs ahead of a function sees it return through a [`Thunk`].
+//!
 //! `arch` plans each change as a pure function from bytes to bytes; `code` writes it.
 
 mod arch;
@@ -20,17 +22,19 @@ mod listener;
 mod module;
 mod site;
 pub mod symbols;
+mod thunk;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub use arch::{Call, Registers, SystemCall, system_call};
+pub use arch::{Call, Registers, SystemCall, jump_buffer_stack_pointer, system_call};
 pub use code::is_readable;
 pub use import::Import;
 pub use inline::Landings;
 pub use listener::{Handler, Hook, Listener, Preserve, on_unwind};
 pub use module::{Module, modules, page_size, with_modules};
 pub use site::{Numbers, Site, Watch};
+pub use thunk::Thunk;
 
 /// Whether another thread could be running the code that is being patched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +57,12 @@ pub enum Refusal {
     Unmovable,
     #[error("other threads may be running the instructions that a patch would replace")]
     Live,
+    #[error("it is not entered by a call")]
+    NotCalled,
+    #[error("it looks at its caller")]
+    LooksAtCaller,
+    #[error("the pool of exit thunks is used up")]
+    NoThunk,
     #[error("there is no free address space near it")]
     OutOfReach,
     #[error("the system does not let it be changed: {}", .0.kind())]
@@ -67,12 +77,14 @@ pub struct Patcher {
     functions: BTreeMap<usize, &'static Listener>,
     /// The relay for each target and hook of a bound import, so that the function keeps one address.
     imports: BTreeMap<(usize, usize, usize), usize>,
+    /// How many thunks there are.
+    thunks: usize,
 }
 
 impl Patcher {
     /// A patcher that has changed nothing yet.
     pub const fn new() -> Self {
-        Self { relays: code::Relays::new(), functions: BTreeMap::new(), imports: BTreeMap::new() }
+        Self { relays: code::Relays::new(), functions: BTreeMap::new(), imports: BTreeMap::new(), thunks: 0 }
     }
 
     /// Forgets the patches in a module that is being unloaded: another may take its place.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::arch::{self, Call};
 
@@ -21,6 +21,9 @@ pub enum Preserve {
     Convention,
     /// Any: a compiler that sees both caller and callee keeps values wherever the callee leaves them alone.
     Everything,
+    /// Any, and the stack as it is, so the function may have any signature. The handler does not forward:
+    /// it runs first, and returns 0 or the [`Thunk::entry`](crate::Thunk::entry) to call the function through.
+    Frame,
 }
 
 /// A handler, and how to call it.
@@ -44,12 +47,37 @@ pub struct Listener {
 }
 
 impl Listener {
+    /// One for [`Thunk`](crate::Thunk)s to lead to. The handler must return [`Call::result`].
+    pub fn for_returns(handler: Handler, context: usize) -> Self {
+        Self { next: AtomicUsize::new(0), handler: AtomicUsize::new(handler as usize), context }
+    }
+
+    /// Its [`Hook::context`].
+    #[inline(always)]
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The code that does what the function does, with no regard to this listener.
+    pub fn next(&self) -> usize {
+        self.next.load(Acquire)
+    }
+
+    /// Sends calls on to other code.
+    ///
+    /// # Safety
+    ///
+    /// That must do all that the function's callers rely on.
+    pub unsafe fn lead_to(&self, code: usize) {
+        self.next.store(code, Release);
+    }
+
     pub(crate) fn leak(hook: Hook, next: usize) -> &'static Self {
         let handler = AtomicUsize::new(hook.handler as usize);
         Box::leak(Box::new(Self { next: AtomicUsize::new(next), handler, context: hook.context }))
     }
 
-    /// Lets later calls pass the handler by. No bytes are restored: they may no longer be ours.
+    /// Lets later calls pass by a handler that forwards. No bytes are restored: they may no longer be ours.
     pub fn detach(&self) {
         self.handler.store(arch::forward as Handler as usize, Release);
     }
@@ -62,12 +90,17 @@ pub fn on_unwind(notify: fn()) {
     let _ = ON_UNWIND.set(notify);
 }
 
-/// The personality routine of the frame below every handler. It never touches the unwinder's state.
-pub(crate) extern "C" fn personality(_version: c_int, actions: c_int) -> c_int {
+/// A personality routine that calls `notify` as its frame is left. It never touches the unwinder's state.
+pub(crate) fn notify_of_unwinding(notify: &OnceLock<fn()>, actions: c_int) -> c_int {
     const CLEANUP_PHASE: c_int = 2;
     const CONTINUE_UNWIND: c_int = 8;
-    if let Some(notify) = ON_UNWIND.get().filter(|_| actions & CLEANUP_PHASE != 0) {
+    if let Some(notify) = notify.get().filter(|_| actions & CLEANUP_PHASE != 0) {
         notify();
     }
     CONTINUE_UNWIND
+}
+
+/// That of the frame below every handler.
+pub(crate) extern "C" fn personality(_version: c_int, actions: c_int) -> c_int {
+    notify_of_unwinding(&ON_UNWIND, actions)
 }

@@ -5,8 +5,8 @@ use std::{ptr, slice};
 
 use libc::Elf64_Sym;
 use object::NativeEndian;
-use object::elf::{FileHeader64, PT_DYNAMIC, SHT_SYMTAB, STT_FUNC};
-use object::read::elf::{FileHeader, ProgramHeader, Sym};
+use object::elf::{FileHeader64, PT_DYNAMIC, SHT_SYMTAB, STT_FUNC, STT_GNU_IFUNC, SymbolType};
+use object::read::elf::{FileHeader, ProgramHeader};
 use rustix::fd::IntoRawFd;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -26,6 +26,32 @@ pub struct Function {
     pub address: usize,
     /// Its length in bytes; 0 if its symbol gives none.
     pub size: usize,
+}
+
+/// A function's entry in a symbol table.
+#[derive(Clone, Copy, Debug)]
+pub struct Symbol<'a> {
+    /// As the linker has it.
+    pub name: &'a [u8],
+    /// What it names.
+    pub function: Function,
+    /// Whether it is private to a source file, and so may bear any name.
+    pub is_local: bool,
+    /// Whether that is only the code that picks the function when the module is loaded.
+    pub is_indirect: bool,
+}
+
+impl<'a> Symbol<'a> {
+    fn of(module: &Module, name: &'a [u8], entry: &Elf64_Sym) -> Option<Self> {
+        let (kind, address) = (SymbolType(entry.st_info & 15), module.bias().wrapping_add(entry.st_value as usize));
+        let function = Function { address, size: entry.st_size as usize };
+        (entry.st_shndx != 0 && [STT_FUNC, STT_GNU_IFUNC].contains(&kind)).then_some(Self {
+            name,
+            function,
+            is_local: entry.st_info >> 4 == 0,
+            is_indirect: kind == STT_GNU_IFUNC,
+        })
+    }
 }
 
 /// A module's dynamic symbols.
@@ -67,20 +93,37 @@ impl<'a> Exports<'a> {
         (self.string(symbol.st_name as usize).unwrap_or_default(), symbol)
     }
 
+    /// How many there are. With a GNU hash table, the last is at the end of the last chain.
+    fn count(&self) -> Option<usize> {
+        let entry = |index: usize| word(self.gnu_hash, index);
+        let Some(buckets) = entry(0) else { return word(self.old_hash, 1) };
+        let (first_hashed, first_bucket) = (entry(1)?, 4 + 2 * entry(2)?);
+        let last_chain = (first_bucket..first_bucket + buckets).filter_map(entry).max()?.checked_sub(first_hashed)?;
+        let links = (first_bucket + buckets + last_chain..).map_while(entry);
+        Some(first_hashed + last_chain + links.take_while(|link| link & 1 == 0).count() + 1)
+    }
+
+    /// Every function that the module exports.
+    pub fn functions(&self) -> impl Iterator<Item = Symbol<'a>> {
+        // SAFETY: the hash table says that there are this many.
+        let all = (0..self.count().unwrap_or(0)).map(|index| unsafe { self.symbol(index) });
+        all.filter_map(|(name, entry)| Symbol::of(self.module, name, entry))
+    }
+
     /// The function that the module defines under this name. An indirect function is none.
-    pub fn function(&self, name: &str) -> Option<Function> {
+    pub fn function(&self, name: impl AsRef<[u8]>) -> Option<Function> {
+        let name = name.as_ref();
         let defined = |index: usize| {
             // SAFETY: the index is from a hash table of the module.
-            let (found, symbol) = unsafe { self.symbol(index) };
-            let address = self.module.bias().wrapping_add(symbol.st_value as usize);
-            (found == name.as_bytes() && symbol.st_shndx != 0 && symbol.st_info & 15 == 2)
-                .then_some(Function { address, size: symbol.st_size as usize })
+            let (found, entry) = unsafe { self.symbol(index) };
+            let symbol = Symbol::of(self.module, found, entry)?;
+            (found == name && !symbol.is_indirect).then_some(symbol.function)
         };
         if self.gnu_hash.is_empty() {
             return (0..word(self.old_hash, 1)?).find_map(defined);
         }
         let entry = |index: usize| word(self.gnu_hash, index);
-        let hash = object::elf::gnu_hash(name.as_bytes()) as usize;
+        let hash = object::elf::gnu_hash(name) as usize;
         let (buckets, first_hashed, first_bucket) = (entry(0)?, entry(1)?, 4 + 2 * entry(2)?);
         let mut index = entry(first_bucket + hash.checked_rem(buckets)?).filter(|&index| index != 0)?;
         loop {
@@ -94,10 +137,12 @@ impl<'a> Exports<'a> {
     }
 }
 
-/// Shows `visit` each function in the program's full symbol table, if it has one, except those private
-/// to a source file: they may bear any name.
-pub fn each_global_in_program(module: &Module, mut visit: impl FnMut(&[u8], Function)) -> Option<()> {
-    let file = fs::open(c"/proc/self/exe", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+/// Shows `visit` each function in the full symbol table of a module's file, if that has one and is still
+/// the file that was loaded.
+pub fn each_in_file(module: &Module, mut visit: impl FnMut(Symbol<'_>)) -> Option<()> {
+    // The program has no name if the kernel has loaded it.
+    let path = if module.name().is_empty() { c"/proc/self/exe" } else { module.name() };
+    let file = fs::open(path, OFlags::NONBLOCK | OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let length = fs::fstat(&file).map_or(0, |status| status.st_size as usize);
     // SAFETY: a new private mapping of the whole file, whose descriptor is ours. A drop would enter libc.
     let memory = unsafe {
@@ -117,14 +162,12 @@ pub fn each_global_in_program(module: &Module, mut visit: impl FnMut(&[u8], Func
         {
             return None;
         }
+        memchr::memmem::find(bytes, module.build_id().unwrap_or_default())?;
         let table = header.sections(NativeEndian, bytes).ok()?.symbols(NativeEndian, bytes, SHT_SYMTAB).ok()?;
-        for symbol in table
-            .iter()
-            .filter(|symbol| symbol.st_type() == STT_FUNC && !symbol.is_local() && !symbol.is_undefined(NativeEndian))
-        {
-            let address = module.bias().wrapping_add(symbol.st_value(NativeEndian) as usize);
-            let function = Function { address, size: symbol.st_size(NativeEndian) as usize };
-            visit(table.symbol_name(NativeEndian, symbol).ok()?, function);
+        for entry in table.iter() {
+            // SAFETY: both types are the ELF structure.
+            let raw = unsafe { ptr::from_ref(entry).cast::<Elf64_Sym>().read_unaligned() };
+            Symbol::of(module, table.symbol_name(NativeEndian, entry).ok()?, &raw).map(&mut visit);
         }
         Some(())
     };

@@ -61,7 +61,7 @@ impl Command {
         let (words, variables, events) = (
             vec![program.as_ref().into()],
             env::vars_os().collect(),
-            Events::HEAP | Events::MAPPINGS | Events::MODULES,
+            Events::HEAP | Events::MAPPINGS | Events::MODULES | Events::FUNCTIONS,
         );
         Self { words, variables, folder: None, streams: Default::default(), events, trace: None }
     }
@@ -119,7 +119,8 @@ impl Command {
         self
     }
 
-    /// Sets the events that the callback gets. The default is all of them.
+    /// Sets the events that the callback gets. The default is all of them. The variable `INJECT_FUNCTION` chooses
+    /// the functions.
     pub fn events(&mut self, events: Events) -> &mut Self {
         self.events = events;
         self
@@ -138,7 +139,7 @@ impl Command {
         let mut settings = Settings::default();
         if self.trace.is_none() {
             settings
-                .set("EVENTS", wanted.join(",").as_bytes())
+                .set("EVENTS", if wanted.is_empty() { "none".into() } else { wanted.join(",") }.as_bytes())
                 .and(settings.set("STACK_DEPTH", b"0"))
                 .map_err(io::Error::other)?;
         }
@@ -197,7 +198,7 @@ impl Command {
         watch.finish(child.id());
         let warnings = match program.obstacle {
             Some(obstacle) => vec![format!("{:?} ran untraced: {obstacle}", program.path)],
-            None => Trace::open(folder.path()).map_err(io::Error::other)?.check(),
+            None => report::formats::brief::warnings(&Trace::open(folder.path()).map_err(io::Error::other)?),
         };
         Ok(Outcome { status, warnings })
     }

@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 
 use agent::Record;
 use trace::folder::ImageName;
-use trace::read::{Image, OpenError, Trace, What};
+use trace::read::{Callee, Image, OpenError, Trace, What};
 use trace::settings;
 
 /// Records cross to the iterator's thread this many at a time.
@@ -27,7 +27,10 @@ fn keep(name: &str) -> &'static str {
 }
 
 #[derive(Default)]
-pub struct Translator(HashMap<ImageName, Vec<&'static str>>);
+pub struct Translator {
+    calls: HashMap<ImageName, Vec<&'static str>>,
+    functions: HashMap<(ImageName, usize), &'static str>,
+}
 
 impl Translator {
     pub fn record(&mut self, image: &Image, tid: u32, time_ns: u64, what: &What<'_>) -> Option<Record> {
@@ -38,8 +41,11 @@ impl Translator {
             return None;
         }
         let calls =
-            self.0.entry(image.name).or_insert_with(|| image.info.calls.iter().map(|name| keep(name)).collect());
-        Record::from_trace(image.info.pid, tid, time_ns, what, calls)
+            self.calls.entry(image.name).or_insert_with(|| image.info.calls.iter().map(|name| keep(name)).collect());
+        let function = |callee: &Callee| {
+            *self.functions.entry((image.name, callee.index)).or_insert_with(|| keep(&callee.function.name))
+        };
+        Record::from_trace(image.info.pid, tid, time_ns, what, calls, function)
     }
 }
 

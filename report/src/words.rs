@@ -32,6 +32,15 @@ pub(crate) fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()
 }
 
+/// "812 ns", "1.500 ms".
+pub(crate) fn duration(ns: u64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "us")];
+    match units.into_iter().find(|&(length, _)| ns as f64 >= length) {
+        Some((length, unit)) => format!("{:.3} {unit}", ns as f64 / length),
+        None => format!("{ns} ns"),
+    }
+}
+
 pub(crate) fn number(value: u64) -> String {
     value.separate_with_commas()
 }

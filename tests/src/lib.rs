@@ -112,6 +112,12 @@ impl Sandbox {
         }
     }
 
+    /// The same under the launcher, with options ahead of the program.
+    pub fn launch(&self, words: &[&str]) -> Command {
+        let _ = fs::remove_dir_all(self.path("trace"));
+        self.command(&[&["inject-run", "-q", "-o", "trace"], words].concat())
+    }
+
     /// Records a program that must succeed without a warning, and returns its output.
     #[track_caller]
     pub fn record(&self, words: &[&str]) -> String {

@@ -45,6 +45,15 @@ impl Clock {
         }
     }
 
+    /// The same, give or take the instructions around it.
+    #[inline(always)]
+    pub fn roughly_now(self) -> u64 {
+        match self {
+            Self::Counter => crate::arch::counter_unordered(),
+            Self::System => monotonic_ns(),
+        }
+    }
+
     /// Reads this clock and the monotonic one together.
     pub fn sample(self) -> Sample {
         if self == Self::System {

@@ -59,6 +59,9 @@ pub struct Info {
     /// Whether it began with an exec that a recorded process announced.
     #[prost(bool, tag = "15")]
     pub followed: bool,
+    /// The globs that chose the functions to record.
+    #[prost(string, repeated, tag = "16")]
+    pub function_globs: Vec<String>,
 }
 
 impl Info {
@@ -117,6 +120,11 @@ impl Ending {
             0x7f => None,
             signal => Some(Self::Signal(signal)),
         }
+    }
+
+    /// Whether it was killed, for all that is known.
+    pub fn is_sudden(self) -> bool {
+        matches!(self, Self::Signal(_) | Self::Unknown)
     }
 
     pub(crate) fn to_bits(self) -> u32 {
@@ -197,6 +205,51 @@ pub struct Exec {
     pub obstacle: Option<String>,
 }
 
+/// A function, or a region that the program has marked.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Message)]
+pub struct Function {
+    /// Demangled.
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// The file name of the module that it is in, or that imports it. A region has none.
+    #[prost(string, tag = "2")]
+    pub module: String,
+}
+
+/// Gives a function its number, before its first call in an image. Numbers count from 1.
+#[derive(Clone, PartialEq, prost::Message)]
+#[allow(missing_docs)]
+pub struct Definition {
+    #[prost(uint32, tag = "1")]
+    pub number: u32,
+    #[prost(message, required, tag = "2")]
+    pub function: Function,
+}
+
+/// What came of the globs in one module.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Hooked {
+    /// Its file name.
+    #[prost(string, tag = "1")]
+    pub module: String,
+    /// How many functions are recorded.
+    #[prost(uint32, tag = "2")]
+    pub functions: u32,
+    /// The places in [`Info::function_globs`] of those that matched something.
+    #[prost(uint32, repeated, tag = "3")]
+    pub globs: Vec<u32>,
+}
+
+/// A function that a glob chose, and that is not recorded.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+#[allow(missing_docs)]
+pub struct Unhooked {
+    #[prost(message, required, tag = "1")]
+    pub function: Function,
+    #[prost(string, tag = "2")]
+    pub reason: String,
+}
+
 /// The body of a [`Kind::Message`](crate::record::Kind::Message) record.
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub enum Message {
@@ -215,11 +268,20 @@ pub enum Message {
     /// The agent may miss events, for this reason.
     #[prost(string, tag = "5")]
     Blind(String),
+    /// A function has a number.
+    #[prost(message, tag = "6")]
+    Definition(Definition),
+    /// A module's functions have been hooked.
+    #[prost(message, tag = "7")]
+    Hooked(Hooked),
+    /// One has not.
+    #[prost(message, tag = "8")]
+    Unhooked(Unhooked),
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct Envelope {
-    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5")]
+    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8")]
     message: Option<Message>,
 }
 

@@ -39,13 +39,17 @@ pub enum Kind {
     Stack = 9 << 2 | 3,
     /// A [`Message`](crate::message::Message) by the thread in the reference.
     Message = 10 << 2 | 3,
+    /// The function in the reference was entered. The operand is its caller's stack pointer, or 0 for a region.
+    Enter = 11 << 2 | 1,
+    /// That call has ended. The detail is 1 if it did not return.
+    Exit = 12 << 2 | 1,
 }
 
 impl Kind {
     #[inline]
     fn from_byte(byte: u8) -> Option<Self> {
         use Kind::*;
-        [Alloc, Free, Map, Unmap, Thread, AllocFailed, Discard, Protect, Stack, Message]
+        [Alloc, Free, Enter, Exit, Map, Unmap, Thread, AllocFailed, Discard, Protect, Stack, Message]
             .into_iter()
             .find(|&kind| kind as u8 == byte)
     }

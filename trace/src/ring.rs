@@ -131,6 +131,33 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
     #[inline(always)]
     #[must_use]
     pub fn push<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
+        self.stage(first, rest) && {
+            self.publish();
+            true
+        }
+    }
+
+    /// Publishes the records that are staged.
+    #[inline(always)]
+    pub fn publish(&mut self) {
+        self.ring.control.head.0.store(self.head, Release);
+    }
+
+    /// Takes back the last record, if it is staged and `unwanted`. All staged records must have its length.
+    #[inline(always)]
+    pub fn retract<const N: usize>(&mut self, unwanted: impl FnOnce([u64; N]) -> bool) -> bool {
+        let start = self.head.wrapping_sub(N as u64);
+        let last = || std::array::from_fn(|index| self.ring.word(start + index as u64).load(Relaxed));
+        self.head > self.ring.head() && unwanted(last()) && {
+            self.head = start;
+            true
+        }
+    }
+
+    /// Writes a record that is published along with the next one that is pushed. Returns false if it does not fit.
+    #[inline(always)]
+    #[must_use]
+    pub fn stage<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
         if !self.has_room(N + rest.len()) {
             return false;
         }
@@ -142,7 +169,6 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
             }
         }
         self.head = head;
-        ring.control.head.0.store(head, Release);
         true
     }
 }

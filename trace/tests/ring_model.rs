@@ -86,6 +86,16 @@ fn a_record_is_seen_whole_or_not_at_all() {
 }
 
 #[test]
+fn a_staged_record_is_seen_only_with_a_later_one_and_never_once_taken_back() {
+    with_ring(3, |ring| {
+        let (launcher, mut producer) = (thread::spawn(move || drain(ring, false)), Producer::new(ring));
+        assert!(producer.stage([7], &[]) && producer.stage([8], &[]) && producer.retract(|[word]| word == 8));
+        assert!(producer.push([9], &[]) && !producer.retract(|[_]| true));
+        assert!(matches!(launcher.join().unwrap()[..], [] | [(0, 7), (1, 9)]));
+    });
+}
+
+#[test]
 fn one_of_two_recovers_the_token_and_its_old_holder_cannot_free_it() {
     with_ring(3, |ring| {
         let stalled = ring.take_token(1, None).unwrap();

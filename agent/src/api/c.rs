@@ -27,6 +27,15 @@ macro_rules! c_functions {
                 kinds: u32, priority: i32, flags: u32, callback: Option<$crate::internal::Callback>,
                 context: *mut ::core::ffi::c_void, release: Option<$crate::internal::Release>
             ) -> i64;
+            agent_attach => attach(
+                glob: *const ::core::ffi::c_char, address: usize, callback: Option<$crate::internal::Callback>,
+                context: *mut ::core::ffi::c_void, release: Option<$crate::internal::Release>,
+                reason: *mut ::core::ffi::c_char, capacity: usize
+            ) -> i64;
+            agent_replace => replace(
+                glob: *const ::core::ffi::c_char, address: usize, replacement: usize,
+                original: &::core::sync::atomic::AtomicUsize, reason: *mut ::core::ffi::c_char, capacity: usize
+            ) -> i64;
             agent_unsubscribe => unsubscribe(handle: i64);
             agent_lock => lock();
             agent_unlock => unlock();

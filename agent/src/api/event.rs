@@ -5,7 +5,7 @@ use std::ops::BitOr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use trace::read::What;
+use trace::read::{Callee, Leaving, What};
 
 use crate::abi;
 
@@ -26,6 +26,8 @@ impl Events {
     pub const PROTECT: Self = Self(abi::PROTECT);
     /// [`Event::Load`] and [`Event::Unload`].
     pub const MODULES: Self = Self(abi::LOAD | abi::UNLOAD);
+    /// [`Event::Enter`] and [`Event::Exit`], for regions and for the functions that `inject-run -F` has chosen.
+    pub const FUNCTIONS: Self = Self(abi::ENTER | abi::EXIT);
     /// All that happens to heap blocks.
     pub const HEAP: Self = Self(Self::ALLOC.0 | Self::FREE.0);
     /// All that happens to ranges.
@@ -45,7 +47,7 @@ impl BitOr for Events {
     }
 }
 
-/// Something that happens to a process's memory. `call` is its cause: a function such as `malloc`, or a
+/// Something that happens in a process. `call` is its cause: a function such as `malloc`, or a
 /// system call such as `madvise`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -122,13 +124,29 @@ pub enum Event {
         /// Its file.
         path: PathBuf,
     },
+    /// A function or a region has been entered.
+    #[non_exhaustive]
+    Enter {
+        /// Its name, demangled.
+        function: &'static str,
+        /// The integers and pointers that came in registers. A trace does not keep them.
+        arguments: Option<[usize; 6]>,
+    },
+    /// That call is over. A callback also gets this, in place of the real one, when the call's coroutine is suspended.
+    #[non_exhaustive]
+    Exit {
+        /// Its name, demangled.
+        function: &'static str,
+        /// The integer or pointer that it has returned, unless it was unwound. A trace does not keep it.
+        result: Option<usize>,
+    },
 }
 
 /// The name in an event from the hub.
 ///
 /// # Safety
 ///
-/// Unless it is a path, the hub keeps it for ever, and it is ASCII.
+/// Unless it is a path, the hub keeps it for ever, and it is UTF-8.
 #[inline(always)]
 pub unsafe fn name_of<'a>(raw: &abi::Event) -> &'a [u8] {
     // SAFETY: the caller's promise.
@@ -154,6 +172,8 @@ impl Event {
             abi::PROTECT => Self::Protect { address, size, prot: detail as i32 },
             abi::LOAD => Self::Load { path: path() },
             abi::UNLOAD => Self::Unload { path: path() },
+            abi::ENTER => Self::Enter { function: call(), arguments: (address != 0).then_some(raw.arguments) },
+            abi::EXIT => Self::Exit { function: call(), result: (raw.settled != 0).then_some(raw.result) },
             _ => return None,
         })
     }
@@ -167,6 +187,7 @@ impl Event {
             Self::Unmap { .. } => Events::UNMAP,
             Self::Protect { .. } => Events::PROTECT,
             Self::Load { .. } | Self::Unload { .. } => Events::MODULES,
+            Self::Enter { .. } | Self::Exit { .. } => Events::FUNCTIONS,
         }
     }
 }
@@ -188,7 +209,14 @@ pub struct Record {
 impl Record {
     /// For the launcher's library: an event of a trace whose image has these names for its calls.
     #[doc(hidden)]
-    pub fn from_trace(pid: u32, tid: u32, time_ns: u64, what: &What<'_>, calls: &[&'static str]) -> Option<Self> {
+    pub fn from_trace(
+        pid: u32,
+        tid: u32,
+        time_ns: u64,
+        what: &What<'_>,
+        calls: &[&'static str],
+        function: impl FnOnce(&Callee) -> &'static str,
+    ) -> Option<Self> {
         let name = |call: trace::record::CallId| calls.get(usize::from(call.0)).copied().unwrap_or("?");
         let event = match *what {
             What::Alloc { call, address, size, .. } => {
@@ -209,7 +237,11 @@ impl Record {
             }
             What::Load(module) => Event::Load { path: module.path().into() },
             What::Unload(module) => Event::Unload { path: module.path().into() },
-            What::Stack { .. } | What::End => return None,
+            What::Enter { callee, resumed: false } => Event::Enter { function: function(callee), arguments: None },
+            What::Leave { callee, how } if how != Leaving::Suspended => {
+                Event::Exit { function: function(callee), result: None }
+            }
+            _ => return None,
         };
         Some(Self { pid, tid, time_ns, event })
     }

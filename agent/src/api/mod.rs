@@ -3,7 +3,9 @@
 mod c;
 mod call;
 mod event;
+mod function;
 mod lock;
+mod region;
 mod self_test;
 mod stream;
 mod subscribe;
@@ -14,19 +16,25 @@ use std::sync::atomic::Ordering::Acquire;
 pub use self::c::self_test_for_c;
 pub use self::call::Call;
 pub use self::event::{Event, Events, Record};
+pub use self::function::{Function, Original, attach, replace};
 pub use self::lock::{Lock, LockGuard};
+pub use self::region::{Region, record_calls, record_thread_calls, region};
 pub use self::self_test::self_test;
 pub use self::subscribe::{Error, Subscriber, Subscription, subscribe};
 use crate::abi::{self, Table};
 use crate::hub;
 
+static CHOSEN: OnceLock<&'static Table> = OnceLock::new();
+
 /// The table of the copy that is running, or else of the first that was loaded: all copies agree on that.
+#[inline(always)]
 pub fn hub() -> &'static Table {
-    static CHOSEN: OnceLock<&'static Table> = OnceLock::new();
     // Not `get_or_init`: a thread that holds the loader's lock could then wait for one that wants it.
-    if let Some(table) = CHOSEN.get() {
-        return table;
-    }
+    CHOSEN.get().copied().unwrap_or_else(choose)
+}
+
+#[cold]
+fn choose() -> &'static Table {
     let mut chosen = None;
     hook::with_modules(|modules| {
         // SAFETY: the note is the agent's, and the module of the chosen table is kept loaded below.

@@ -74,6 +74,7 @@ const PROBES: &[Probe] = &[
     (Events::UNMAP, "madvise", "madvise", use_range),
     (Events::UNMAP, "shmdt", "shmdt", use_segment),
     (Events::UNMAP, "munmap", "syscall", unmap_by_number),
+    (Events::FUNCTIONS, "self-test", "region", || drop(super::region("self-test"))),
     (Events::MODULES, "dlopen", "dlopen", use_library),
     (Events::MODULES, "dlclose", "dlclose", use_library),
 ];
@@ -85,6 +86,7 @@ fn cause(event: &Event) -> &'static str {
         | Event::Free { call, .. }
         | Event::Map { call, .. }
         | Event::Unmap { call, .. } => call,
+        Event::Enter { function, .. } | Event::Exit { function, .. } => function,
         Event::Protect { .. } => "mprotect",
         Event::Load { .. } => "dlopen",
         Event::Unload { .. } => "dlclose",

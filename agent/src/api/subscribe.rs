@@ -21,6 +21,9 @@ pub enum Error {
     /// These calls were made, and their events did not arrive.
     #[error("no event arrived for {}", .0.join(", "))]
     Missing(Vec<&'static str>),
+    /// No function matches, or one cannot be hooked. The text says which, and why.
+    #[error("{0}")]
+    Refused(String),
     /// The system refused.
     #[error(transparent)]
     System(#[from] std::io::Error),
@@ -39,6 +42,16 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    /// From what the hub has returned.
+    pub(super) fn from_handle(handle: i64) -> Result<Self, Error> {
+        match -handle.min(0) as i32 {
+            0 => Ok(Self { handle, thread: None }),
+            libc::EUSERS => Err(Error::TooMany),
+            libc::ENOTSUP => Err(Error::Unsupported),
+            other => Err(std::io::Error::from_raw_os_error(other).into()),
+        }
+    }
+
     /// Keeps it for the life of the process.
     pub fn detach(self) {
         std::mem::forget(self);
@@ -165,38 +178,38 @@ impl Subscriber {
             .start(kinds, move |raw| callback(unsafe { &mut *std::ptr::from_mut(raw).cast() }))
     }
 
-    fn start<F: Fn(&mut abi::Event) + Send + Sync + 'static>(
+    fn start(
         self,
         kinds: u32,
-        closure: F,
+        closure: impl Fn(&mut abi::Event) + Send + Sync + 'static,
     ) -> Result<Subscription, Error> {
-        unsafe extern "C" fn run<F: Fn(&mut abi::Event)>(event: *mut abi::Event, closure: *mut c_void) -> c_int {
-            // Printing a callback's backtrace maps files, and a second panic in the middle of that would abort.
-            if std::thread::panicking() && (hub().shelter)() as u8 > 1 {
-                return 0;
-            }
-            // SAFETY: the hub passes an event of its own, and the closure that it was given.
-            let finished = catch_unwind(AssertUnwindSafe(|| unsafe { (*closure.cast::<F>())(&mut *event) }));
-            finished
-                .inspect_err(|_| write_line(b"inject: a callback has panicked, and its subscription has ended\n"))
-                .is_err()
-                .into()
-        }
-        unsafe extern "C" fn release<F>(closure: *mut c_void) {
-            // SAFETY: the hub gives the box back once, when nothing uses it.
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(closure.cast::<F>()) })));
-        }
-        let closure = Box::into_raw(Box::new(closure)).cast();
-        // SAFETY: both functions are for this closure, which may be used from any thread.
-        match unsafe {
-            (hub().subscribe)(kinds, self.priority, self.flags, Some(run::<F>), closure, Some(release::<F>))
-        } {
-            handle @ 0.. => Ok(Subscription { handle, thread: None }),
-            error => Err(match -error as i32 {
-                libc::EUSERS => Error::TooMany,
-                libc::ENOTSUP => Error::Unsupported,
-                other => std::io::Error::from_raw_os_error(other).into(),
-            }),
-        }
+        let (callback, context, release) = boxed(closure);
+        // SAFETY: both functions are for this context.
+        Subscription::from_handle(unsafe {
+            (hub().subscribe)(kinds, self.priority, self.flags, Some(callback), context, Some(release))
+        })
     }
+}
+
+/// A closure as the hub takes it. The context may be used from any thread.
+pub(super) fn boxed<F: Fn(&mut abi::Event) + Send + Sync + 'static>(
+    closure: F,
+) -> (abi::Callback, *mut c_void, abi::Release) {
+    unsafe extern "C" fn run<F: Fn(&mut abi::Event)>(event: *mut abi::Event, closure: *mut c_void) -> c_int {
+        // Printing a callback's backtrace maps files, and a second panic in the middle of that would abort.
+        if std::thread::panicking() && (hub().shelter)() as u8 > 1 {
+            return 0;
+        }
+        // SAFETY: the hub passes an event of its own, and the closure that it was given.
+        let finished = catch_unwind(AssertUnwindSafe(|| unsafe { (*closure.cast::<F>())(&mut *event) }));
+        finished
+            .inspect_err(|_| write_line(b"inject: a callback has panicked, and its subscription has ended\n"))
+            .is_err()
+            .into()
+    }
+    unsafe extern "C" fn release<F>(closure: *mut c_void) {
+        // SAFETY: the hub gives the box back once, when nothing uses it.
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(closure.cast::<F>()) })));
+    }
+    (run::<F>, Box::into_raw(Box::new(closure)).cast(), release::<F>)
 }

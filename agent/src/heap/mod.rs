@@ -49,9 +49,9 @@ fn defined_in(module: &Module) -> BTreeMap<usize, Function> {
     if module.is_program() {
         let rows: BTreeMap<&[u8], usize> =
             (0..).zip(FUNCTIONS).map(|(row, function)| (function.symbol.as_bytes(), row)).collect();
-        symbols::each_global_in_program(module, |name, function| {
-            if let Some(&row) = rows.get(name) {
-                found.insert(row, function);
+        symbols::each_in_file(module, |symbol| {
+            if let Some(&row) = rows.get(symbol.name).filter(|_| !symbol.is_local && !symbol.is_indirect) {
+                found.insert(row, symbol.function);
             }
         });
     }

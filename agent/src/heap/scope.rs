@@ -62,9 +62,8 @@ impl Scope {
         let (here, (last_frame, last_target)) = (ptr::from_ref(inner) as usize, self.innermost);
         let outer = self.around(here)?;
         // Far down, and from other code than the allocator's: that is a signal handler or a callback.
-        (last_frame.wrapping_sub(here) < SIGNAL_FRAME_BYTES
-            || last_target?.module.contains(&inner.caller().return_address))
-        .then_some(outer)
+        (last_frame.wrapping_sub(here) < SIGNAL_FRAME_BYTES || last_target?.module.contains(&inner.origin()))
+            .then_some(outer)
     }
 }
 

@@ -2,8 +2,10 @@
 //! others reach it through its [`TABLE`].
 //!
 //! `slots` holds the subscriptions and calls them, under the `lock` if they ask for it and under the
-//! `watchdog` if that is on. What a callback allocates is served by `heap::divert`.
+//! `watchdog` if that is on. Some `attach` to particular functions. What a callback allocates is served by
+//! `heap::divert`.
 
+mod attach;
 mod lock;
 mod slots;
 mod watchdog;
@@ -15,7 +17,7 @@ use std::sync::atomic::AtomicU32;
 use rustix::io::Errno;
 
 pub use self::lock::{acquire as lock, release as unlock};
-pub use self::slots::{Phase, publish, wants};
+pub use self::slots::{Phase, publish, publish_among, wanting, wants};
 use crate::abi::{self, Callback, Event, Release, Table};
 use crate::stack::Start;
 use crate::thread::Thread;
@@ -58,6 +60,9 @@ pub static TABLE: Table = Table {
     unhooked,
     announced,
     configure,
+    attach: attach::attach,
+    replace: attach::replace,
+    mark: crate::functions::mark,
 };
 
 // The symbol is for `table` to refer to, so that the note is linked wherever the table is used.
@@ -121,6 +126,20 @@ unsafe extern "C" fn subscribe(
     context: *mut c_void,
     release: Option<Release>,
 ) -> i64 {
+    // SAFETY: the caller's promise.
+    unsafe { add(kinds, priority, flags, false, callback, context, release) }
+}
+
+/// One that is `attached` gets only the events of the functions that name it.
+unsafe fn add(
+    kinds: u32,
+    priority: i32,
+    flags: u32,
+    attached: bool,
+    callback: Option<Callback>,
+    context: *mut c_void,
+    release: Option<Release>,
+) -> i64 {
     let add = || {
         let locked = flags & (abi::LOCKED | abi::REPLAY) != 0;
         let queues_calls = locked && kinds & (abi::HEAP_CALL | abi::MAPPING_CALL) != 0;
@@ -131,7 +150,7 @@ unsafe extern "C" fn subscribe(
         }
         start::for_subscriber(if flags & abi::EXTERNAL == 0 { kinds } else { 0 })?;
         watchdog::install();
-        slots::add(kinds, priority, locked, callback, context, release)
+        slots::add(slots::Subscriber { kinds, attached, callback: Some(callback), context, release }, priority, locked)
     };
     match add() {
         Ok(handle) => {

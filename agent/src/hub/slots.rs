@@ -15,7 +15,7 @@ use rustix::thread::{Timespec, nanosleep};
 use super::{ThreadHub, lock, watchdog};
 use crate::abi::{self, Callback, Event, Release};
 use crate::thread::Thread;
-use crate::{heap, state};
+use crate::{functions, heap, state};
 
 const SLOTS: usize = 64;
 /// In a state: threads may enter.
@@ -27,11 +27,13 @@ const ENTERED: u32 = HELD - 1;
 const AFTER: u64 = 1 << 63;
 
 #[derive(Clone, Copy)]
-struct Subscriber {
-    kinds: u32,
-    callback: Option<Callback>,
-    context: *mut c_void,
-    release: Option<Release>,
+pub struct Subscriber {
+    pub kinds: u32,
+    /// Whether it is named by the functions that it is attached to, and not in [`WANTED`].
+    pub attached: bool,
+    pub callback: Option<Callback>,
+    pub context: *mut c_void,
+    pub release: Option<Release>,
 }
 
 #[repr(align(64))]
@@ -47,7 +49,13 @@ struct Slot {
 unsafe impl Sync for Slot {}
 
 static TABLE: [Slot; SLOTS] = [const {
-    let subscriber = UnsafeCell::new(Subscriber { kinds: 0, callback: None, context: ptr::null_mut(), release: None });
+    let subscriber = UnsafeCell::new(Subscriber {
+        kinds: 0,
+        attached: false,
+        callback: None,
+        context: ptr::null_mut(),
+        release: None,
+    });
     Slot { state: AtomicU32::new(0), locked: AtomicBool::new(false), key: AtomicU64::new(0), subscriber }
 }; SLOTS];
 /// A bit for each slot that is not free.
@@ -71,30 +79,28 @@ fn handle_of(index: usize, key: u64) -> i64 {
     i64::from(key as u32) * SLOTS as i64 + index as i64
 }
 
+pub fn index_of(handle: i64) -> usize {
+    handle as usize % SLOTS
+}
+
 fn find(handle: i64) -> Option<(usize, u64)> {
-    let index = handle as usize % SLOTS;
+    let index = index_of(handle);
     Some((index, TABLE[index].key.load(Relaxed))).filter(|&(index, key)| handle_of(index, key) == handle)
 }
 
-pub fn add(
-    kinds: u32,
-    priority: i32,
-    locked: bool,
-    callback: Callback,
-    context: *mut c_void,
-    release: Option<Release>,
-) -> io::Result<i64> {
+pub fn add(subscriber: Subscriber, priority: i32, locked: bool) -> io::Result<i64> {
     let with_one_more = |claimed: u64| Some(claimed | claimed.checked_add(1)?);
     let index =
         CLAIMED.fetch_update(Acquire, Relaxed, with_one_more).map_err(|_| Errno::USERS)?.trailing_ones() as usize;
     let (slot, key) =
         (&TABLE[index], ((priority as u64) << 32 ^ AFTER) | u64::from(SERIAL.fetch_add(1, Relaxed).max(1)));
     // SAFETY: the slot is claimed, and nobody can enter it yet.
-    unsafe { *slot.subscriber.get() = Subscriber { kinds, callback: Some(callback), context, release } };
+    unsafe { *slot.subscriber.get() = subscriber };
     // Whoever sees the new key sees whether to lock.
     slot.locked.store(locked, Relaxed);
     slot.key.store(key, Publish);
     slot.state.store(LIVE | HELD, Publish);
+    let kinds = if subscriber.attached { 0 } else { subscriber.kinds };
     (0..abi::KINDS).filter(|bit| kinds >> bit & 1 == 1).for_each(|bit| _ = WANTED[bit].fetch_or(1 << index, AcqRel));
     Ok(handle_of(index, key))
 }
@@ -108,7 +114,10 @@ fn end(index: usize) {
 fn finish(index: usize) {
     // SAFETY: the slot is still claimed, and its callback will never run again.
     unsafe {
-        let Subscriber { context, release, .. } = *TABLE[index].subscriber.get();
+        let Subscriber { attached, context, release, .. } = *TABLE[index].subscriber.get();
+        if attached {
+            functions::detach(index);
+        }
         release.inspect(|release| release(context));
     }
     CLAIMED.fetch_and(!(1 << index), Publish);
@@ -138,10 +147,16 @@ pub fn begin_child() {
     }
 }
 
-/// Whether anyone has subscribed to one of these kinds.
+/// The slots that want one of these kinds, as bits.
+#[inline(always)]
+pub fn wanting(kinds: u32) -> u64 {
+    (0..abi::KINDS).filter(|bit| kinds >> bit & 1 == 1).fold(0, |slots, bit| slots | WANTED[bit].load(Relaxed))
+}
+
+/// Whether there is one.
 #[inline(always)]
 pub fn wants(kinds: u32) -> bool {
-    (0..abi::KINDS).filter(|bit| kinds >> bit & 1 == 1).fold(0, |slots, bit| slots | WANTED[bit].load(Relaxed)) != 0
+    wanting(kinds) != 0
 }
 
 /// Runs a slot's callback, if it is still that of `key`.
@@ -187,6 +202,11 @@ pub fn publish(event: &mut Event, phase: Phase) {
     } else if slots != 0 {
         publish_in_order(slots, event, phase);
     }
+}
+
+/// Shows an event to those of some slots that want its kind, in order.
+pub fn publish_among(slots: u64, event: &mut Event) {
+    publish_in_order(slots, event, Phase::Any);
 }
 
 #[inline(never)]

@@ -76,7 +76,7 @@ unsafe extern "C-unwind" fn wrapper(call: &Call) -> usize {
 unsafe extern "C-unwind" fn any_call(call: &Call) -> usize {
     let [number, a, b, c, d, e] = call.arguments;
     // SAFETY: the program made this call.
-    let forward = || unsafe { call.forward_seven() };
+    let forward = || unsafe { call.forward_seven(call.arguments) };
     match calls::of_system_call(number as i64) {
         Some(_) => through_libc(call, number as i64, [a, b, c, d, e, call.seventh()], forward),
         None => forward(),

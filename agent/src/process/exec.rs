@@ -97,6 +97,7 @@ pub unsafe fn follow(number: i64, arguments: [usize; 6]) -> Option<isize> {
         state.recorder.expect(Ending::Exec);
         Some(ours.ok())
     };
+    crate::functions::publish_staged();
     let ours = state::with(prepare)??;
     let exec = |environment: usize| {
         let mut arguments = arguments;

@@ -24,11 +24,15 @@ const MAX_NESTING: usize = 6;
 /// After failing to get a lane, a thread only counts this many events before it tries again.
 const RETRY_AFTER: u32 = 1 << 14;
 
+/// In a holder: no event is lost if it never returns.
+const SPARE: usize = 1;
+
 /// A lane with the words that say who may use it. Apart from `lane.writer`, it starts as zeros.
 #[repr(C)]
 pub struct Seat {
     /// 0 if the lane is free. Otherwise the address of a word in the holder's frame, which holds its
-    /// own complement: a hook that was left by `longjmp` gives itself away when that is overwritten.
+    /// own complement: a hook that was left by `longjmp` gives itself away when that is overwritten. It may
+    /// have [`SPARE`] added.
     holder: AtomicUsize,
     next: AtomicPtr<Seat>,
     /// Whether two tasks may be running with the owner's thread-local storage.
@@ -62,6 +66,31 @@ impl Lane {
         self.writer.now()
     }
 
+    /// The same, for an event whose order among other threads' does not matter. It does not wait for earlier instructions.
+    #[inline(always)]
+    pub fn roughly_now(&self) -> u64 {
+        self.writer.clock.roughly_now()
+    }
+
+    /// Records an event that [`Lane::retract`] can take back, until another is pushed.
+    #[inline(always)]
+    pub fn stage(&mut self, record: [u64; 3]) {
+        if self.unannounced != 0 || !self.writer.producer.stage(record, &[]) {
+            self.push_slowly(&record);
+        }
+    }
+
+    /// Takes the last event back if it is staged and `unwanted`, and says whether it has.
+    #[inline(always)]
+    pub fn retract(&mut self, unwanted: impl FnOnce([u64; 3]) -> bool) -> bool {
+        self.writer.producer.retract(unwanted)
+    }
+
+    /// Makes the staged events final.
+    pub fn publish(&mut self) {
+        self.writer.producer.publish();
+    }
+
     /// Records an event, or counts it as lost.
     #[inline(always)]
     pub fn push<const N: usize>(&mut self, record: [u64; N]) {
@@ -80,6 +109,7 @@ impl Lane {
         if push(&mut self.writer, self.unannounced) {
             return self.unannounced = 0;
         }
+        self.publish();
         let Self { writer, scratch, stack, .. } = self;
         let room = writer.check_stall().and_then(|()| {
             // SAFETY: the stack is this lane's, which is held, and signals are blocked.
@@ -132,13 +162,16 @@ impl Seat {
     /// Takes it from a holder that will never return. If `desperate`, one that is not further out on
     /// the stack counts as such, though it could be on another stack.
     fn take_over(&self, marker: usize, desperate: bool) -> bool {
-        let holder = self.holder.load(Relaxed);
+        let (held, own) = (self.holder.load(Relaxed), marker & !SPARE);
+        let holder = held & !SPARE;
         // SAFETY: the word is readable.
         let intact = || hook::is_readable(holder) && unsafe { ptr::read_volatile(holder as *const usize) } == !holder;
-        let gone = !self.contended.load(Relaxed) && (holder == marker || !intact() || desperate && holder < marker);
+        let gone = !self.contended.load(Relaxed) && (holder == own || !intact() || desperate && holder < own);
         if gone {
             // Its event may have happened without being recorded.
-            lose(Errno::INTR);
+            if held & SPARE == 0 {
+                lose(Errno::INTR);
+            }
             self.holder.store(marker, Relaxed);
             // SAFETY: the lane is now held by us.
             unsafe { (*self.lane.get()).unwinder.forget_walks() };
@@ -148,6 +181,12 @@ impl Seat {
 }
 
 impl ThreadLanes {
+    /// The serial number of the image that its lanes belong to.
+    #[inline(always)]
+    pub fn image(&self) -> u32 {
+        self.image.get()
+    }
+
     #[inline(always)]
     fn first(&self) -> Option<&'static Seat> {
         // SAFETY: a seat stays mapped for as long as its image is the current one.
@@ -219,13 +258,25 @@ impl ThreadLanes {
 /// There is no guard to drop: see [`hook::Handler`].
 #[inline(always)]
 pub fn with_lane<T>(thread: &Thread, record: impl FnOnce(&mut Lane) -> T) -> Option<T> {
+    holding_lane(thread, 0, record)
+}
+
+/// The same for the entry or exit of a call. If a signal handler leaves it by `longjmp`, the call has not begun or is
+/// unwound anyway.
+#[inline(always)]
+pub fn with_spare_lane<T>(thread: &Thread, record: impl FnOnce(&mut Lane) -> T) -> Option<T> {
+    holding_lane(thread, SPARE, record)
+}
+
+#[inline(always)]
+fn holding_lane<T>(thread: &Thread, flags: usize, record: impl FnOnce(&mut Lane) -> T) -> Option<T> {
     let mut marker = 0usize;
     let address = &raw mut marker;
     // SAFETY: a local variable.
     unsafe { address.write_volatile(!(address as usize)) };
     let seat = match thread.lanes.first() {
-        Some(seat) if seat.take(address as usize) => seat,
-        _ => thread.lanes.take_slowly(thread, address as usize).inspect_err(|&cause| lose(cause)).ok()?,
+        Some(seat) if seat.take(address as usize | flags) => seat,
+        _ => thread.lanes.take_slowly(thread, address as usize | flags).inspect_err(|&cause| lose(cause)).ok()?,
     };
     // SAFETY: the lane is held.
     let result = record(unsafe { &mut *seat.lane.get() });

@@ -17,7 +17,7 @@ use trace::live::{MappedSlot, Status};
 use trace::message::{Ending, Info, Message};
 use trace::record::{CallId, Head, Kind};
 
-pub use self::lane::{Lane, ThreadLanes, with_lane};
+pub use self::lane::{Lane, ThreadLanes, with_lane, with_spare_lane};
 use self::pool::Pool;
 use self::writer::Writer;
 use crate::{memory, thread};
@@ -33,6 +33,7 @@ struct Image {
 static LATEST: AtomicPtr<Image> = AtomicPtr::new(ptr::null_mut());
 
 /// Whether there is a trace.
+#[inline(always)]
 pub fn is_on() -> bool {
     !LATEST.load(Acquire).is_null()
 }

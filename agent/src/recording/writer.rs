@@ -23,8 +23,8 @@ struct Stall {
 }
 
 pub struct Writer {
-    producer: Producer<'static>,
-    clock: Clock,
+    pub(super) producer: Producer<'static>,
+    pub(super) clock: Clock,
     pub(super) image: &'static Image,
     slot: MappedSlot,
     index: u32,

@@ -32,6 +32,27 @@ pub enum Start {
     Site,
 }
 
+/// Whether the code before a return address was made at run time.
+pub fn is_generated(return_address: usize) -> bool {
+    !Rule::at(return_address.wrapping_sub(1)).is_in_module()
+}
+
+/// Every frame that `registers` lead to, the agent's too. This needs no lane, and remembers no stack.
+pub fn frames(registers: Registers) -> impl Iterator<Item = Frame> {
+    let mut readable_page = 0;
+    let mut read = move |address: usize| {
+        (address.is_multiple_of(8) && (address >> 12 == readable_page || hook::is_readable(address))).then_some(())?;
+        readable_page = address >> 12;
+        // SAFETY: the word is aligned and readable.
+        (readable_page != 0).then(|| unsafe { std::ptr::read_volatile(address as *const usize) })
+    };
+    let all = std::iter::successors(Some(Frame::of(registers)), move |frame| {
+        frame.caller(Rule::at(frame.address).step(), &mut read)
+    });
+    // Signal frames could lead round in circles.
+    all.take(1 << 24)
+}
+
 /// A lane's working memory for unwinding. All zeros is a valid one.
 #[repr(C)]
 pub struct Unwinder {

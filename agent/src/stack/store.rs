@@ -27,7 +27,6 @@ pub fn generation() -> u64 {
 
 #[derive(Default)]
 pub struct Store {
-    writer: table::Writer,
     last_number: u32,
     /// The addresses with a rule, rounded down to [`Store::GRAIN`].
     visited: std::collections::BTreeSet<usize>,
@@ -42,10 +41,10 @@ impl Store {
     }
 
     /// Forgets what is known about these addresses, as a module comes or goes there.
-    pub fn forget_code(&mut self, addresses: &Range<usize>) {
+    pub fn forget_code(&mut self, addresses: &Range<usize>, writer: &mut table::Writer) {
         let grains = addresses.start / Self::GRAIN..addresses.end.div_ceil(Self::GRAIN);
         if self.visited.extract_if(grains.clone(), |_| true).count() > 0 {
-            RULES.clear_where(&|address| grains.contains(&(address as usize / Self::GRAIN)), &mut self.writer);
+            RULES.clear_where(&|address| grains.contains(&(address as usize / Self::GRAIN)), writer);
             self.forget_stacks();
         }
     }
@@ -57,15 +56,20 @@ pub struct Rule(u64);
 
 impl Rule {
     const UNKNOWN: Self = Self(Step::END.0 | 1 << 63);
+    const AGENT: u64 = 1 << 58;
+    const GO_BETWEEN: u64 = 1 << 59;
+    const IN_MODULE: u64 = 1 << 60;
+    const THUNK: Self = Self(Step::THUNK.0 | Self::AGENT | Self::IN_MODULE | 1 << 63);
 
     fn new(step: Step, known: &Known) -> Self {
-        let flags = known.owner as u64 | u64::from(known.is_agent) << 2 | u64::from(known.is_go_between) << 3;
-        Self(step.0 | flags << 56 | 1 << 63)
+        let flags = u64::from(known.is_agent) * Self::AGENT + u64::from(known.is_go_between) * Self::GO_BETWEEN;
+        Self(step.0 | (known.owner as u64) << 56 | flags | Self::IN_MODULE | 1 << 63)
     }
 
     #[inline(always)]
     pub fn at(address: usize) -> Self {
         match RULES.get(address as u64) {
+            0 if hook::Thunk::at(address).is_some() => Self::THUNK,
             0 => Self::learn(address),
             known => Self(known),
         }
@@ -78,7 +82,7 @@ impl Rule {
                 let step = Entry::at(&known.module, address).and_then(|entry| Step::of(&entry, address));
                 Self::new(step.unwrap_or(Step::END), known)
             });
-            RULES.set(address as u64, rule.0, &mut state.stacks.writer);
+            RULES.set(address as u64, rule.0, &mut state.tables);
             state.stacks.visited.insert(address / Store::GRAIN);
             rule
         };
@@ -95,11 +99,15 @@ impl Rule {
     }
 
     pub fn is_agent(self) -> bool {
-        self.0 >> 58 & 1 == 1
+        self.0 & Self::AGENT != 0
     }
 
     pub fn is_go_between(self) -> bool {
-        self.0 >> 59 & 1 == 1
+        self.0 & Self::GO_BETWEEN != 0
+    }
+
+    pub fn is_in_module(self) -> bool {
+        self.0 & Self::IN_MODULE != 0
     }
 }
 
@@ -114,7 +122,7 @@ pub fn name(frames: &[u64]) -> StackId {
         // Its definition is in the ring before any other thread can learn the number.
         if NUMBERS.get(hash) == 0 && state.recorder.list(Kind::Stack, number, frames) {
             state.stacks.last_number = number;
-            NUMBERS.set(hash, number.into(), &mut state.stacks.writer);
+            NUMBERS.set(hash, number.into(), &mut state.tables);
             return Some(number);
         }
         Some(NUMBERS.get(hash) as u32)

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use clap::{Parser, ValueEnum};
-use report::formats::{Options, json, jsonl, text};
+use report::formats::{Options, json, jsonl, replay, text};
 use report::words::printable;
 use trace::read::Trace;
 
@@ -19,6 +19,8 @@ enum Format {
     Json,
     /// Every event, one object a line, in time order
     Jsonl,
+    /// Calls, indented, with their durations and the memory events between them
+    Replay,
 }
 
 /// Tells where the memory went in a trace that inject-run or libagent.so recorded.
@@ -39,6 +41,9 @@ struct Arguments {
     /// Give each event in jsonl its call stack
     #[arg(long)]
     stacks: bool,
+    /// Replay only this thread
+    #[arg(long, value_name = "TID", value_parser = |text: &str| text.trim().parse::<u32>())]
+    thread: Option<u32>,
 }
 
 /// Reads a format's name with spaces around it.
@@ -90,9 +95,12 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         Format::Text => text::write,
         Format::Json => json::write,
         Format::Jsonl => jsonl::write,
+        Format::Replay => replay::write,
     };
-    let (options, mut out) =
-        (Options { top: arguments.top, stacks: arguments.stacks }, BufWriter::with_capacity(1 << 16, out));
+    let (options, mut out) = (
+        Options { top: arguments.top, stacks: arguments.stacks, thread: arguments.thread },
+        BufWriter::with_capacity(1 << 16, out),
+    );
     match write(&trace, &options, &mut out).and_then(|warnings| out.flush().map(|()| warnings)) {
         Ok(warnings) => warnings.iter().for_each(|warning| say(&format!("warning: {warning}"))),
         // The reader has all that it wants.

@@ -3,14 +3,22 @@
 use trace::message::Ending;
 use trace::read::Trace;
 
-use super::text::{describe, totals};
+use super::text::{MAX_WIDTH, describe, function_totals, totals};
+use crate::coverage::Coverage;
 use crate::sites::{self, Measure};
 use crate::summary::Summary;
 use crate::symbols::Symbols;
-use crate::words::{self, count, printable, size};
+use crate::words::{self, count, duration, printable, shortened, size};
 
-/// How many call sites are named for the heap, by each measure. The mappings get one.
+/// How many call sites are named for the heap by each measure, and how many functions. The mappings get one.
 const HEAP_SITES: usize = 3;
+
+/// The warnings alone. This reads little of the trace.
+pub fn warnings(trace: &Trace) -> Vec<String> {
+    let mut coverage = Coverage::default();
+    let gaps = trace.check(|event| coverage.observe(&trace.images()[event.image], &event.what));
+    [gaps, coverage.warnings(trace.images())].concat()
+}
 
 /// The lines, and then the warnings.
 pub fn lines(trace: &Trace) -> (Vec<String>, Vec<String>) {
@@ -50,5 +58,12 @@ pub fn lines(trace: &Trace) -> (Vec<String>, Vec<String>) {
     if summary.calls().failures > 0 {
         lines.push(format!("{} failed", count(summary.calls().failures, "allocation")));
     }
-    (lines, summary.gaps)
+    lines.extend(function_totals(&summary));
+    let mut functions = summary.functions(&summary.processes);
+    functions.sort_by_key(|(_, usage)| std::cmp::Reverse(usage.self_ns));
+    for (function, usage) in functions.into_iter().take(HEAP_SITES) {
+        let (name, calls) = (shortened(&function.name, MAX_WIDTH), count(usage.calls, "call"));
+        lines.push(format!("  {:>10} of its own: {name}, in {calls}", duration(usage.self_ns)));
+    }
+    (lines, summary.warnings)
 }

@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
-use trace::message::Ending;
+use trace::message::{Ending, Function, Unhooked};
 use trace::read::Trace;
 
 use super::{Options, write_json};
 use crate::sites::Measure;
-use crate::summary::{Calls, Ledger, Summary, Totals};
+use crate::summary::{Calls, Ledger, Summary, Totals, Usage};
 use crate::symbols::Symbols;
 use crate::words;
 
@@ -30,6 +30,26 @@ fn ranges(totals: Totals) -> Value {
     json!({"peak_bytes": totals.peak_bytes, "leaked_bytes": totals.leaked_bytes})
 }
 
+fn function((function, usage): (&Function, Usage)) -> Value {
+    json!({
+        "name": function.name,
+        "module": (!function.module.is_empty()).then_some(&function.module),
+        "calls": usage.calls,
+        "total_ns": usage.total_ns,
+        "self_ns": usage.self_ns,
+        "bytes_allocated": usage.bytes_allocated,
+    })
+}
+
+fn unhooked(Unhooked { function, reason }: &Unhooked) -> Value {
+    json!({"name": function.name, "module": function.module, "reason": reason})
+}
+
+fn open_calls((tid, calls): (&u32, &Vec<(Function, u64)>)) -> Value {
+    let calls = calls.iter().map(|(function, elapsed_ns)| json!({"name": function.name, "elapsed_ns": elapsed_ns}));
+    json!({"tid": tid, "calls": Value::from_iter(calls)})
+}
+
 fn process(summary: &Summary<'_>, index: usize, symbols: &mut Symbols) -> Value {
     let (process, text) = (&summary.processes[index], |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned());
     let (info, ending) = (&process.image.info, process.image.ending);
@@ -48,6 +68,7 @@ fn process(summary: &Summary<'_>, index: usize, symbols: &mut Symbols) -> Value 
         "largest_blocks": Value::from_iter(
             largest.map(|block| json!({"size": block.size, "stack": symbols.of_stack(&summary.stacks, block.stack)}))
         ),
+        "open_calls": Value::from_iter(process.open_calls.iter().map(open_calls)),
     })
 }
 
@@ -78,7 +99,7 @@ pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Resu
     let processes: Vec<_> = (0..summary.processes.len()).map(|index| process(&summary, index, &mut symbols)).collect();
     let spaces = [("heap", &summary.heap), ("mapped", &summary.mapped)];
     let stacks = spaces.map(|(space, ledger)| top_stacks(&summary, space, ledger, options.top, &mut symbols)).concat();
-    let warnings = [&summary.gaps[..], &symbols.warnings].concat();
+    let warnings = [&summary.warnings[..], &symbols.warnings].concat();
     let object = json!({
         "complete": summary.gaps.is_empty(),
         "lost_events": summary.lost_events,
@@ -87,7 +108,9 @@ pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Resu
         "gpu": blocks(Totals::default(), Calls::default()),
         "processes": processes,
         "stacks": stacks,
-        "functions": [],
+        "functions": Value::from_iter(summary.functions(&summary.processes).into_iter().map(function)),
+        "hooked_functions": summary.coverage.hooked(),
+        "unhooked_functions": Value::from_iter(summary.coverage.unhooked.iter().map(unhooked)),
         "warnings": warnings,
     });
     write_json(out, &object)?;

@@ -2,11 +2,12 @@
 
 use std::io::{self, Write};
 
-use trace::read::{Event, Image, Trace, What};
+use trace::read::{Event, Image, Leaving, Trace, What};
 use trace::record::StackId;
 use trace::settings::Events;
 
 use super::{Options, write_json};
+use crate::coverage::Coverage;
 use crate::stacks::Stacks;
 use crate::symbols::Symbols;
 
@@ -15,6 +16,7 @@ use crate::symbols::Symbols;
 pub(super) struct Fields<'a> {
     pub kind: &'static str,
     pub call: Option<&'a str>,
+    pub function: Option<&'a str>,
     pub space: Option<&'static str>,
     pub address: Option<u64>,
     pub size: Option<u64>,
@@ -51,6 +53,14 @@ impl<'a> Fields<'a> {
             }
             What::Load(module) if modules => Self { kind: "load", path: Some(&module.path), ..Self::default() },
             What::Unload(module) if modules => Self { kind: "unload", path: Some(&module.path), ..Self::default() },
+            What::Enter { callee, resumed: false } => {
+                Self { kind: "enter", function: Some(&callee.function.name), ..Self::default() }
+            }
+            // The calls that a process dies in stay open.
+            What::Leave { how: Leaving::Ended, .. } if image.ending.is_sudden() => return None,
+            What::Leave { callee, how } if how != Leaving::Suspended => {
+                Self { kind: "exit", function: Some(&callee.function.name), ..Self::default() }
+            }
             _ => return None,
         })
     }
@@ -60,8 +70,12 @@ impl<'a> Fields<'a> {
         let Event { time_ns, tid, .. } = event;
         write!(out, r#"{{"kind":"{}","time_ns":{time_ns},"pid":{},"tid":{tid}"#, self.kind, image.info.pid)?;
         let path = self.path.map(String::from_utf8_lossy);
-        for (key, text) in [(r#","call":"#, self.call), (r#","space":"#, self.space), (r#","path":"#, path.as_deref())]
-        {
+        for (key, text) in [
+            (r#","call":"#, self.call),
+            (r#","space":"#, self.space),
+            (r#","path":"#, path.as_deref()),
+            (r#","function":"#, self.function),
+        ] {
             if let Some(text) = text {
                 out.write_all(key.as_bytes())?;
                 write_json(out, text)?;
@@ -76,11 +90,13 @@ impl<'a> Fields<'a> {
 /// Writes the events.
 pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Result<Vec<String>> {
     let (mut stacks, mut symbols) = (Stacks::new(trace.images().len()), Symbols::default());
+    let mut coverage = Coverage::default();
     let gaps = trace.replay(|event| {
         if options.stacks {
             stacks.observe(event);
         }
         let image = &trace.images()[event.image];
+        coverage.observe(image, &event.what);
         let Some(fields) = Fields::of(image, &event.what) else { return Ok(()) };
         fields.open(out, image, event)?;
         let frames = symbols.of_stack(&stacks, stacks.find(event.image, fields.stack));
@@ -90,5 +106,5 @@ pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Resu
         }
         out.write_all(b"}\n")
     })?;
-    Ok([gaps, symbols.warnings].concat())
+    Ok([gaps, coverage.warnings(trace.images()), symbols.warnings].concat())
 }

@@ -4,6 +4,7 @@ pub mod brief;
 pub mod json;
 pub mod jsonl;
 pub mod live;
+pub mod replay;
 pub mod text;
 
 use std::io::{self, Write};
@@ -15,10 +16,12 @@ use crate::words::is_active;
 
 /// What the caller has asked for. A format takes what applies to it.
 pub struct Options {
-    /// How many call stacks to list for each measure.
+    /// How many call stacks to list for each measure. There are four times as many functions.
     pub top: usize,
     /// Whether events carry their stacks.
     pub stacks: bool,
+    /// The one thread to replay.
+    pub thread: Option<u32>,
 }
 
 /// Also escapes what JSON allows and a terminal would act on.

@@ -1,5 +1,6 @@
 //! The report for people: totals, processes, and the call stacks behind them.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use trace::read::Trace;
@@ -10,12 +11,12 @@ use crate::sites::{self, Measure};
 use crate::stacks::Stack;
 use crate::summary::{Ledger, Process, Summary, Totals};
 use crate::symbols::{Frame, Symbols};
-use crate::words::{self, count, number, printable, shortened, size};
+use crate::words::{self, count, duration, number, printable, shortened, size};
 
 /// Lines shown of one stack.
 const MAX_LINES: usize = 12;
 /// Characters shown of a function's name or a command.
-const MAX_WIDTH: usize = 120;
+pub(super) const MAX_WIDTH: usize = 120;
 
 /// A frame's function, and where it is.
 pub(super) fn describe(frame: &Frame) -> String {
@@ -46,6 +47,19 @@ pub(super) fn totals(summary: &Summary<'_>) -> [String; 2] {
     ]
 }
 
+/// A line on the functions, if any was asked for or called.
+pub(super) fn function_totals(summary: &Summary<'_>) -> Option<String> {
+    let (rows, coverage) = (summary.functions(&summary.processes), &summary.coverage);
+    let calls = count(rows.iter().map(|(_, usage)| usage.calls).sum(), "call");
+    let (hooked, unhooked) = (number(coverage.hooked()), coverage.unhooked.len() as u64);
+    let line = format!("calls:  {calls} of {}", count(rows.len() as u64, "function"));
+    match (coverage.hooked(), unhooked) {
+        (0, 0) => (!rows.is_empty()).then_some(line),
+        (_, 0) => Some(format!("{line}; {hooked} hooked")),
+        _ => Some(format!("{line}; {hooked} hooked, and {} that could not be", number(unhooked))),
+    }
+}
+
 fn command(process: &Process<'_>) -> String {
     shortened(process.image.info.command.join(&b' '), MAX_WIDTH)
 }
@@ -69,6 +83,7 @@ impl<W: Write> Page<'_, W> {
             writeln!(self.out)?;
         }
         writeln!(self.out, "{}", totals(summary).join("\n"))?;
+        function_totals(summary).map_or(Ok(()), |line| writeln!(self.out, "{line}"))?;
         if calls.failures > 0 {
             writeln!(self.out, "{} failed", count(calls.failures, "allocation"))?;
         }
@@ -150,6 +165,72 @@ impl<W: Write> Page<'_, W> {
         Ok(())
     }
 
+    fn open_calls(&mut self, Process { image, open_calls, .. }: &Process<'_>) -> io::Result<()> {
+        writeln!(
+            self.out,
+            "\nOPEN CALLS of process {}, {}",
+            image.info.pid,
+            words::ending(image.ending, image.sealed)
+        )?;
+        for (tid, calls) in open_calls {
+            writeln!(self.out, "\n  thread {tid}")?;
+            for run in calls.chunk_by(|inner, outer| inner.0 == outer.0) {
+                let (function, elapsed_ns) = &run[run.len() - 1];
+                let times = if run.len() > 1 { format!(", {} deep", number(run.len() as u64)) } else { String::new() };
+                writeln!(
+                    self.out,
+                    "      {:>10}  {}{times}",
+                    duration(*elapsed_ns),
+                    shortened(&function.name, MAX_WIDTH)
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn functions(&mut self) -> io::Result<()> {
+        let (rows, most) = (self.summary.functions(&self.summary.processes), self.top.saturating_mul(4));
+        if rows.is_empty() {
+            return Ok(());
+        }
+        writeln!(self.out, "\nFUNCTIONS by total time\n")?;
+        let mut row = |[calls, total, own, bytes, name]: [String; 5]| {
+            writeln!(self.out, "  {calls:>13}  {total:>10}  {own:>10}  {bytes:>10}  {name}")
+        };
+        row(["calls", "total", "self", "allocated", "function"].map(Into::into))?;
+        for (function, usage) in rows.iter().take(most) {
+            let (total, own, name) =
+                (duration(usage.total_ns), duration(usage.self_ns), shortened(&function.name, MAX_WIDTH));
+            row([number(usage.calls), total, own, size(usage.bytes_allocated), name])?;
+        }
+        if rows.len() > most {
+            writeln!(self.out, "\n  and {}", count((rows.len() - most) as u64, "other function"))?;
+        }
+        Ok(())
+    }
+
+    fn unhooked(&mut self) -> io::Result<()> {
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+        for unhooked in &self.summary.coverage.unhooked {
+            by_reason.entry(&unhooked.reason).or_default().push(&unhooked.function);
+        }
+        if !by_reason.is_empty() {
+            writeln!(self.out, "\nFUNCTIONS that could not be hooked")?;
+        }
+        for (reason, functions) in by_reason {
+            writeln!(self.out, "\n  {}:", printable(reason))?;
+            for function in functions {
+                writeln!(
+                    self.out,
+                    "      {} in {}",
+                    shortened(&function.name, MAX_WIDTH),
+                    printable(&function.module)
+                )?;
+            }
+        }
+        Ok(())
+    }
+
     fn write(&mut self) -> io::Result<()> {
         let Summary { heap, mapped, processes, .. } = self.summary;
         self.overview()?;
@@ -166,12 +247,18 @@ impl<W: Write> Page<'_, W> {
             )?;
             largest_blocks.iter().try_for_each(|block| self.stack(&size(block.size), block.stack))?;
         }
+        processes
+            .iter()
+            .filter(|process| !process.open_calls.is_empty())
+            .try_for_each(|process| self.open_calls(process))?;
+        self.functions()?;
         let at = |ledger: &Ledger| format!("at the peak, after {:.3} s", ledger.peak_time_ns as f64 / 1e9);
         self.ranking("HEAP still held at the end", heap, Measure::Leaked, "block")?;
         self.ranking(&format!("HEAP {}", at(heap)), heap, Measure::Peak, "block")?;
         self.ranking("HEAP by number of allocations", heap, Measure::Allocations, "block")?;
         self.ranking("MAPPINGS still held at the end", mapped, Measure::Leaked, "range")?;
-        self.ranking(&format!("MAPPINGS {}", at(mapped)), mapped, Measure::Peak, "range")
+        self.ranking(&format!("MAPPINGS {}", at(mapped)), mapped, Measure::Peak, "range")?;
+        self.unhooked()
     }
 }
 
@@ -180,5 +267,5 @@ pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Resu
     let summary = Summary::of(trace);
     let mut page = Page { out, summary: &summary, symbols: Symbols::default(), top: options.top };
     page.write()?;
-    Ok([&summary.gaps[..], &page.symbols.warnings].concat())
+    Ok([&summary.warnings[..], &page.symbols.warnings].concat())
 }

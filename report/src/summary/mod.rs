@@ -1,19 +1,24 @@
 //! Adds a trace up in one pass. Its memory follows the live blocks and the distinct stacks.
 
 mod blocks;
+mod functions;
 mod ledger;
 mod ranges;
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 
-use trace::message::Ending;
-use trace::read::{Event, Image, Trace, What};
+use trace::message::{Ending, Function};
+use trace::read::{Event, Image, Leaving, Trace, What};
 use trace::record::Owner;
 
 use self::blocks::{Block, Blocks};
+use self::functions::Functions;
+pub use self::functions::Usage;
 pub use self::ledger::{Ledger, Totals};
 use self::ranges::{Ranges, extent};
+use crate::coverage::Coverage;
 use crate::stacks::{Stack, Stacks};
 
 /// How many blocks are listed for a process that was killed.
@@ -35,6 +40,10 @@ pub struct Process<'a> {
     pub calls: Calls,
     /// What it held, if it was killed.
     pub largest_blocks: Vec<Block>,
+    /// And then each thread's open calls, innermost first, with how long they had run.
+    pub open_calls: BTreeMap<u32, Vec<(Function, u64)>>,
+    /// By callee.
+    usage: BTreeMap<usize, Usage>,
 }
 
 /// What an image holds at the moment.
@@ -43,6 +52,7 @@ struct Holdings {
     process: usize,
     blocks: Blocks,
     ranges: Ranges,
+    usage: Vec<Usage>,
 }
 
 pub struct Summary<'a> {
@@ -52,8 +62,12 @@ pub struct Summary<'a> {
     /// The program's own mappings.
     pub mapped: Ledger,
     pub stacks: Stacks,
+    functions: Functions,
+    pub coverage: Coverage,
     /// Why events may be missing.
     pub gaps: Vec<String>,
+    /// Those, and what else the user should know.
+    pub warnings: Vec<String>,
     pub lost_events: u64,
     pub duration_ns: u64,
 }
@@ -77,13 +91,18 @@ impl<'a> Summary<'a> {
             image: &images[chain[chain.len() - 1]],
             calls: Calls::default(),
             largest_blocks: Vec::new(),
+            open_calls: BTreeMap::new(),
+            usage: BTreeMap::new(),
         };
         let mut summary = Self {
             processes: chains.iter().map(process).collect(),
             heap: Ledger::new(chains.len()),
             mapped: Ledger::new(chains.len()),
             stacks: Stacks::new(images.len()),
+            functions: Functions::default(),
+            coverage: Coverage::default(),
             gaps: Vec::new(),
+            warnings: Vec::new(),
             lost_events: images.iter().fold(0, |sum, image| image.lost_events.saturating_add(sum)),
             duration_ns: 0,
         };
@@ -94,7 +113,7 @@ impl<'a> Summary<'a> {
                 Ok::<_, Infallible>(())
             },
         );
-        Self { gaps, ..summary }
+        Self { warnings: [gaps.clone(), summary.coverage.warnings(images)].concat(), gaps, ..summary }
     }
 
     #[inline(always)]
@@ -108,6 +127,15 @@ impl<'a> Summary<'a> {
                     self.heap.release(process, old.stack, old.size);
                 }
                 self.heap.gain(process, stack, size, event.time_ns);
+                self.functions.allocated(event.track, size);
+            }
+            What::Enter { callee, resumed } => self.functions.enter(&mut held.usage, event, callee, resumed),
+            What::Leave { callee, how } => {
+                let elapsed_ns = self.functions.leave(&mut held.usage, event).unwrap_or(0);
+                if how == Leaving::Ended && images[event.image].ending.is_sudden() {
+                    let open = self.processes[process].open_calls.entry(event.tid).or_default();
+                    open.push((callee.function.clone(), elapsed_ns));
+                }
             }
             What::Free { address, .. } => match held.blocks.remove(address) {
                 Some(block) => {
@@ -147,11 +175,15 @@ impl<'a> Summary<'a> {
                 self.stacks.observe(event);
                 self.duration_ns = event.time_ns;
             }
+            What::Hooked(_) | What::Unhooked(_) => self.coverage.observe(image, &event.what),
             _ => self.stacks.observe(event),
         }
     }
 
-    fn end(&mut self, image: &Image, Holdings { process, blocks, ranges }: Holdings) {
+    fn end(&mut self, image: &Image, Holdings { process, blocks, ranges, usage }: Holdings) {
+        for (callee, usage) in usage.iter().enumerate().filter(|(_, usage)| usage.calls > 0) {
+            self.processes[process].usage.entry(callee).or_default().add(usage);
+        }
         let close = |ledger: &mut Ledger, stack: Stack, bytes: u64| {
             ledger.release(process, stack, bytes);
             // An exec gives everything back, and the process goes on.
@@ -161,11 +193,22 @@ impl<'a> Summary<'a> {
         };
         blocks.all().for_each(|block| close(&mut self.heap, block.stack, block.size));
         ranges.pieces().for_each(|(stack, bytes)| close(&mut self.mapped, stack, bytes));
-        if matches!(image.ending, Ending::Signal(_) | Ending::Unknown) {
+        if image.ending.is_sudden() {
             let mut blocks: Vec<Block> = blocks.all().collect();
             blocks.sort_unstable_by_key(|block| (Reverse(block.size), block.stack.0));
             self.processes[process].largest_blocks = blocks.into_iter().take(LARGEST_BLOCKS).collect();
         }
+    }
+
+    /// The functions that these processes called, by their total time.
+    pub fn functions(&self, processes: &[Process<'_>]) -> Vec<(&Function, Usage)> {
+        let mut sums = BTreeMap::<_, Usage>::new();
+        for (&callee, usage) in processes.iter().flat_map(|process| &process.usage) {
+            sums.entry(&self.functions.names[callee]).or_default().add(usage);
+        }
+        let mut rows = Vec::from_iter(sums);
+        rows.sort_by_key(|(_, usage)| Reverse(usage.total_ns));
+        rows
     }
 
     /// The sum over all processes.

@@ -4,6 +4,7 @@ mod allocators;
 mod bad_input;
 mod damage;
 mod deaths;
+mod functions;
 mod hardship;
 mod heap;
 mod install;

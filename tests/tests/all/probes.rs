@@ -13,8 +13,9 @@ fn check(probe: &Path) {
     let main = ["main.c", "main.cpp"].map(|name| probe.join(name)).into_iter().find(|path| path.exists()).unwrap();
     let markers = directives(&main, "expect");
     assert!(!markers.is_empty());
-    for mode in MODES {
-        assert_eq!(sandbox.traced(mode, &[sandbox.path("main").to_str().unwrap()]).run().quiet(), "ok\n", "{mode:?}");
+    for (mode, functions) in [(Mode::Launcher, ""), (Mode::Preload, ""), (Mode::Launcher, "*")] {
+        let mut command = sandbox.traced(mode, &[sandbox.path("main").to_str().unwrap()]);
+        assert_eq!(command.env("INJECT_FUNCTION", functions).run().quiet(), "ok\n", "{mode:?} {functions}");
         for (call, size) in markers.iter().map(|marker| marker.split_once(' ').unwrap()) {
             let kind = if call == "mmap" { "map" } else { "alloc" };
             assert!(!sandbox.marked(kind, size.parse().unwrap()).is_empty(), "{mode:?} misses {call} {size}");

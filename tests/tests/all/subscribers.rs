@@ -161,7 +161,7 @@ fn the_library_exports_what_the_header_declares_and_no_name_of_ucms() {
     let header = std::fs::read_to_string(source("../agent/include/agent.h")).unwrap();
     let declared = header
         .lines()
-        .filter(|line| !line.starts_with([' ', '/', 't']))
+        .filter(|line| !line.starts_with([' ', '/', 't', '#', '_', 's']))
         .filter_map(|line| line.split_once('(')?.0.split(' ').nth(1));
     let mut declared: Vec<_> = declared
         .chain(["__asan_default_options", "__gmon_start__"])

@@ -1,6 +1,6 @@
 //! An event as readers see it.
 
-use crate::message::{Message, Module};
+use crate::message::{Function, Hooked, Message, Module, Unhooked};
 use crate::record::{CallId, Head, Kind, Mapping, StackId};
 
 /// Something that happened.
@@ -10,6 +10,8 @@ pub struct Event<'a> {
     pub image: usize,
     /// In which thread.
     pub tid: u32,
+    /// A small number for that thread, which no other thread of the trace has.
+    pub track: usize,
     /// When, since the trace began.
     pub time_ns: u64,
     /// What it was.
@@ -60,13 +62,58 @@ pub enum What<'a> {
     },
     Load(&'a Module),
     Unload(&'a Module),
+    /// A call is now the innermost of its thread. With `Leave`, this is always properly nested.
+    Enter {
+        callee: &'a Callee,
+        /// Whether it began earlier, and had been suspended.
+        resumed: bool,
+    },
+    /// The innermost call is no longer on its thread.
+    Leave {
+        callee: &'a Callee,
+        how: Leaving,
+    },
+    Hooked(&'a Hooked),
+    Unhooked(&'a Unhooked),
     /// The image has no more events.
     End,
+}
+
+/// A function that the trace has calls of.
+#[derive(Debug)]
+pub struct Callee {
+    /// A small number, which is the same in every image.
+    pub index: usize,
+    /// What it is.
+    pub function: Function,
+}
+
+/// Why a call leaves its thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leaving {
+    /// It has returned, or has jumped to another function.
+    Returned,
+    /// An exception or a `longjmp` has passed it, or its coroutine was dropped.
+    Unwound,
+    /// It will be resumed: its thread has gone to another stack.
+    Suspended,
+    /// It was still open when its image ended.
+    Ended,
+}
+
+/// An entry or exit, as it was recorded.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    pub number: u32,
+    pub stack_pointer: u64,
+    /// None for an entry.
+    pub exit: Option<Leaving>,
 }
 
 /// A record, understood.
 pub enum Parsed<'a> {
     Thread(u32),
+    Call(Mark),
     Event(What<'a>),
     Message { tid: u32, message: Box<Message> },
 }
@@ -78,6 +125,11 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
     Some(Parsed::Event(match (head.kind()?, operands) {
         (Kind::Alloc, &[address, size]) => What::Alloc { call, address, size, stack },
         (Kind::Free, &[address]) => What::Free { call, address },
+        (kind @ (Kind::Enter | Kind::Exit), &[stack_pointer]) => {
+            let how = if head.detail() == 0 { Leaving::Returned } else { Leaving::Unwound };
+            let exit = (kind == Kind::Exit).then_some(how);
+            return Some(Parsed::Call(Mark { number: head.reference(), stack_pointer, exit }));
+        }
         (Kind::AllocFailed, &[_, size]) => What::AllocFailed { call, size, stack },
         (Kind::Map, &[address, size]) => {
             What::Map { call, address, size, stack, mapping: Mapping::from_detail(head.detail()) }
@@ -92,6 +144,19 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
         }
         _ => return None,
     }))
+}
+
+impl Message {
+    /// The event that it tells of, if it is one.
+    pub(super) fn what(&self) -> Option<What<'_>> {
+        Some(match self {
+            Self::Load(module) => What::Load(module),
+            Self::Unload(module) => What::Unload(module),
+            Self::Hooked(hooked) => What::Hooked(hooked),
+            Self::Unhooked(unhooked) => What::Unhooked(unhooked),
+            _ => return None,
+        })
+    }
 }
 
 /// Splits the first record off `words`: its head, stamp and operands.

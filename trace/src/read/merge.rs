@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
+use super::calls::Calls;
 use super::event::{Event, Parsed, What, parse, split_record};
 use super::fetch::{Fetcher, Pending};
 use super::index::{Image, Piece, Source};
@@ -25,6 +26,7 @@ struct Cursor<'a> {
     words: Vec<u64>,
     read: usize,
     tid: u32,
+    track: usize,
     /// Whether it has stepped over missing or unsound records.
     gap: bool,
 }
@@ -90,6 +92,7 @@ pub fn replay<'a, E>(
     mut visit: impl FnMut(&Event<'_>) -> Result<(), E>,
 ) -> Result<(), E> {
     let (mut cursors, mut queue, mut unfinished) = (Vec::new(), BinaryHeap::new(), vec![0; images.len()]);
+    let mut calls = Calls::default();
     for (image, source) in sources.iter().enumerate() {
         let rings = source.rings.iter().take(rings_wanted).map(|(pieces, end)| {
             (source.scale.fine(pieces.first().map_or(0, |piece| piece.span.first_stamp)), &pieces[..], *end)
@@ -99,7 +102,8 @@ pub fn replay<'a, E>(
         for (time, pieces, end) in rings.chain([(last, &[][..], 0)]) {
             queue.push(Reverse((time, cursors.len())));
             let (tid, ahead, words) = (images[image].info.pid, VecDeque::new(), Vec::new());
-            cursors.push(Cursor { image, source, pieces, ahead, position: 0, end, words, read: 0, tid, gap: false });
+            let (track, position, read) = (calls.track(image, tid), 0, 0);
+            cursors.push(Cursor { image, source, pieces, ahead, position, end, words, read, tid, track, gap: false });
             unfinished[image] += 1;
         }
     }
@@ -119,19 +123,20 @@ pub fn replay<'a, E>(
                     continue 'turns;
                 }
                 time_ns = nanoseconds(time).max(time_ns);
+                let (tid, track) = (cursor.tid, cursor.track);
                 match parse(head, operands) {
-                    Some(Parsed::Event(what)) => visit(&Event { image, tid: cursor.tid, time_ns, what })?,
-                    Some(Parsed::Thread(tid)) => cursor.tid = tid,
+                    Some(Parsed::Event(what)) => visit(&Event { image, tid, track, time_ns, what })?,
+                    Some(Parsed::Call(mark)) => calls.apply(track, mark, time_ns, &mut visit)?,
+                    Some(Parsed::Thread(tid)) => (cursor.tid, cursor.track) = (tid, calls.track(image, tid)),
                     Some(Parsed::Message { tid, message }) => {
-                        let boot = images[image].info.boot;
+                        let (boot, track) = (images[image].info.boot, calls.track(image, tid));
+                        message.what().map_or(Ok(()), |what| visit(&Event { image, tid, track, time_ns, what }))?;
                         match *message {
-                            Message::Load(module) => visit(&Event { image, tid, time_ns, what: What::Load(&module) })?,
-                            Message::Unload(module) => {
-                                visit(&Event { image, tid, time_ns, what: What::Unload(&module) })?
-                            }
                             Message::Exec(exec) => execs.made.entry((boot, exec.pid)).or_default().push(exec),
                             Message::ExecFailed(pid) => _ = execs.made.get_mut(&(boot, pid)).and_then(Vec::pop),
                             Message::Blind(reason) => warnings.push(format!("{}: {reason}", images[image])),
+                            Message::Definition(definition) => calls.define(image, definition),
+                            _ => {}
                         }
                     }
                     None => cursor.gap = true,
@@ -146,7 +151,8 @@ pub fn replay<'a, E>(
         unfinished[image] -= 1;
         if unfinished[image] == 0 {
             time_ns = if turn == NEVER { time_ns } else { nanoseconds(turn).max(time_ns) };
-            visit(&Event { image, tid: cursor.tid, time_ns, what: What::End })?;
+            calls.end(image, time_ns, &mut visit)?;
+            visit(&Event { image, tid: cursor.tid, track: cursor.track, time_ns, what: What::End })?;
         }
     }
     warnings.extend(execs.unfollowed(images));

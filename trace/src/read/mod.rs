@@ -2,9 +2,10 @@
 //! missing becomes a warning, and the rest is still read.
 //!
 //! `scan` finds the chunks of a file, `index` sorts them into rings, `timeline` turns stamps into
-//! times, `fetch` decodes them, and `merge` interleaves the rings. [`Tail`] follows a trace while it is
-//! written.
+//! times, `fetch` decodes them, `merge` interleaves the rings, and `calls` pairs exits with entries.
+//! [`Tail`] follows a trace while it is written.
 
+mod calls;
 mod event;
 mod fetch;
 mod index;
@@ -18,7 +19,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
-pub use self::event::{Event, What};
+pub use self::event::{Callee, Event, Leaving, What};
 pub use self::index::Image;
 pub use self::tail::Tail;
 use crate::FORMAT_VERSION;
@@ -81,10 +82,14 @@ impl Trace {
         self.replay_rings(usize::MAX, visit)
     }
 
-    /// The reasons why events may be missing, as far as they show without decoding every event.
-    pub fn check(&self) -> Vec<String> {
+    /// The reasons why events may be missing, as far as they show without decoding every event. `visit` is
+    /// shown those about modules and hooks.
+    pub fn check(&self, mut visit: impl FnMut(&Event<'_>)) -> Vec<String> {
         // An image's messages are all in its first ring.
-        let Ok(warnings) = self.replay_rings(1, |_| Ok::<_, Infallible>(()));
+        let Ok(warnings) = self.replay_rings(1, |event| {
+            visit(event);
+            Ok::<_, Infallible>(())
+        });
         warnings
     }
 

@@ -1,10 +1,12 @@
 //! Follows a trace's events files as they grow, whoever writes them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
 
 use prost::Message as _;
 
-use super::event::{Parsed, What, parse, split_record};
+use super::calls::Calls;
+use super::event::{Event, Parsed, What, parse, split_record};
 use super::index::Image;
 use super::scan::{Found, Scanner};
 use super::timeline::{Scale, nanoseconds};
@@ -19,6 +21,7 @@ struct Followed {
     offset: u64,
     /// For each ring, the position that has been shown, and its thread there.
     rings: HashMap<u32, (u64, u32)>,
+    calls: Calls,
 }
 
 /// A place in a trace that is being written.
@@ -39,7 +42,12 @@ impl Tail {
     pub fn poll(&mut self, mut visit: impl FnMut(&Image, u32, u64, &What<'_>)) -> bool {
         let mut more = false;
         for name in self.folder.images().unwrap_or_default() {
-            let new = || Followed { image: Image::new(name, None), offset: 0, rings: HashMap::new() };
+            let new = || Followed {
+                image: Image::new(name, None),
+                offset: 0,
+                rings: HashMap::new(),
+                calls: Calls::default(),
+            };
             let followed = self.images.entry(name).or_insert_with(new);
             if !followed.image.sealed
                 && let Ok(scanner) = Scanner::open(&self.folder.image(name).events)
@@ -96,10 +104,16 @@ impl Followed {
             match parse(head, operands) {
                 Some(Parsed::Thread(tid)) => *thread = tid,
                 Some(Parsed::Event(what)) => visit(&self.image, *thread, time_ns, &what),
-                Some(Parsed::Message { tid, message }) => match &*message {
-                    Message::Load(module) => visit(&self.image, tid, time_ns, &What::Load(module)),
-                    Message::Unload(module) => visit(&self.image, tid, time_ns, &What::Unload(module)),
-                    _ => {}
+                Some(Parsed::Call(mark)) => {
+                    let track = self.calls.track(0, *thread);
+                    let Ok(()) = self.calls.apply(track, mark, time_ns, &mut |event: &Event<'_>| {
+                        visit(&self.image, event.tid, time_ns, &event.what);
+                        Ok::<_, Infallible>(())
+                    });
+                }
+                Some(Parsed::Message { tid, message }) => match *message {
+                    Message::Definition(definition) => self.calls.define(0, definition),
+                    other => _ = other.what().inspect(|what| visit(&self.image, tid, time_ns, what)),
                 },
                 None => {}
             }

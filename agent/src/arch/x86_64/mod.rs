@@ -5,7 +5,7 @@ mod switch;
 mod tls;
 mod unwind;
 
-pub use switch::{keeping_vectors, on_stack};
+pub use switch::{keeping_vectors, on_stack, return_from_signal};
 pub use tls::thread_block;
 pub use unwind::{Frame, Step};
 

@@ -60,3 +60,9 @@ pub fn keeping_vectors(work: &mut dyn FnMut()) {
     // SAFETY: it restores what was saved above, and the compiler is told that the registers change.
     unsafe { asm!("xrstor64 [rdi]", in("rdi") &raw const saved, in("eax") COMPONENTS, in("edx") 0, clobber_abi("C")) };
 }
+
+/// Where a signal handler returns to. Unwinders know these very instructions.
+#[unsafe(naked)]
+pub unsafe extern "C" fn return_from_signal() {
+    naked_asm!("mov rax, {}", "syscall", const libc::SYS_rt_sigreturn)
+}

@@ -1,8 +1,8 @@
 //! Boils a row of an unwind table down to one step, and takes that step.
 
 use gimli::{CfaRule, Encoding, Format, Operation, RegisterRule, UnwindContext, UnwindExpression, X86_64};
-use hook::Registers;
 use hook::frames::Entry;
+use hook::{Registers, Thunk};
 
 /// Offsets in the `ucontext_t` that the stack pointer points at when a signal handler has returned.
 const SIGNAL_RBP: usize = 120;
@@ -22,6 +22,8 @@ enum Base {
     Realigned,
     /// In the context that the kernel saved for a signal.
     Signal,
+    /// The same as its own, in a thunk.
+    Thunk,
 }
 
 /// How to get from a frame to its caller's, in 56 bits.
@@ -30,6 +32,7 @@ pub struct Step(pub u64);
 
 impl Step {
     pub const END: Self = Self::new(Base::End, 0, 0);
+    pub const THUNK: Self = Self::new(Base::Thunk, 0, 0);
 
     /// `saved_rbp` is where the caller's `rbp` is, from its stack pointer; 0 if it is still in the register.
     const fn new(base: Base, offset: i32, saved_rbp: i16) -> Self {
@@ -98,6 +101,10 @@ impl Frame {
         }
     }
 
+    pub fn stack_pointer(self) -> usize {
+        self.rsp
+    }
+
     /// The frame that called this one. It depends on nothing but what `read` returns.
     #[inline(always)]
     pub fn caller(self, step: Step, mut read: impl FnMut(usize) -> Option<usize>) -> Option<Self> {
@@ -117,10 +124,13 @@ impl Frame {
                 rsp: read(field(SIGNAL_RSP))?,
                 rbp_slot: field(SIGNAL_RBP),
             });
+        } else if base == Base::Thunk as u8 {
+            let address = Thunk::at(self.address)?.return_address().checked_sub(1)?;
+            return Some(Self { address, rsp: self.rsp + Thunk::pushed_bytes(self.address), ..self });
         } else {
             return None;
         };
-        if rsp <= self.rsp {
+        if rsp < self.rsp {
             return None;
         }
         if saved_rbp != 0 {

@@ -27,7 +27,7 @@ pub fn possible_sites(code: &[u8], address: usize, numbers: &Numbers) -> impl It
 /// The sites of the function at `address`.
 pub fn sites(code: &[u8], address: usize) -> Vec<Site> {
     let mut landings = Vec::new();
-    jump_targets(code, address, |target| landings.push(target));
+    jump_targets(code, address, |_, target| landings.push(target));
     landings.sort_unstable();
     // The instructions since the last branch, and how many of them come before the last landing.
     let (mut sites, mut run, mut bypassed) = (Vec::new(), Vec::new(), 0);

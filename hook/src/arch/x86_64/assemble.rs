@@ -24,6 +24,7 @@ pub fn listener_relay(listener: &'static Listener, preserve: Preserve) -> Vec<u8
     let entry = match preserve {
         Preserve::Convention => entry::enter,
         Preserve::Everything => entry::enter_preserving,
+        Preserve::Frame => entry::enter_ahead,
     };
     let mut out = Assembler::new(0);
     out.bytes(&[0xff, 0x35, 10, 0, 0, 0]); // push [the first word]
@@ -53,7 +54,7 @@ impl Assembler {
         self.bytes(&word.to_le_bytes());
     }
 
-    fn relative(&mut self, opcode: &[u8], target: usize) -> Result<(), Refusal> {
+    pub fn relative(&mut self, opcode: &[u8], target: usize) -> Result<(), Refusal> {
         self.bytes(opcode);
         self.bytes(&displacement(self.start + self.code.len() + 4, target)?);
         Ok(())
@@ -75,15 +76,32 @@ impl Assembler {
     /// Adds instructions that do here what `code` does at `address`.
     ///
     /// A call must come last. It becomes a push of its old return address and a jump, so that the
-    /// callee returns to code that has unwind tables.
+    /// callee returns to code that has unwind tables. A jump within the code goes to the moved instruction.
     pub fn moved(&mut self, code: &[u8], address: usize) -> Result<(), Refusal> {
-        let mut decoder = decoder(code, address);
+        // No length depends on a target, so a first pass finds where each instruction goes.
+        let places = Self::new(self.start + self.code.len()).moved_to(code, address, |_| Some(address))?;
+        let inner = |target: usize| places.iter().find(|&&(old, _)| old == target).map(|&(_, new)| new);
+        self.moved_to(code, address, inner).map(drop)
+    }
+
+    /// Returns each instruction's old and new address. `inner` redirects a jump within the code.
+    fn moved_to(
+        &mut self,
+        code: &[u8],
+        address: usize,
+        inner: impl Fn(usize) -> Option<usize>,
+    ) -> Result<Vec<(usize, usize)>, Refusal> {
+        let (mut decoder, mut places) = (decoder(code, address), Vec::new());
         while decoder.can_decode() {
             let start = decoder.position();
+            places.push((address + start, self.start + self.code.len()));
             let instruction = decoder.decode();
             let mut bytes = code[start..decoder.position()].to_vec();
             let offsets = decoder.get_constant_offsets(&instruction);
-            let target = instruction.near_branch_target() as usize;
+            let mut target = instruction.near_branch_target() as usize;
+            if !instruction.is_call_near() && (address..address + code.len()).contains(&target) {
+                target = inner(target).ok_or(Refusal::Unmovable)?;
+            }
             match instruction.flow_control() {
                 _ if instruction.is_invalid() => return Err(Refusal::Unmovable),
                 _ if instruction.is_jmp_short_or_near() => self.jump(target)?,
@@ -108,7 +126,7 @@ impl Assembler {
                 _ => return Err(Refusal::Unmovable),
             }
         }
-        Ok(())
+        Ok(places)
     }
 
     fn copied(&mut self, instruction: &Instruction, mut bytes: Vec<u8>, displacement_at: usize) -> Result<(), Refusal> {

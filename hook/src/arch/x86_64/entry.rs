@@ -1,11 +1,15 @@
 //! The code between a relay and its handler, and the frames that it builds.
 
 use std::arch::naked_asm;
+use std::cell::Cell;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Acquire;
 
 use crate::listener::personality;
-use crate::{Listener, Numbers, Watch};
+use crate::{Listener, Numbers, Thunk, Watch};
+
+/// The call in [`forward`] returns within this many bytes of its start.
+const FORWARD_BYTES: usize = 48;
 
 /// Where the program was when it entered a hook: what it takes to unwind its stack.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +30,7 @@ pub struct Call {
     rax: usize,
     rbp: usize,
     listener: &'static Listener,
-    return_address: usize,
+    return_address: Cell<usize>,
 }
 
 impl Call {
@@ -41,10 +45,36 @@ impl Call {
     pub fn caller(&self) -> Registers {
         let stack_pointer = std::ptr::from_ref(self) as usize + size_of::<Self>();
         Registers {
-            return_address: self.return_address,
+            return_address: self.return_address.get(),
             stack_pointer,
             frame_pointer_slot: &raw const self.rbp as usize,
         }
+    }
+
+    /// The address in the program that it will return to, through whatever listeners and thunks.
+    pub fn origin(&self) -> usize {
+        let Registers { mut return_address, stack_pointer, .. } = self.caller();
+        if return_address.wrapping_sub(forward as *const () as usize) < FORWARD_BYTES {
+            // SAFETY: it comes from `forward`, which keeps a copy there.
+            return_address = unsafe { *((stack_pointer + 8) as *const usize) };
+        }
+        Thunk::returned_to(return_address).map_or(return_address, Thunk::return_address)
+    }
+
+    /// What the function has returned, for the listener of a [`Thunk`].
+    #[inline(always)]
+    pub fn result(&self) -> usize {
+        self.rax
+    }
+
+    /// Has the function return elsewhere.
+    ///
+    /// # Safety
+    ///
+    /// The code there must go on as the caller would.
+    #[inline(always)]
+    pub unsafe fn return_to(&self, address: usize) {
+        self.return_address.set(address);
     }
 
     /// Whether the caller named `function` itself, and did not go through a slot or a pointer.
@@ -54,9 +84,10 @@ impl Call {
     /// The code before the return address must be readable.
     #[inline(always)]
     pub unsafe fn is_direct(&self, function: usize) -> bool {
+        let after = self.return_address.get();
         // SAFETY: the caller's promise.
-        let [opcode, distance @ ..] = unsafe { *((self.return_address - 5) as *const [u8; 5]) };
-        opcode == 0xe8 && self.return_address.wrapping_add_signed(i32::from_le_bytes(distance) as isize) == function
+        let [opcode, distance @ ..] = unsafe { *((after - 5) as *const [u8; 5]) };
+        opcode == 0xe8 && after.wrapping_add_signed(i32::from_le_bytes(distance) as isize) == function
     }
 
     /// Makes the call, with the same arguments.
@@ -77,7 +108,7 @@ impl Call {
     /// As for [`Call::forward`], and the function must be able to take them.
     pub unsafe fn forward_with(&self, arguments: [usize; 6]) -> usize {
         // SAFETY: the caller's promise.
-        unsafe { forward(&Self { arguments, ..*self }) }
+        unsafe { forward(&Self { arguments, return_address: self.return_address.clone(), ..*self }) }
     }
 
     /// The seventh argument, or whatever lies in its place.
@@ -86,14 +117,13 @@ impl Call {
         unsafe { *(self.caller().stack_pointer as *const usize) }
     }
 
-    /// Makes a call that has up to seven arguments.
+    /// Makes a call that has up to seven arguments, with these as the first six.
     ///
     /// # Safety
     ///
     /// It does whatever the function does.
-    pub unsafe fn forward_seven(&self) -> usize {
+    pub unsafe fn forward_seven(&self, [a, b, c, d, e, f]: [usize; 6]) -> usize {
         type Seven = unsafe extern "C-unwind" fn(usize, ...) -> usize;
-        let [a, b, c, d, e, f] = self.arguments;
         // SAFETY: `next` is code with the function's signature, which ignores arguments that it lacks.
         unsafe {
             std::mem::transmute::<usize, Seven>(self.listener.next.load(Acquire))(a, b, c, d, e, f, self.seventh())
@@ -155,6 +185,24 @@ macro_rules! push_frame {
     };
 }
 
+/// Builds a [`Call`], runs its handler, and restores every register but `rax` and `rbp`. Their saved values
+/// are then at the top of the stack.
+macro_rules! call_handler_preserving {
+    () => {
+        concat!(
+            ".cfi_def_cfa_offset 16\n",
+            push_frame!(16, "rax, r9, r8, rcx, rdx, rsi, rdi"),
+            "\n mov rbp, rsp\n .cfi_def_cfa_register rbp\n",
+            "push r10\n push r11\n and rsp, -16\n sub rsp, 256\n",
+            each_xmm!("[rsp + 16 * \\n]", "xmm\\n"),
+            "\n mov rdi, rbp\n mov rax, [rbp + {listener}]\n call [rax + {handler}]\n",
+            each_xmm!("xmm\\n", "[rsp + 16 * \\n]"),
+            "\n lea rsp, [rbp - 16]\n",
+            ".irp r, r11, r10, rdi, rsi, rdx, rcx, r8, r9\n pop \\r\n .endr"
+        )
+    };
+}
+
 /// Entered from a relay that has pushed its [`Listener`].
 #[unsafe(naked)]
 pub unsafe extern "C-unwind" fn enter() {
@@ -183,21 +231,7 @@ pub unsafe extern "C-unwind" fn enter_preserving() {
     naked_asm!(
         ".cfi_startproc",
         ".cfi_personality 0x1b, {personality}",
-        ".cfi_def_cfa_offset 16",
-        push_frame!(16, "rax, r9, r8, rcx, rdx, rsi, rdi"),
-        "mov rbp, rsp",
-        ".cfi_def_cfa_register rbp",
-        "push r10",
-        "push r11",
-        "and rsp, -16",
-        "sub rsp, 256",
-        each_xmm!("[rsp + 16 * \\n]", "xmm\\n"),
-        "mov rdi, rbp",
-        "mov rax, [rbp + {listener}]",
-        "call [rax + {handler}]",
-        each_xmm!("xmm\\n", "[rsp + 16 * \\n]"),
-        "lea rsp, [rbp - 16]",
-        ".irp r, r11, r10, rdi, rsi, rdx, rcx, r8, r9\n pop \\r\n .endr",
+        call_handler_preserving!(),
         "mov rbp, [rsp + 8]",
         ".cfi_def_cfa rsp, 32",
         "add rsp, 24",
@@ -208,6 +242,37 @@ pub unsafe extern "C-unwind" fn enter_preserving() {
         personality = sym personality,
         listener = const offset_of!(Call, listener),
         handler = const offset_of!(Listener, handler),
+    )
+}
+
+/// Like [`enter_preserving`], and then goes on to the function with no frame left: by a jump, or through
+/// the thunk that the handler has returned.
+#[unsafe(naked)]
+pub unsafe extern "C-unwind" fn enter_ahead() {
+    naked_asm!(
+        ".cfi_startproc",
+        call_handler_preserving!(),
+        "mov rbp, [rsp + 8]",
+        ".cfi_def_cfa rsp, 32",
+        ".cfi_restore rbp",
+        "mov [rsp + 8], rax",
+        "test rax, rax",
+        "mov rax, [rsp + 16]",
+        "mov rax, [rax + {next}]",
+        "mov [rsp + 16], rax",
+        "mov rax, [rsp]",
+        // The two targets are read from the red zone, which a signal leaves alone.
+        "lea rsp, [rsp + 24]",
+        ".cfi_def_cfa_offset 8",
+        "jnz 2f",
+        "jmp [rsp - 8]",
+        "2: lea rsp, [rsp + 8]",
+        ".cfi_def_cfa_offset 0",
+        "jmp [rsp - 24]",
+        ".cfi_endproc",
+        listener = const offset_of!(Call, listener),
+        handler = const offset_of!(Listener, handler),
+        next = const offset_of!(Listener, next),
     )
 }
 

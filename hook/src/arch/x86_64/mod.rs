@@ -1,23 +1,29 @@
 //! x86-64: `prologue` and `approach` decide what to replace, `assemble` makes the bytes, and `entry`
-//! is the code between a relay and its handler.
+//! is the code between a relay and its handler. `pool` is where thunks lie, and `usage` looks at what code does.
 
 mod approach;
 mod assemble;
 mod entry;
+mod pool;
 mod prologue;
+mod usage;
 
 use std::arch::asm;
 
 pub use approach::{Approach, SYSTEM_CALL_BYTES, possible_sites, sites};
 pub use assemble::{jump, listener_relay};
 pub use entry::{Call, Registers, SystemCall, forward};
-pub use prologue::{MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, far_jump_targets, jump_targets, only_jump};
+pub use pool::{THUNK_BYTES, THUNK_RETURN_OFFSET, THUNKS, pool, thunk_code, thunk_pushed_bytes};
+pub use prologue::{
+    MAX_MOVED_BYTES, MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, far_jump_targets, jump_targets, only_jump,
+};
+pub use usage::{addresses_loaded, frame_obstacle, jump_buffer_stack_pointer};
 
 use crate::Refusal;
 
 pub const JUMP_BYTES: usize = 5;
 pub const JUMP_REACH: usize = 1 << 31;
-pub const MAX_RELAY_BYTES: usize = 512;
+pub const MAX_RELAY_BYTES: usize = 1024;
 /// `R_X86_64_JUMP_SLOT`.
 pub const CALL_RELOCATION: u32 = 7;
 /// `R_X86_64_64` and `R_X86_64_GLOB_DAT`.

@@ -9,17 +9,20 @@ use crate::Refusal;
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 /// A patch ends within this many bytes of its function's start.
 pub const MAX_PROLOGUE_BYTES: usize = ENDBR64.len() + JUMP_BYTES;
+/// A function up to this long can be moved whole.
+pub const MAX_MOVED_BYTES: usize = 256;
 pub const SHORT_JUMP_REACH: usize = 128;
 
-/// Shows `note` where each direct jump in a function goes.
-pub fn jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize)) {
-    let jumps = decoder(code, address).into_iter().filter(|instruction| !instruction.is_call_near());
-    jumps.map(|jump| jump.near_branch_target() as usize).filter(|&target| target != 0).for_each(&mut note);
+/// Shows `note` where each direct jump in a function is, and where it goes.
+pub fn jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize, usize)) {
+    let is_jump = |instruction: &Instruction| !instruction.is_call_near() && instruction.near_branch_target() != 0;
+    let jumps = decoder(code, address).into_iter().filter(is_jump);
+    jumps.for_each(|jump| note(jump.ip() as usize, jump.near_branch_target() as usize));
 }
 
-/// Shows `note` where everything that looks like a 32-bit jump in `code` would go. It is a superset
-/// of the real ones, and needs no function boundaries.
-pub fn far_jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize)) {
+/// The same for everything that looks like a 32-bit jump in `code`. It is a superset of the real ones,
+/// and needs no function boundaries.
+pub fn far_jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize, usize)) {
     for at in memchr::memchr2_iter(0xe9, 0x0f, code) {
         let end = match code[at..] {
             [0xe9, _, _, _, _, ..] => at + 5,
@@ -27,7 +30,7 @@ pub fn far_jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize)
             _ => continue,
         };
         let distance = i32::from_le_bytes([code[end - 4], code[end - 3], code[end - 2], code[end - 1]]);
-        note((address + end).wrapping_add_signed(distance as isize));
+        note(address + at, (address + end).wrapping_add_signed(distance as isize));
     }
 }
 
@@ -42,17 +45,31 @@ fn falls_through(instruction: &Instruction) -> bool {
     !matches!(instruction.flow_control(), Return | UnconditionalBranch | IndirectBranch | Exception)
 }
 
+/// Whether a function leaves only by returning, so that it does the same wherever it lies.
+fn is_closed(code: &[u8], address: usize) -> bool {
+    decoder(code, address).into_iter().all(|instruction| match instruction.flow_control() {
+        FlowControl::Next | FlowControl::Return => true,
+        FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
+            (address..address + code.len()).contains(&(instruction.near_branch_target() as usize))
+        }
+        _ => false,
+    })
+}
+
 /// The instructions that a patch replaces.
 #[derive(Debug, PartialEq)]
 pub struct Prologue {
     address: usize,
     code: Vec<u8>,
     count: usize,
+    /// Whether the function jumps to its own start, which then looks like a new call.
+    pub reenters: bool,
 }
 
 impl Prologue {
     /// Plans for the function of `size` bytes at `address`. `code` starts there and may go on past its
-    /// end; `landings` are addresses that other code jumps to.
+    /// end; `landings` are addresses that other functions jump to. A small one that loops into its first
+    /// bytes is moved whole.
     pub fn plan(code: &[u8], address: usize, size: usize, landings: &[usize]) -> Result<Self, Refusal> {
         // An indirect call must still land on the `endbr64`.
         let kept = if code.starts_with(&ENDBR64) { ENDBR64.len() } else { 0 };
@@ -74,14 +91,21 @@ impl Prologue {
                 (moved_bytes, count, ended) = (instructions.position(), count + 1, !falls_through(&instruction));
             }
         }
-        // A jump to the very start is a new call. One to just after the `endbr64` is a loop.
-        let replaced = address + 1..address + kept + JUMP_BYTES;
-        let mut jumped_into = landings.iter().any(|landing| replaced.contains(landing));
-        jump_targets(&code[..size.min(code.len())], address, |target| jumped_into |= replaced.contains(&target));
-        if jumped_into {
+        // From elsewhere, a jump to the very start is a new call. One to just after the `endbr64` is not.
+        let (replaced, whole) = (address + 1..address + kept + JUMP_BYTES, &code[..size.min(code.len())]);
+        let (mut loops, mut reenters) = (false, false);
+        jump_targets(whole, address, |_, target| {
+            (loops, reenters) = (loops | replaced.contains(&target), reenters | (target == address));
+        });
+        let is_entered = |bytes: usize| landings.iter().any(|landing| (address + 1..address + bytes).contains(landing));
+        let can_move = || size <= MAX_MOVED_BYTES && !is_entered(size) && is_closed(&whole[kept..], address + kept);
+        if (loops || reenters) && can_move() {
+            (moved_bytes, count, loops, reenters) = (whole.len() - kept, usize::MAX, false, false);
+        }
+        if loops || is_entered(kept + JUMP_BYTES) {
             return Err(Refusal::JumpedInto);
         }
-        Ok(Self { address: address + kept, code: code[kept..kept + moved_bytes].to_vec(), count })
+        Ok(Self { address: address + kept, code: code[kept..kept + moved_bytes].to_vec(), count, reenters })
     }
 
     /// Where the jump goes in.

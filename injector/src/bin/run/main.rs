@@ -54,7 +54,7 @@ fn record_untraced(folder: &Folder, info: &Info, ending: Ending) -> rustix::io::
 /// Gives the warnings and, unless `quiet`, the summary.
 fn sum_up(folder: &Folder, quiet: bool) {
     let (lines, warnings) = match Trace::open(folder.path()) {
-        Ok(trace) if quiet => (Vec::new(), trace.check()),
+        Ok(trace) if quiet => (Vec::new(), report::formats::brief::warnings(&trace)),
         Ok(trace) => report::formats::brief::lines(&trace),
         Err(error) => (Vec::new(), vec![format!("cannot read {:?}: {error}", folder.path())]),
     };

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use object::{Object, ObjectSymbol};
-use trace::settings::{self, Settings};
+use trace::settings::{self, Settings, VT_HOOK_NAMES};
 
 /// Runs a program, records what it does with memory, and sums that up on stderr.
 #[derive(clap::Parser)]
@@ -29,6 +29,18 @@ pub struct Options {
     /// Frames kept for each allocation and mapping; 0 keeps none [default: 64]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     stack_depth: Option<OsString>,
+    /// Record entry and exit of the program's functions and library calls, or with MODULE!GLOB a library's; repeatable
+    #[arg(short = 'F', long, value_name = "GLOB")]
+    function: Vec<String>,
+    /// Leave these functions out; repeatable
+    #[arg(short = 'N', long, value_name = "GLOB")]
+    not_function: Vec<String>,
+    /// Leave out calls that are within this many recorded ones
+    #[arg(long, value_name = "N")]
+    call_depth: Option<OsString>,
+    /// Leave out calls that are shorter than this, such as 10us
+    #[arg(long, value_name = "TIME")]
+    min_duration: Option<OsString>,
     /// Also show events on stderr as they happen
     #[arg(long)]
     pub print: bool,
@@ -57,7 +69,12 @@ impl Options {
             settings.set(&String::from_utf8_lossy(name), value)?;
         }
         let overwrite = self.overwrite.then(|| "yes".into());
+        let list = |globs: &[String]| (!globs.is_empty()).then(|| globs.join(";").into());
         for (name, value) in [
+            ("FUNCTION", &list(&self.function)),
+            ("NOT_FUNCTION", &list(&self.not_function)),
+            ("CALL_DEPTH", &self.call_depth),
+            ("MIN_DURATION", &self.min_duration),
             ("OUTPUT", &self.output),
             ("OVERWRITE", &overwrite),
             ("EVENTS", &self.events),
@@ -74,23 +91,31 @@ impl Options {
             .next()
             .map_or(Ok(()), Err)
             .context("in the environment")?;
-        let found = settings
-            .subscribers
-            .iter()
-            .map(|path| find_subscriber(path).with_context(|| format!("cannot load {path:?}")));
+        if let Some(path) = &settings.vt_hooks {
+            let prefix = &settings.vt_hooks_prefix;
+            let (hooks, lack) =
+                (VT_HOOK_NAMES.map(|name| format!("{prefix}_{name}")), format!("any hook with the prefix {prefix:?}"));
+            let found = find_library(path, &hooks, &lack).with_context(|| format!("cannot load {path:?}"))?;
+            settings.set("VT_HOOKS", found.as_os_str().as_bytes())?;
+        }
+        let entry = ["agent_subscriber_v1".to_owned()];
+        let find =
+            |path: &PathBuf| find_library(path, &entry, &entry[0]).with_context(|| format!("cannot load {path:?}"));
+        let found = settings.subscribers.iter().map(find);
         settings.set("SUBSCRIBER", &settings::join_paths(&found.collect::<Result<Vec<_>, _>>()?))?;
         Ok(settings)
     }
 }
 
-/// Its absolute path, if it is a subscriber.
-fn find_subscriber(path: &Path) -> anyhow::Result<PathBuf> {
+/// Its absolute path, if it defines one of these functions. If not, the error names its `lack`.
+fn find_library(path: &Path, functions: &[String], lack: &str) -> anyhow::Result<PathBuf> {
     ensure!(path.metadata()?.is_file(), "it is not a file");
     let bytes = std::fs::read(path)?;
     let library = object::File::parse(&*bytes).ok().context("it is not a shared library")?;
-    let is_entry =
-        |symbol: object::Symbol<'_, '_>| symbol.name() == Ok("agent_subscriber_v1") && symbol.is_definition();
-    ensure!(library.dynamic_symbols().any(is_entry), "it does not define agent_subscriber_v1");
+    let is_entry = |symbol: object::Symbol<'_, '_>| {
+        functions.iter().any(|name| symbol.name() == Ok(name)) && symbol.is_definition()
+    };
+    ensure!(library.dynamic_symbols().any(is_entry), "it does not define {lack}");
     Ok(std::path::absolute(path)?)
 }
 

@@ -12,5 +12,12 @@ pub fn counter() -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+/// Reads it without waiting for them.
+#[inline(always)]
+pub fn counter_unordered() -> u64 {
+    // SAFETY: every such CPU has the instruction.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
 /// What an ELF header calls this architecture.
 pub const MACHINE: object::elf::Machine = object::elf::EM_X86_64;

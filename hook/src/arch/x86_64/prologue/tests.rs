@@ -30,8 +30,13 @@ fn meaning(instruction: &Instruction) -> (Mnemonic, u64, u64, Vec<(Register, Opt
 fn check_trampoline(prologue: &Prologue, address: usize) -> Result<(), Refusal> {
     let code = prologue.trampoline(address)?;
     let mut moved = decoder(&code, address);
+    let places = |code: &[u8], address| Vec::from_iter(decoder(code, address).into_iter().map(|each| each.ip()));
+    let (old, new) = (places(&prologue.code, prologue.address), places(&code, address));
     for original in decoder(&prologue.code, prologue.address) {
         let mut expected = meaning(&original);
+        if let Some(index) = old.iter().position(|&place| place == expected.1 && expected.0 != Mnemonic::Call) {
+            expected.1 = new[index];
+        }
         if expected.0 == Mnemonic::Call {
             let (low, high) = (moved.decode(), moved.decode());
             assert_eq!((low.mnemonic(), high.mnemonic()), (Mnemonic::Push, Mnemonic::Mov));
@@ -52,9 +57,15 @@ fn endbr64_stays_in_place() {
 }
 
 #[test]
-fn a_loop_into_the_first_bytes_is_refused() {
+fn a_loop_into_the_first_bytes_is_moved_whole_or_refused() {
     // xor eax, eax; again: add eax, edi; dec edi; jg again; ret
-    assert_eq!(plan(&[0x31, 0xc0, 0x01, 0xf8, 0xff, 0xcf, 0x7f, 0xfa, 0xc3], 9), Err(Refusal::JumpedInto));
+    let mut code = [0x31, 0xc0, 0x01, 0xf8, 0xff, 0xcf, 0x7f, 0xfa, 0xc3];
+    assert_eq!(plan(&code, 9).unwrap().code, code);
+    check_trampoline(&plan(&code, 9).unwrap(), AT + 0x1000).unwrap();
+    assert_eq!(Prologue::plan(&code, AT, 9, &[AT + 6]), Err(Refusal::JumpedInto));
+    // call rax, in place of the `dec`
+    code[5] = 0xd0;
+    assert_eq!(plan(&code, 9), Err(Refusal::JumpedInto));
 }
 
 #[test]

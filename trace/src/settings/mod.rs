@@ -1,10 +1,15 @@
 //! The one table of settings. The agent reads them from `INJECT_<NAME>`; the launcher also from its flags.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+mod glob;
+mod table;
+mod values;
+
 use std::path::PathBuf;
 
-use crate::record::MAX_STACK_DEPTH;
+pub use self::glob::Glob;
+pub use self::table::{Setting, TABLE};
+use self::values::choice;
+pub use self::values::join_paths;
 
 /// What comes before a setting's name in the environment.
 pub const PREFIX: &str = "INJECT_";
@@ -38,6 +43,20 @@ impl Events {
     }
 }
 
+/// What a library of VampirTrace hooks may define, after its prefix and an underscore.
+pub const VT_HOOK_NAMES: [&str; 10] = [
+    "open",
+    "close",
+    "reset",
+    "close_by_signal",
+    "close_on_signal",
+    "def_region",
+    "enter",
+    "exit",
+    "vt_trace_on",
+    "vt_trace_off",
+];
+
 /// How mapping calls are caught.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MmapHookMode {
@@ -57,6 +76,14 @@ pub struct Settings {
     pub overwrite: bool,
     pub events: Events,
     pub stack_depth: usize,
+    pub functions: Vec<Glob>,
+    pub not_functions: Vec<Glob>,
+    pub call_depth: usize,
+    pub min_duration_ns: u64,
+    pub record_calls: bool,
+    pub toggle_signal: Option<i32>,
+    pub vt_hooks: Option<PathBuf>,
+    pub vt_hooks_prefix: String,
     pub mmap_hook_mode: MmapHookMode,
     pub scan_all_syscalls: bool,
     pub system_clock: bool,
@@ -66,90 +93,6 @@ pub struct Settings {
     given: [Option<Vec<u8>>; TABLE.len()],
 }
 
-/// One row of the table.
-pub struct Setting {
-    /// Its name, in capitals.
-    pub name: &'static str,
-    /// Its value if none is given.
-    pub default: &'static str,
-    /// The values that it takes, in words.
-    pub allowed: &'static str,
-    /// What it does.
-    pub help: &'static str,
-    apply: fn(&mut Settings, &[u8]) -> Option<()>,
-}
-
-/// Every setting.
-pub const TABLE: [Setting; 9] = [
-    Setting {
-        name: "OUTPUT",
-        default: "",
-        allowed: "a path",
-        help: "The trace's folder, if not `inject.PROGRAM.PID`.",
-        apply: |to, value| set(&mut to.output, Some((!value.is_empty()).then(|| OsStr::from_bytes(value).into()))),
-    },
-    Setting {
-        name: "OVERWRITE",
-        default: "no",
-        allowed: "yes or no",
-        help: "Replace another run's trace in that folder.",
-        apply: |to, value| set(&mut to.overwrite, yes_or_no(value)),
-    },
-    Setting {
-        name: "EVENTS",
-        default: "all",
-        allowed: "all, none, or a list of heap, map, module and gpu",
-        help: "What to record.",
-        apply: |to, value| set(&mut to.events, Events::parse(value)),
-    },
-    Setting {
-        name: "STACK_DEPTH",
-        default: "64",
-        allowed: "a number from 0 to 1024",
-        help: "Frames kept for each allocation and mapping.",
-        apply: |to, value| set(&mut to.stack_depth, number(value).filter(|&depth| depth <= MAX_STACK_DEPTH)),
-    },
-    Setting {
-        name: "MMAP_HOOK_MODE",
-        default: "patch",
-        allowed: "patch (or bistro), reloc or none",
-        help: "How mapping calls are caught.",
-        apply: |to, value| {
-            use MmapHookMode as Mode;
-            let modes = [("patch", Mode::Patch), ("bistro", Mode::Patch), ("reloc", Mode::Reloc), ("none", Mode::None)];
-            set(&mut to.mmap_hook_mode, choice(value, &modes))
-        },
-    },
-    Setting {
-        name: "SCAN_SYSCALLS",
-        default: "libc",
-        allowed: "libc or all",
-        help: "Patch the memory system calls in libc and the loader, or in every module.",
-        apply: |to, value| set(&mut to.scan_all_syscalls, choice(value, &[("libc", false), ("all", true)])),
-    },
-    Setting {
-        name: "CLOCK",
-        default: "auto",
-        allowed: "auto or system",
-        help: "Stamp events with the CPU's counter where the kernel trusts it, or always with the system clock.",
-        apply: |to, value| set(&mut to.system_clock, choice(value, &[("auto", false), ("system", true)])),
-    },
-    Setting {
-        name: "SUBSCRIBER",
-        default: "",
-        allowed: "paths with colons between them, where \\: is a colon in a path",
-        help: "Libraries to load into the program as subscribers.",
-        apply: |to, value| set(&mut to.subscribers, Some(split_paths(value))),
-    },
-    Setting {
-        name: "CALLBACK_TIMEOUT",
-        default: "0",
-        allowed: "a number of seconds, or 0 for never",
-        help: "Print the stack of a subscriber's callback that runs this long.",
-        apply: |to, value| set(&mut to.callback_timeout_s, number(value)),
-    },
-];
-
 /// The table, for people.
 pub fn describe() -> String {
     let rows = TABLE.map(|row| {
@@ -157,40 +100,6 @@ pub fn describe() -> String {
         format!("  {:<18}{}\n{:20}Takes {}{default}\n", row.name, row.help, "", row.allowed)
     });
     format!("Settings, read from {PREFIX}NAME:\n{}", rows.concat())
-}
-
-fn split_paths(list: &[u8]) -> Vec<PathBuf> {
-    let (mut paths, mut bytes) = (vec![Vec::new()], list.trim_ascii().iter().copied().peekable());
-    while let Some(byte) = bytes.next() {
-        match (byte, paths.last_mut()) {
-            (b':', _) | (_, None) => paths.push(Vec::new()),
-            (_, Some(path)) => path.push(bytes.next_if(|next| byte == b'\\' && b":\\".contains(next)).unwrap_or(byte)),
-        }
-    }
-    paths.iter().filter(|path| !path.is_empty()).map(|path| OsStr::from_bytes(path).into()).collect()
-}
-
-/// The value for a setting that takes these paths.
-pub fn join_paths(paths: &[PathBuf]) -> Vec<u8> {
-    let escape = |&byte: &u8| [b'\\', byte].into_iter().skip(usize::from(!b":\\".contains(&byte)));
-    paths.iter().flat_map(|path| path.as_os_str().as_bytes().iter().flat_map(escape).chain([b':'])).collect()
-}
-
-fn set<T>(field: &mut T, value: Option<T>) -> Option<()> {
-    value.map(|value| *field = value)
-}
-
-fn choice<T: Copy>(value: &[u8], choices: &[(&str, T)]) -> Option<T> {
-    choices.iter().find(|(name, _)| value.trim_ascii().eq_ignore_ascii_case(name.as_bytes())).map(|&(_, value)| value)
-}
-
-fn yes_or_no(value: &[u8]) -> Option<bool> {
-    let any_of = |words: [&str; 5], meaning: bool| choice(value, &words.map(|word| (word, meaning)));
-    any_of(["y", "yes", "on", "true", "1"], true).or_else(|| any_of(["n", "no", "off", "false", "0"], false))
-}
-
-fn number(value: &[u8]) -> Option<usize> {
-    str::from_utf8(value).ok()?.trim().parse().ok()
 }
 
 /// A setting that cannot be taken.
@@ -212,12 +121,20 @@ impl Default for Settings {
             overwrite: false,
             events: Events(0),
             stack_depth: 0,
+            functions: Vec::new(),
+            not_functions: Vec::new(),
+            call_depth: 0,
+            min_duration_ns: 0,
+            record_calls: false,
+            toggle_signal: None,
+            vt_hooks: None,
+            vt_hooks_prefix: String::new(),
             mmap_hook_mode: MmapHookMode::None,
             scan_all_syscalls: false,
             system_clock: false,
             subscribers: Vec::new(),
             callback_timeout_s: 0,
-            given: Default::default(),
+            given: [const { None }; _],
         };
         for row in &TABLE {
             (row.apply)(&mut settings, row.default.as_bytes()).expect("a default is a valid value");

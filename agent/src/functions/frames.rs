@@ -1,0 +1,129 @@
+//! The calls that are open on a thread. They decide what is told, and never where the program goes.
+//!
+//! A signal handler may add and remove frames between any two steps here, so no frame ever moves to other
+//! memory, and a place that is not in use is blank.
+
+use std::cell::Cell;
+
+use super::Traced;
+use crate::state;
+use crate::thread::Thread;
+
+/// Each chunk has twice as many places as the one before.
+const FIRST_CHUNK: usize = 128;
+
+pub type Chunks = [Cell<&'static [Cell<Frame>]>; 24];
+
+#[derive(Clone, Copy)]
+pub struct Frame {
+    /// Its caller's.
+    pub stack_pointer: usize,
+    /// None for a mark that the frames further out are on another stack.
+    pub function: Option<&'static Traced>,
+    /// Whether the trace has its entry.
+    pub is_recorded: bool,
+    /// Whether a glob has chosen the call.
+    pub is_chosen: bool,
+}
+
+impl Frame {
+    /// The stack pointer of what is not a call.
+    pub const NOWHERE: usize = usize::MAX;
+    pub const BLANK: Self = Self { stack_pointer: Self::NOWHERE, function: None, is_recorded: false, is_chosen: false };
+
+    #[inline(always)]
+    pub fn is(&self, function: &Traced, stack_pointer: usize) -> bool {
+        self.stack_pointer == stack_pointer && self.function.is_some_and(|own| std::ptr::eq(own, function))
+    }
+
+    pub fn is_region(&self) -> bool {
+        self.function.is_some_and(Traced::is_region)
+    }
+}
+
+/// All zeros is none.
+pub struct Frames {
+    depth: Cell<usize>,
+    /// Most threads never get past the first chunk.
+    first: Cell<Option<&'static [Cell<Frame>; FIRST_CHUNK]>>,
+    chunks: Cell<Option<&'static Chunks>>,
+}
+
+fn locate(index: usize) -> (usize, usize) {
+    let chunk = (index / FIRST_CHUNK + 1).ilog2();
+    (chunk as usize, index + FIRST_CHUNK - (FIRST_CHUNK << chunk))
+}
+
+impl Frames {
+    #[inline(always)]
+    pub fn depth(&self) -> usize {
+        self.depth.get()
+    }
+
+    #[inline(always)]
+    fn place(&self, index: usize) -> Option<&'static Cell<Frame>> {
+        if index < FIRST_CHUNK {
+            return Some(&self.first.get()?[index]);
+        }
+        let (chunk, offset) = locate(index);
+        self.chunks.get()?.get(chunk)?.get().get(offset)
+    }
+
+    /// The frame at a depth, from 0.
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Frame {
+        if index < self.depth() { self.place(index).map_or(Frame::BLANK, Cell::get) } else { Frame::BLANK }
+    }
+
+    #[inline(always)]
+    pub fn innermost(&self) -> Frame {
+        self.get(self.depth().wrapping_sub(1))
+    }
+
+    /// With their depths, innermost first.
+    pub fn outwards(&self) -> impl Iterator<Item = (usize, Frame)> {
+        (0..self.depth()).rev().map(|index| (index, self.get(index)))
+    }
+
+    /// Makes a place. A thread takes over the chunks of the one that had its storage before.
+    #[cold]
+    fn grow(&self, index: usize) -> Option<&'static Cell<Frame>> {
+        state::with(|state| {
+            let new = || &*Box::leak(Box::new(Chunks::default()));
+            let chunks = *state.functions.frames.entry(Thread::current().key()).or_insert_with(new);
+            if self.chunks.replace(Some(chunks)).is_none() {
+                chunks.iter().flat_map(Cell::get).for_each(|place| place.set(Frame::BLANK));
+            }
+            let (chunk, mut places) = (locate(index).0, Vec::new());
+            if chunks.get(chunk)?.get().is_empty() {
+                places.try_reserve_exact(FIRST_CHUNK << chunk).ok()?;
+                places.resize(FIRST_CHUNK << chunk, Cell::new(Frame::BLANK));
+                chunks[chunk].set(places.leak());
+            }
+            self.first.set(chunks[0].get().first_chunk());
+            self.place(index)
+        })?
+    }
+
+    /// Adds a frame, unless memory has run out.
+    #[inline(always)]
+    pub fn push(&self, frame: Frame) -> bool {
+        let index = self.depth();
+        let Some(place) = self.place(index).or_else(|| self.grow(index)) else { return false };
+        self.depth.set(index + 1);
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        place.set(frame);
+        true
+    }
+
+    /// Takes out the frame at a depth. Those within it move out by one.
+    #[inline(always)]
+    pub fn remove(&self, index: usize) {
+        let depth = self.depth();
+        for place in index..depth {
+            self.place(place).inspect(|cell| cell.set(self.get(place + 1)));
+        }
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        self.depth.set(depth - usize::from(index < depth));
+    }
+}

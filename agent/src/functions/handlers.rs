@@ -1,0 +1,192 @@
+//! What runs as a traced function is entered, and as it returns or is unwound.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use hook::{Call, Thunk};
+
+use super::Traced;
+use super::frames::Frame;
+use super::marks::is_recording;
+use super::tell::{End, close, open, record_exit};
+use crate::thread::Thread;
+use crate::{recording, stack, state};
+
+/// A frame this close below the stack pointer is on the same stack, and so is gone.
+const NEAR_BYTES: usize = 2048;
+/// A watched function that jumps to another stays open, to get its result, up to this many in a row.
+const MAX_JUMPS: usize = 8;
+/// A step over more stack than this has gone to another one.
+const MAX_FRAME_BYTES: usize = 1 << 20;
+
+#[inline(always)]
+fn function_of(thunk: Thunk) -> Option<&'static Traced> {
+    // SAFETY: only this module makes thunks.
+    thunk.listener().map(|listener| unsafe { Traced::from_context(listener.context()) })
+}
+
+/// The way back from a function to a return address, if its caller can do with one.
+#[cold]
+fn make_thunk(function: &'static Traced, return_address: usize) -> Option<Thunk> {
+    // A virtual machine finds its own frames by their return addresses.
+    if stack::is_generated(return_address) {
+        function.lacks_exit("they come from generated code");
+        return None;
+    }
+    let made = state::with(|state| state.patcher.thunk(return_address, &function.returns))?;
+    made.inspect_err(|refusal| function.lacks_exit(refusal)).ok()
+}
+
+/// The depth of the outermost frame, from `first` on, that the stack pointer shows to be gone.
+fn first_gone(thread: &Thread, first: usize, stack_pointer: usize) -> Option<usize> {
+    let below = |frame: &Frame| stack_pointer.wrapping_sub(frame.stack_pointer);
+    // Frames on the same stack are in order, so the search ends at one that is further out.
+    let inner = thread.frames.outwards().take_while(|(index, frame)| {
+        *index >= first && (frame.stack_pointer <= stack_pointer || frame.stack_pointer == Frame::NOWHERE)
+    });
+    inner.filter(|(_, frame)| below(frame) < NEAR_BYTES).map(|(index, _)| index).last()
+}
+
+/// Closes the calls from a depth inwards, and the regions that they have left open.
+#[cold]
+fn unwind(thread: &Thread, first: usize) {
+    (first..thread.frames.depth()).rev().for_each(|index| close(thread, index, End::Unwound));
+}
+
+#[cold]
+fn stays_open(thread: &Thread, jumper: &Traced, function: &Traced, stack_pointer: usize) -> bool {
+    let in_a_row = thread.frames.outwards().take_while(|(_, frame)| frame.stack_pointer == stack_pointer).count();
+    jumper.watchers.load(Relaxed) | function.watchers.load(Relaxed) != 0 && in_a_row < MAX_JUMPS
+}
+
+pub unsafe extern "C-unwind" fn enter(call: &Call) -> usize {
+    // SAFETY: `install` made the listener.
+    let (thread, function) = (Thread::current(), unsafe { Traced::from_context(call.context()) });
+    if thread.has_state.get() || thread.hub.is_sheltered() {
+        return 0;
+    }
+    let hook::Registers { return_address, stack_pointer, .. } = call.caller();
+    // With a thunk for its return address, it has been jumped to: the call that made the jump is over.
+    let inherited = Thunk::returned_to(return_address);
+    let jumper = inherited.and_then(function_of);
+    if jumper.is_none()
+        && thread.frames.innermost().stack_pointer <= stack_pointer
+        && let Some(first) = first_gone(thread, 0, stack_pointer)
+    {
+        unwind(thread, first);
+    }
+    let is_chosen = function.chosen.load(Relaxed)
+        && (function.counts_every_caller()
+            || function.counts_caller(jumper.map_or_else(|| call.origin(), |jumper| jumper.address)));
+    let jumper = jumper.filter(|jumper| !stays_open(thread, jumper, function, stack_pointer));
+    let is_recorded = is_chosen && is_recording(thread, thread.frames.depth().saturating_sub(jumper.is_some().into()));
+    if !is_recorded && function.audience(is_chosen) == 0 {
+        return 0;
+    }
+    let return_address = inherited.map_or(return_address, Thunk::return_address);
+    let thunk = Thunk::find(return_address, &function.returns).or_else(|| make_thunk(function, return_address));
+    if let Some(jumper) = jumper.filter(|_| thunk.is_some()) {
+        end_slowly(thread, jumper, stack_pointer, End::Passed);
+    }
+    let frame = Frame { stack_pointer, function: Some(function), is_recorded, is_chosen };
+    let is_open = open(thread, function, frame, &call.arguments);
+    match (thunk, inherited) {
+        (Some(thunk), None) if is_open => return thunk.entry(),
+        // SAFETY: the new thunk goes on where the old one would.
+        (Some(thunk), Some(_)) => unsafe { call.return_to(thunk.after_call()) },
+        (None, _) if is_open => end_slowly(thread, function, stack_pointer, End::Passed),
+        _ => {}
+    }
+    0
+}
+
+/// Ends a call that may not be the thread's innermost, or not be among its frames at all.
+#[inline(never)]
+fn end_slowly(thread: &Thread, function: &'static Traced, stack_pointer: usize, end: End) {
+    let frames = &thread.frames;
+    let Some((own, _)) = frames.outwards().find(|(_, frame)| frame.is(function, stack_pointer)) else {
+        // Its coroutine has been resumed.
+        if function.chosen.load(Relaxed) && recording::is_on() {
+            record_exit(thread, function, Frame { stack_pointer, ..Frame::BLANK }, end);
+        }
+        if frames.innermost().function.is_some() {
+            frames.push(Frame::BLANK);
+        }
+        return;
+    };
+    let gone = if end == End::Unwound { Some(own + 1) } else { first_gone(thread, own + 1, stack_pointer) };
+    gone.inspect(|&first| unwind(thread, first));
+    // A region may outlast the call that began it.
+    let calls = frames.outwards().take_while(|&(index, _)| index > own).filter(|(_, frame)| !frame.is_region());
+    calls.for_each(|(index, _)| close(thread, index, End::Suspended));
+    close(thread, own, end);
+    if end != End::Passed {
+        end_jumpers(thread, own, stack_pointer, end);
+    }
+}
+
+/// Ends the calls that stayed open when they jumped to the one that was at `depth`.
+#[inline(never)]
+fn end_jumpers(thread: &Thread, depth: usize, stack_pointer: usize, end: End) {
+    let jumpers = (0..depth).rev().take_while(|&index| thread.frames.get(index).stack_pointer == stack_pointer);
+    jumpers.for_each(|index| close(thread, index, end));
+}
+
+pub unsafe extern "C-unwind" fn exit(call: &Call) -> usize {
+    // SAFETY: `Traced::leak` made the listener.
+    let (thread, function) = (Thread::current(), unsafe { Traced::from_context(call.context()) });
+    let (stack_pointer, end) = (call.caller().stack_pointer, End::Returned(call.result()));
+    if thread.frames.innermost().is(function, stack_pointer) {
+        close(thread, thread.frames.depth() - 1, end);
+        if thread.frames.innermost().stack_pointer == stack_pointer {
+            end_jumpers(thread, thread.frames.depth(), stack_pointer, end);
+        }
+    } else {
+        end_slowly(thread, function, stack_pointer, end);
+    }
+    call.result()
+}
+
+/// An exception or a cancellation is passing a thunk. That is the innermost call's, unless the thread is on
+/// a coroutine's stack that it has no frames for.
+pub fn exception_passed() {
+    let thread = Thread::current();
+    if let Some((_, Frame { function: Some(function), stack_pointer, .. })) =
+        thread.frames.outwards().find(|(_, frame)| !frame.is_region())
+    {
+        end_slowly(thread, function, stack_pointer, End::Unwound);
+    }
+}
+
+/// Runs ahead of `longjmp`. If that goes to a frame of this stack, the calls up to there are over. If not, it
+/// switches between coroutines.
+pub unsafe extern "C-unwind" fn long_jump(call: &Call) -> usize {
+    let thread = Thread::current();
+    // SAFETY: the program is about to jump to this buffer.
+    let goal = unsafe { hook::jump_buffer_stack_pointer(call.arguments[0]) };
+    let (frames, mut inner) = (|| stack::frames(call.caller()), usize::MAX);
+    let is_past_goal = |frame: crate::arch::Frame| {
+        let passed = std::mem::replace(&mut inner, frame.stack_pointer())..frame.stack_pointer();
+        passed.contains(&goal) && passed.len() < MAX_FRAME_BYTES
+    };
+    if let Some(count) = (thread.frames.depth() > 0).then(|| frames().position(is_past_goal)).flatten() {
+        for frame in frames().take(count) {
+            if let Some(function) = Thunk::at(frame.address).and_then(function_of) {
+                end_slowly(thread, function, frame.stack_pointer(), End::Unwound);
+            }
+        }
+    }
+    0
+}
+
+/// Runs ahead of a function that looks at its caller, and gives it its real one if it has been jumped to.
+pub unsafe extern "C-unwind" fn restore_caller(call: &Call) -> usize {
+    let hook::Registers { return_address, stack_pointer, .. } = call.caller();
+    if let Some(thunk) = Thunk::returned_to(return_address) {
+        let thread = Thread::current();
+        function_of(thunk).inspect(|jumper| end_slowly(thread, jumper, stack_pointer, End::Passed));
+        end_jumpers(thread, thread.frames.depth(), stack_pointer, End::Passed);
+        // SAFETY: that is where the thunk would go on.
+        unsafe { call.return_to(thunk.return_address()) };
+    }
+    0
+}

@@ -1,0 +1,43 @@
+//! What came of the globs that chose functions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use trace::message::Unhooked;
+use trace::read::{Image, What};
+
+#[derive(Default)]
+pub struct Coverage {
+    /// How many functions are recorded in each module.
+    modules: BTreeMap<String, u32>,
+    pub unhooked: BTreeSet<Unhooked>,
+    matched: BTreeSet<String>,
+}
+
+impl Coverage {
+    pub fn observe(&mut self, image: &Image, what: &What<'_>) {
+        match *what {
+            What::Hooked(hooked) => {
+                let most = self.modules.entry(hooked.module.clone()).or_default();
+                *most = hooked.functions.max(*most);
+                let globs = hooked.globs.iter().filter_map(|&place| image.info.function_globs.get(place as usize));
+                self.matched.extend(globs.cloned());
+            }
+            What::Unhooked(unhooked) => _ = self.unhooked.insert(unhooked.clone()),
+            _ => {}
+        }
+    }
+
+    pub fn hooked(&self) -> u64 {
+        self.modules.values().copied().map(u64::from).sum()
+    }
+
+    /// One for each glob that matched nothing in any process.
+    pub fn warnings(&self, images: &[Image]) -> Vec<String> {
+        let globs = BTreeSet::from_iter(images.iter().flat_map(|image| &image.info.function_globs));
+        let warning = |glob: &String| {
+            let hint = if glob.contains('!') { "" } else { "; for those within a library, write MODULE!GLOB" };
+            format!("no function matches {glob:?}{hint}")
+        };
+        globs.into_iter().filter(|&glob| !self.matched.contains(glob)).map(warning).collect()
+    }
+}

@@ -1,0 +1,270 @@
+//! Pairs each exit with its entry, by stack pointer, and turns them into events that nest.
+//!
+//! The agent records the exit of a call that is unwound. So one that is only passed over here is on a
+//! coroutine's stack: it is suspended, and resumed when it or a call within it ends, on whichever thread.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::event::{Callee, Event, Leaving, Mark, What};
+use crate::message::{Definition, Function};
+
+/// Calls whose frames are further apart are not known to be on one stack. Being wrong only moves time
+/// between a call and its caller.
+const SAME_STACK_BYTES: u64 = 16 << 10;
+/// A damaged trace may lack this many definitions in a row, and the later ones still count.
+const MAX_MISSING: usize = 1 << 12;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Frame {
+    /// 0 for a region, which stays on its thread whatever the calls around it do.
+    stack_pointer: u64,
+    callee: usize,
+}
+
+impl Frame {
+    fn is_within(self, outer: Self) -> bool {
+        (1..SAME_STACK_BYTES).contains(&outer.stack_pointer.wrapping_sub(self.stack_pointer))
+    }
+}
+
+struct Track {
+    image: usize,
+    tid: u32,
+    frames: Vec<Frame>,
+}
+
+#[derive(Clone, Copy)]
+struct Suspended {
+    frame: Frame,
+    caller: Option<Frame>,
+    track: usize,
+}
+
+#[derive(Default)]
+pub struct Calls {
+    callees: Vec<Callee>,
+    by_function: HashMap<Function, usize>,
+    /// For each image, the callee of each number.
+    numbers: Vec<Vec<Option<usize>>>,
+    tracks: Vec<Track>,
+    by_thread: BTreeMap<(usize, u32), usize>,
+    /// By image and stack pointer.
+    suspended: BTreeMap<(usize, u64), Suspended>,
+}
+
+/// What events are shown to.
+pub trait Visit<E>: FnMut(&Event<'_>) -> Result<(), E> {}
+
+impl<E, V: FnMut(&Event<'_>) -> Result<(), E>> Visit<E> for V {}
+
+/// Where events go, and their time.
+struct Out<'a, V>(&'a mut V, u64);
+
+impl Calls {
+    pub fn track(&mut self, image: usize, tid: u32) -> usize {
+        self.numbers.resize(self.numbers.len().max(image + 1), Vec::new());
+        *self.by_thread.entry((image, tid)).or_insert_with(|| {
+            self.tracks.push(Track { image, tid, frames: Vec::new() });
+            self.tracks.len() - 1
+        })
+    }
+
+    pub fn define(&mut self, image: usize, Definition { number, function }: Definition) {
+        let index = *self.by_function.entry(function).or_insert_with_key(|function| {
+            self.callees.push(Callee { index: self.callees.len(), function: function.clone() });
+            self.callees.len() - 1
+        });
+        if let Some(numbers) = self.numbers.get_mut(image).filter(|known| (number as usize) < known.len() + MAX_MISSING)
+        {
+            numbers.resize(numbers.len().max(number as usize + 1), None);
+            numbers[number as usize] = Some(index);
+        }
+    }
+
+    /// Shows `visit` the events that a record comes to.
+    #[inline(always)]
+    pub fn apply<E>(&mut self, track: usize, mark: Mark, time_ns: u64, visit: &mut impl Visit<E>) -> Result<(), E> {
+        let (Track { image, frames, .. }, out) = (&self.tracks[track], &mut Out(visit, time_ns));
+        let Some(&Some(callee)) = self.numbers[*image].get(mark.number as usize) else { return Ok(()) };
+        let frame = Frame { stack_pointer: mark.stack_pointer, callee };
+        match (mark.exit, frames.last()) {
+            (Some(how), Some(&innermost)) if innermost == frame => self.pop(track, how, out),
+            (Some(how), _) => self.leave_out_of_turn(track, frame, how, out),
+            (None, innermost) => {
+                if !self.suspended.is_empty()
+                    || innermost.is_some_and(|outer| outer.stack_pointer < frame.stack_pointer)
+                {
+                    self.make_way(track, frame, out)?;
+                }
+                self.push(track, frame, false, out)
+            }
+        }
+    }
+
+    /// Ends the calls that are open in an image.
+    pub fn end<E>(&mut self, image: usize, time_ns: u64, visit: &mut impl Visit<E>) -> Result<(), E> {
+        let out = &mut Out(visit, time_ns);
+        let dropped = Vec::from_iter(self.suspended.extract_if((image, 0)..(image + 1, 0), |_, _| true));
+        dropped.into_iter().try_for_each(|(_, call)| self.drop_suspended(call, out))?;
+        for (_, track) in Vec::from_iter(self.by_thread.extract_if((image, 0)..(image + 1, 0), |_, _| true)) {
+            while !self.tracks[track].frames.is_empty() {
+                self.pop(track, Leaving::Ended, out)?;
+            }
+            self.tracks[track].frames = Vec::new();
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn push<E>(
+        &mut self,
+        track: usize,
+        frame: Frame,
+        resumed: bool,
+        out: &mut Out<'_, impl Visit<E>>,
+    ) -> Result<(), E> {
+        let Track { image, tid, ref mut frames } = self.tracks[track];
+        frames.push(frame);
+        let what = What::Enter { callee: &self.callees[frame.callee], resumed };
+        out.0(&Event { image, tid, track, time_ns: out.1, what })
+    }
+
+    #[inline(always)]
+    fn pop<E>(&mut self, track: usize, how: Leaving, out: &mut Out<'_, impl Visit<E>>) -> Result<(), E> {
+        let Track { image, tid, ref mut frames } = self.tracks[track];
+        let Some(frame) = frames.pop() else { return Ok(()) };
+        out.0(&Event {
+            image,
+            tid,
+            track,
+            time_ns: out.1,
+            what: What::Leave { callee: &self.callees[frame.callee], how },
+        })
+    }
+
+    fn drop_suspended<E>(&mut self, call: Suspended, out: &mut Out<'_, impl Visit<E>>) -> Result<(), E> {
+        self.push(call.track, call.frame, true, out)?;
+        self.pop(call.track, Leaving::Unwound, out)
+    }
+
+    /// Suspends all but the first `keep` calls of a track, and then ends the innermost if `ending` says how.
+    /// Regions are put back, and so is everything if what ends is a region.
+    fn cut<E>(
+        &mut self,
+        track: usize,
+        keep: usize,
+        ending: Option<Leaving>,
+        out: &mut Out<'_, impl Visit<E>>,
+    ) -> Result<(), E> {
+        let Track { image, ref frames, .. } = self.tracks[track];
+        let (cut, all_stay) = (frames[keep..].to_vec(), ending.is_some() && frames[keep - 1].stack_pointer == 0);
+        cut.iter().try_for_each(|_| self.pop(track, Leaving::Suspended, out))?;
+        ending.map_or(Ok(()), |how| self.pop(track, how, out))?;
+        let mut outer = None;
+        for frame in cut {
+            if frame.stack_pointer == 0 || all_stay {
+                self.push(track, frame, true, out)?;
+                continue;
+            }
+            let call = Suspended { frame, caller: outer.replace(frame).filter(|&outer| frame.is_within(outer)), track };
+            let replaced = self.suspended.insert((image, frame.stack_pointer), call);
+            replaced.map_or(Ok(()), |dead| self.drop_suspended(dead, out))?;
+        }
+        Ok(())
+    }
+
+    /// Deals with an entry that is not simply within the innermost call.
+    #[inline(never)]
+    fn make_way<E>(&mut self, track: usize, frame: Frame, out: &mut Out<'_, impl Visit<E>>) -> Result<(), E> {
+        let Track { image, ref frames, .. } = self.tracks[track];
+        let innermost = frames.iter().rfind(|outer| outer.stack_pointer != 0);
+        if innermost.is_some_and(|outer| outer.stack_pointer < frame.stack_pointer)
+            && let Some(caller) = frames.iter().rposition(|&outer| frame.is_within(outer))
+        {
+            self.cut(track, caller + 1, None, out)?;
+        }
+        // A call that had the same place on a stack will never return.
+        self.suspended.remove(&(image, frame.stack_pointer)).map_or(Ok(()), |dead| self.drop_suspended(dead, out))
+    }
+
+    /// Deals with the exit of a call that is not its thread's innermost. One that has no entry is no event.
+    #[inline(never)]
+    fn leave_out_of_turn<E>(
+        &mut self,
+        track: usize,
+        frame: Frame,
+        how: Leaving,
+        out: &mut Out<'_, impl Visit<E>>,
+    ) -> Result<(), E> {
+        let image = self.tracks[track].image;
+        let place = |track: usize| self.tracks[track].frames.iter().rposition(|&open| open == frame);
+        if let Some(place) = place(track) {
+            return self.cut(track, place + 1, Some(how), out);
+        }
+        // The thread that a coroutine has left may have had no event since.
+        let mut others = self.by_thread.range((image, 0)..(image + 1, 0)).map(|(_, &other)| other);
+        if frame.stack_pointer != 0
+            && !self.suspended.contains_key(&(image, frame.stack_pointer))
+            && let Some((other, place)) = others.find_map(|other| Some((other, place(other)?)))
+        {
+            let callers =
+                self.tracks[other].frames[..=place].windows(2).rev().take_while(|pair| pair[1].is_within(pair[0]));
+            self.cut(other, place - callers.count(), None, out)?;
+        }
+        let (mut chain, mut next) = (Vec::new(), Some(frame));
+        while let Some(frame) = next
+            && let Some(call) = self.suspended.get(&(image, frame.stack_pointer)).filter(|call| call.frame == frame)
+        {
+            next = call.caller;
+            self.suspended.remove(&(image, frame.stack_pointer));
+            chain.push(frame);
+        }
+        chain.iter().rev().try_for_each(|&frame| self.push(track, frame, true, out))?;
+        if chain.is_empty() { Ok(()) } else { self.pop(track, how, out) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_records_come_to_events_that_nest_and_to_one_exit_for_each_entry(
+            records in prop::collection::vec((0..3u32, 1..4u32, 0..6u64, any::<bool>()), 0..200),
+        ) {
+            let (mut calls, mut stacks, mut open) = (Calls::default(), vec![Vec::new(); 3], [0; 3]);
+            let mut visit = |event: &Event<'_>| {
+                match event.what {
+                    What::Enter { callee, resumed } => {
+                        stacks[event.tid as usize].push(callee.index);
+                        open[callee.index] += i32::from(!resumed);
+                    }
+                    What::Leave { callee, how } => {
+                        assert_eq!(stacks[event.tid as usize].pop(), Some(callee.index));
+                        open[callee.index] -= i32::from(how != Leaving::Suspended);
+                    }
+                    _ => unreachable!(),
+                }
+                Ok::<_, Infallible>(())
+            };
+            calls.track(0, 0);
+            for number in 1..4 {
+                calls.define(0, Definition { number, function: Function { name: number.to_string(), module: String::new() } });
+            }
+            for (tid, number, place, enters) in records {
+                let (track, exit) = (calls.track(0, tid), (!enters).then_some(Leaving::Returned));
+                let Ok(()) = calls.apply(track, Mark { number, stack_pointer: place * 10_000, exit }, 0, &mut visit);
+            }
+            let Ok(()) = calls.end(0, 0, &mut visit);
+            prop_assert_eq!((stacks.concat(), open), (vec![], [0; 3]));
+        }
+    }
+}

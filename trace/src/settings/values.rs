@@ -1,0 +1,88 @@
+//! Reads values as people type them. Each reader returns `None` for what it cannot take.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+pub fn split_paths(list: &[u8]) -> Vec<PathBuf> {
+    let (mut paths, mut bytes) = (vec![Vec::new()], list.trim_ascii().iter().copied().peekable());
+    while let Some(byte) = bytes.next() {
+        match (byte, paths.last_mut()) {
+            (b':', _) | (_, None) => paths.push(Vec::new()),
+            (_, Some(path)) => path.push(bytes.next_if(|next| byte == b'\\' && b":\\".contains(next)).unwrap_or(byte)),
+        }
+    }
+    paths.iter().filter(|path| !path.is_empty()).map(|path| OsStr::from_bytes(path).into()).collect()
+}
+
+/// The value for a setting that takes these paths.
+pub fn join_paths(paths: &[PathBuf]) -> Vec<u8> {
+    let escape = |&byte: &u8| [b'\\', byte].into_iter().skip(usize::from(!b":\\".contains(&byte)));
+    paths.iter().flat_map(|path| path.as_os_str().as_bytes().iter().flat_map(escape).chain([b':'])).collect()
+}
+
+pub fn set<T>(field: &mut T, value: Option<T>) -> Option<()> {
+    value.map(|value| *field = value)
+}
+
+pub fn choice<T: Copy>(value: &[u8], choices: &[(&str, T)]) -> Option<T> {
+    choices.iter().find(|(name, _)| value.trim_ascii().eq_ignore_ascii_case(name.as_bytes())).map(|&(_, value)| value)
+}
+
+pub fn yes_or_no(value: &[u8]) -> Option<bool> {
+    let any_of = |words: [&str; 5], meaning: bool| choice(value, &words.map(|word| (word, meaning)));
+    any_of(["y", "yes", "on", "true", "1"], true).or_else(|| any_of(["n", "no", "off", "false", "0"], false))
+}
+
+pub fn number(value: &[u8]) -> Option<usize> {
+    str::from_utf8(value).ok()?.trim().parse().ok()
+}
+
+/// An empty value is no path.
+pub fn path(value: &[u8]) -> Option<Option<PathBuf>> {
+    Some((!value.is_empty()).then(|| OsStr::from_bytes(value).into()))
+}
+
+/// A number, perhaps with a fraction, times what `unit` makes of the word after it.
+fn quantity(value: &[u8], unit: impl Fn(&[u8]) -> Option<u64>) -> Option<u64> {
+    let text = str::from_utf8(value).ok()?.trim();
+    let (amount, word) =
+        text.split_at(text.find(|next: char| !next.is_ascii_digit() && next != '.').unwrap_or(text.len()));
+    let amount: f64 = amount.parse().ok()?;
+    let product = amount * if amount == 0.0 && word.is_empty() { 0.0 } else { unit(word.as_bytes())? as f64 };
+    (product < u64::MAX as f64).then_some(product.round() as u64)
+}
+
+pub fn duration_ns(value: &[u8]) -> Option<u64> {
+    let units = [("ns", 1), ("us", 1000), ("µs", 1000), ("ms", 1_000_000), ("s", 1_000_000_000)];
+    quantity(value, |word| choice(word, &units))
+}
+
+/// A signal that a handler can be set for. An empty value is none.
+pub fn signal(value: &[u8]) -> Option<Option<i32>> {
+    const KILL_STOP_AND_LIBCS_OWN: [i32; 4] = [9, 19, 32, 33];
+    let text = str::from_utf8(value).ok()?.trim().to_ascii_uppercase();
+    let is_named = |&signal: &i32| {
+        let name = signal_hook::low_level::signal_name(signal);
+        name.is_some_and(|name| name == text || name[3..] == text) || text == signal.to_string()
+    };
+    let found = (1..=64).filter(|signal| !KILL_STOP_AND_LIBCS_OWN.contains(signal)).find(is_named);
+    (found.is_some() || text.is_empty()).then_some(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_need_their_unit() {
+        let read = ["0", " 1.5 MS\r", "10us", "2s", "5", "-1s", "1e99s", "ms"].map(|text| duration_ns(text.as_bytes()));
+        assert_eq!(read, [Some(0), Some(1_500_000), Some(10_000), Some(2_000_000_000), None, None, None, None]);
+    }
+
+    #[test]
+    fn signals_go_by_name_or_number() {
+        assert_eq!([" usr1", "SIGUSR1\r", "10"].map(|text| signal(text.as_bytes())), [Some(Some(10)); 3]);
+        assert_eq!(["KILL", "0", "65", "SIG"].map(|text| signal(text.as_bytes())), [None; 4]);
+    }
+}
