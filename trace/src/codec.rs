@@ -49,7 +49,7 @@ fn pack(column: &[u64], plane: &mut [u8], out: &mut [u8]) -> usize {
     header.put_u8((0..8).map(|byte| u8::from(used[byte] != 0) << byte).sum());
     let mut written = COLUMN_HEADER_BYTES;
     for byte in (0..8).filter(|&byte| used[byte] != 0) {
-        plane.iter_mut().zip(rest).for_each(|(to, value)| *to = (value >> (8 * byte)) as u8);
+        crate::arch::byte_plane(rest, byte, plane);
         let (length, body) = out[written..].split_at_mut(2);
         let packed = lz4_flex::block::compress_into(plane, body).expect("`out` has room");
         length.copy_from_slice(&(packed as u16).to_le_bytes());

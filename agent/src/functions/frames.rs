@@ -4,6 +4,8 @@
 //! memory, and a place that is not in use is blank.
 
 use std::cell::Cell;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
 
 use super::Traced;
 use crate::state;
@@ -80,6 +82,30 @@ impl Frames {
         self.get(self.depth().wrapping_sub(1))
     }
 
+    /// The places of the two innermost frames, outer first, if they and the next are in the first chunk. With one
+    /// frame, the outer is a blank.
+    #[inline(always)]
+    pub fn shallow(&self) -> Option<(&'static Cell<Frame>, &'static Cell<Frame>)> {
+        let (first, innermost) = (self.first.get()?, self.depth().wrapping_sub(1));
+        (innermost < FIRST_CHUNK - 1).then(|| (&first[innermost.checked_sub(1).unwrap_or(1)], &first[innermost]))
+    }
+
+    /// [`Frames::push`], after [`Frames::shallow`] has succeeded.
+    #[inline(always)]
+    pub fn push_shallow(&self, frame: Frame) {
+        let index = self.depth.replace(self.depth() + 1);
+        compiler_fence(SeqCst);
+        self.first.get().and_then(|first| first.get(index)).inspect(|place| place.set(frame));
+    }
+
+    /// Takes out the innermost frame, which is in this place.
+    #[inline(always)]
+    pub fn pop_shallow(&self, place: &Cell<Frame>) {
+        place.set(Frame::BLANK);
+        compiler_fence(SeqCst);
+        self.depth.update(|depth| depth.saturating_sub(1));
+    }
+
     /// With their depths, innermost first.
     pub fn outwards(&self) -> impl Iterator<Item = (usize, Frame)> {
         (0..self.depth()).rev().map(|index| (index, self.get(index)))
@@ -111,7 +137,7 @@ impl Frames {
         let index = self.depth();
         let Some(place) = self.place(index).or_else(|| self.grow(index)) else { return false };
         self.depth.set(index + 1);
-        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        compiler_fence(SeqCst);
         place.set(frame);
         true
     }
@@ -123,7 +149,7 @@ impl Frames {
         for place in index..depth {
             self.place(place).inspect(|cell| cell.set(self.get(place + 1)));
         }
-        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        compiler_fence(SeqCst);
         self.depth.set(depth - usize::from(index < depth));
     }
 }

@@ -58,6 +58,7 @@ fn stays_open(thread: &Thread, jumper: &Traced, function: &Traced, stack_pointer
     jumper.watchers.load(Relaxed) | function.watchers.load(Relaxed) != 0 && in_a_row < MAX_JUMPS
 }
 
+#[inline(never)]
 pub unsafe extern "C-unwind" fn enter(call: &Call) -> usize {
     // SAFETY: `install` made the listener.
     let (thread, function) = (Thread::current(), unsafe { Traced::from_context(call.context()) });
@@ -131,6 +132,7 @@ fn end_jumpers(thread: &Thread, depth: usize, stack_pointer: usize, end: End) {
     jumpers.for_each(|index| close(thread, index, end));
 }
 
+#[inline(never)]
 pub unsafe extern "C-unwind" fn exit(call: &Call) -> usize {
     // SAFETY: `Traced::leak` made the listener.
     let (thread, function) = (Thread::current(), unsafe { Traced::from_context(call.context()) });

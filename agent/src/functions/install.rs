@@ -6,7 +6,7 @@ use hook::symbols::{Exports, Function};
 use hook::{Handler, Hook, Import, Landings, Module, Preserve, Refusal, Threads, Thunk};
 use trace::record::Owner;
 
-use super::{Traced, handlers};
+use super::{Traced, handlers, plain};
 use crate::modules::Known;
 use crate::state::State;
 
@@ -110,7 +110,7 @@ pub fn functions(state: &mut State, known: &Known, wanted: &[(&[u8], Function)],
             None => {}
         }
         let traced = Traced::leak(function.address, name, &known.file_name());
-        let _ = traced.patch.set(attach(ahead(handlers::enter, Some(traced))).map_err(|refusal| refusal.to_string())?);
+        let _ = traced.patch.set(attach(ahead(plain::enter, Some(traced))).map_err(|refusal| refusal.to_string())?);
         state.functions.traced.insert(function.address, traced);
         Ok(traced)
     };
@@ -163,7 +163,7 @@ pub fn import(state: &mut State, known: &Known, name: &[u8], slots: &Slots<'_>) 
     let traced = Traced::leak(slots.called.first().ok_or("its address is taken")?.slot(), name, &known.file_name());
     for slot in &slots.called {
         // SAFETY: the module is relocated, and the handler suits any signature.
-        unsafe { state.patcher.hook_import(slot, ahead(handlers::enter, Some(traced))) }
+        unsafe { state.patcher.hook_import(slot, ahead(plain::enter, Some(traced))) }
             .map_err(|refusal| refusal.to_string())?;
     }
     state.functions.traced.insert(key, traced);

@@ -23,6 +23,14 @@ fn is_on(thread: &Thread) -> bool {
     settings().is_some_and(|settings| settings.record_calls != TOGGLED.load(Relaxed)) && !thread.calls_off.get()
 }
 
+/// Whether the process records calls, and sets no limit on them.
+#[inline(always)]
+pub fn is_plain() -> bool {
+    settings().is_some_and(|settings| {
+        settings.record_calls != TOGGLED.load(Relaxed) && settings.call_depth as u64 | settings.min_duration_ns == 0
+    })
+}
+
 /// Whether the trace gets a call that is within `depth` others.
 #[inline(always)]
 pub fn is_recording(thread: &Thread, depth: usize) -> bool {

@@ -1,5 +1,6 @@
 //! Function events. `select` decides what to trace, by its `names`, and `install` leads it to the `handlers`.
-//! They keep each thread's open calls in its `frames`, and `tell` the trace and subscribers.
+//! They keep each thread's open calls in its `frames`, and `tell` the trace and subscribers. Most calls take
+//! the `plain` shortcut past them.
 //!
 //! The program's own regions and switches are `marks`. A subscriber can `attach` to any function, and
 //! `vampir` is the subscriber that serves VampirTrace hooks.
@@ -10,6 +11,7 @@ mod handlers;
 mod install;
 mod marks;
 mod names;
+mod plain;
 mod select;
 mod tell;
 pub mod vampir;
@@ -59,7 +61,7 @@ pub struct Traced {
 impl Traced {
     fn leak(address: usize, symbol: &[u8], module: &str) -> &'static Self {
         let place = Box::leak(Box::new_uninit());
-        let returns = Listener::for_returns(handlers::exit, place.as_ptr() as usize);
+        let returns = Listener::for_returns(plain::exit, place.as_ptr() as usize);
         let (chosen, watchers, callers, number, name, patch, original, is_partial) = Default::default();
         let (symbol, module) = (symbol.into(), module.into());
         place.write(Self {

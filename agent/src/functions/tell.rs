@@ -28,7 +28,7 @@ pub enum End {
 
 impl Traced {
     #[inline(always)]
-    fn number_in(&self, image: u32) -> Option<u32> {
+    pub(super) fn number_in(&self, image: u32) -> Option<u32> {
         let known = self.number.load(Acquire);
         (known >> 32 == u64::from(image)).then_some(known as u32)
     }

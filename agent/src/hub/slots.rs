@@ -150,7 +150,12 @@ pub fn begin_child() {
 /// The slots that want one of these kinds, as bits.
 #[inline(always)]
 pub fn wanting(kinds: u32) -> u64 {
-    (0..abi::KINDS).filter(|bit| kinds >> bit & 1 == 1).fold(0, |slots, bit| slots | WANTED[bit].load(Relaxed))
+    let (mut rest, mut slots) = (kinds, 0);
+    while rest != 0 {
+        slots |= WANTED[rest.trailing_zeros() as usize % abi::KINDS].load(Relaxed);
+        rest &= rest - 1;
+    }
+    slots
 }
 
 /// Whether there is one.

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, compiler_fence};
 
 use rustix::io::{self, Errno};
+use trace::clock::Clock;
 use trace::drain::Scratch;
 use trace::record::{CallId, Head, Kind};
 
@@ -266,6 +267,25 @@ pub fn with_lane<T>(thread: &Thread, record: impl FnOnce(&mut Lane) -> T) -> Opt
 #[inline(always)]
 pub fn with_spare_lane<T>(thread: &Thread, record: impl FnOnce(&mut Lane) -> T) -> Option<T> {
     holding_lane(thread, SPARE, record)
+}
+
+/// Records what `make` returns for a rough stamp, if that needs no call: the thread's first lane must be free, have
+/// room, and stamp by the counter.
+#[inline(always)]
+pub fn with_ready_lane(thread: &Thread, make: impl FnOnce(u64) -> [u64; 3]) -> Option<()> {
+    let (seat, mut marker) = (thread.lanes.first()?, 0usize);
+    let address = &raw mut marker;
+    // SAFETY: a local variable.
+    unsafe { address.write_volatile(!(address as usize)) };
+    seat.take(address as usize | SPARE).then_some(())?;
+    // SAFETY: the lane is held.
+    let Lane { writer, unannounced, .. } = unsafe { &mut *seat.lane.get() };
+    let is_ready = *unannounced == 0 && writer.clock == Clock::Counter && writer.producer.has_room(3);
+    let is_pushed = is_ready && writer.push(make(Clock::Counter.roughly_now()), &[]);
+    seat.holder.store(0, std::sync::atomic::Ordering::Release);
+    // SAFETY: a local variable. The write also keeps it in place until here.
+    unsafe { address.write_volatile(0) };
+    is_pushed.then_some(())
 }
 
 #[inline(always)]

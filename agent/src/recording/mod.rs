@@ -17,7 +17,7 @@ use trace::live::{MappedSlot, Status};
 use trace::message::{Ending, Info, Message};
 use trace::record::{CallId, Head, Kind};
 
-pub use self::lane::{Lane, ThreadLanes, with_lane, with_spare_lane};
+pub use self::lane::{Lane, ThreadLanes, with_lane, with_ready_lane, with_spare_lane};
 use self::pool::Pool;
 use self::writer::Writer;
 use crate::{memory, thread};

@@ -43,8 +43,19 @@ fn every_build_gives_exact_counts() {
     let (sandbox, file) = (Sandbox::default(), source("workloads/calls.c"));
     // clang does not know `noipa`.
     for compiler in ["gcc", "clang -fno-inline -w"] {
-        for flags in ["-O2", "-O0", "-O2 -no-pie -fno-plt", "-O2 -fcf-protection", "-O2 -pg", "-O2 -pg -mfentry", "-O2 -finstrument-functions", "-O2 -fpatchable-function-entry=5", "-O2 -fpatchable-function-entry=7,2"] {
-            let alone = sandbox.shell(&format!("{compiler} {flags} \"$0\" -o calls; ./calls 1000")).arg(&file).run().success();
+        for flags in [
+            "-O2",
+            "-O0",
+            "-O2 -no-pie -fno-plt",
+            "-O2 -fcf-protection",
+            "-O2 -pg",
+            "-O2 -pg -mfentry",
+            "-O2 -finstrument-functions",
+            "-O2 -fpatchable-function-entry=5",
+            "-O2 -fpatchable-function-entry=7,2",
+        ] {
+            let alone =
+                sandbox.shell(&format!("{compiler} {flags} \"$0\" -o calls; ./calls 1000")).arg(&file).run().success();
             assert_eq!(record(&sandbox, &["-F", "*"], &["./calls", "1000"]), alone.stdout);
             assert_eq!(calls(&sandbox, ["main", "step", "leaf", "printf"]), [1, 1000, 2000, 1], "{compiler} {flags}");
         }
@@ -137,9 +148,13 @@ fn the_report_has_the_open_calls_of_each_thread_at_a_death() {
     let sandbox = Sandbox::with(&["programs/control_flow.cpp"]);
     assert_eq!(sandbox.launch(&["-F", "*", "-N", "p*", "./control_flow", "death"]).run().status, 137);
     let summary = sandbox.exact_summary();
-    let names = |thread: &Value| Vec::from_iter(items(&thread["calls"]).iter().take(4).map(|call| call["name"].clone()));
+    let names =
+        |thread: &Value| Vec::from_iter(items(&thread["calls"]).iter().take(4).map(|call| call["name"].clone()));
     let threads = Vec::from_iter(items(&summary["processes"][0]["open_calls"]).iter().map(names));
-    assert!(threads.len() == 2 && threads.contains(&["raise", "crash", "death", "main"].map(Value::from).to_vec()), "{threads:?}");
+    assert!(
+        threads.len() == 2 && threads.contains(&["raise", "crash", "death", "main"].map(Value::from).to_vec()),
+        "{threads:?}"
+    );
     assert!(threads.contains(&["sleeper", "cancelled"].map(Value::from).to_vec()), "{threads:?}");
     assert!(sandbox.report(&[]).split_once("OPEN CALLS").unwrap().1.contains("  sleeper\n"));
 }
@@ -157,7 +172,17 @@ fn the_table_and_the_replay_put_time_and_memory_where_they_belong() {
     assert_eq!([region, outer, quick, allocating, slow].map(|row| row[2]), [7003, 7003, 0, 7003, 0]);
     let (pid, block) = (summary["processes"][0]["pid"].to_string(), &sandbox.marked("alloc", 7003)[0]["addr"]);
     let event = format!("      - alloc malloc {} size 7003", block.as_str().unwrap());
-    let expected = ["set up {", "  outer {", "    quick", "    allocating {", &event, "    } allocating", "    slow", "  } outer", "} set up"];
+    let expected = [
+        "set up {",
+        "  outer {",
+        "    quick",
+        "    allocating {",
+        &event,
+        "    } allocating",
+        "    slow",
+        "  } outer",
+        "} set up",
+    ];
     assert_eq!(story(&sandbox, &["--thread", &pid])[..9], expected);
     assert!(sandbox.report(&[]).contains("6.8 KiB  allocating\n"));
 }
@@ -185,7 +210,10 @@ fn recording_is_turned_off_and_on_by_the_program_and_by_a_signal() {
 #[test]
 fn what_is_not_hooked_is_named_and_a_glob_that_matches_nothing_is_a_warning() {
     let sandbox = Sandbox::with(&["programs/control_flow.cpp"]);
-    sandbox.launch(&["-F", "*jmp", "-F", "nothing*", "./control_flow", "jumps"]).run().says(0, "no function matches \"nothing*\"");
+    sandbox
+        .launch(&["-F", "*jmp", "-F", "nothing*", "./control_flow", "jumps"])
+        .run()
+        .says(0, "no function matches \"nothing*\"");
     let summary = sandbox.exact_summary();
     let [unhooked] = items(&summary["unhooked_functions"]) else { panic!("{summary}") };
     assert_eq!([&unhooked["name"], &unhooked["reason"]], ["_setjmp", "it returns twice"]);
@@ -203,7 +231,8 @@ fn large_programs_work_with_nearly_all_their_functions_traced() {
     for (glob, words) in [("libsqlite3!*", ["sqlite3", ":memory:", query]), ("*", ["/usr/bin/python3", "-c", script])] {
         assert_eq!(record(&sandbox, &["-F", glob], &words), sandbox.command(&words).run().quiet());
         let summary = sandbox.exact_summary();
-        let (hooked, unhooked) = (integer(&summary["hooked_functions"]), items(&summary["unhooked_functions"]).len() as u64);
+        let (hooked, unhooked) =
+            (integer(&summary["hooked_functions"]), items(&summary["unhooked_functions"]).len() as u64);
         eprintln!("{}: {hooked} hooked, and {unhooked} not", words[0]);
         assert!(hooked > 1000 && unhooked * 49 <= hooked && items(&summary["functions"]).len() > 200);
     }
@@ -213,7 +242,9 @@ fn large_programs_work_with_nearly_all_their_functions_traced() {
 fn vampirtrace_hooks_are_called_in_order_and_balanced() {
     let sandbox = Sandbox::with(&["programs/regions.c", "programs/libvampir.c", "programs/libplugin.c"]);
     let hooks = ["--set", "VT_HOOKS=libvampir.so", "--set", "VT_HOOKS_PREFIX=adapt_vt_ext"];
-    let log = |words: &[&str]| sandbox.launch(&[&hooks, words].concat()).run().success().stderr.replace("ffffffff ffffffff ffffffff ", "");
+    let log = |words: &[&str]| {
+        sandbox.launch(&[&hooks, words].concat()).run().success().stderr.replace("ffffffff ffffffff ffffffff ", "")
+    };
     let expected = "open, 0 define main Application 2, 0 enter main, 0 define set up Application 4, 0 enter set up, 0 exit, \
         0 off, 1 define shown Application 2, 1 enter shown, 1 exit, 0 on, 0 off, 2 enter shown, 2 exit, 0 on, 0 enter shown, 0 exit, \
         reset, 0 define shown Application 2, 0 enter shown, 0 exit, close_on_signal, 0 exit, close";
@@ -224,4 +255,13 @@ fn vampirtrace_hooks_are_called_in_order_and_balanced() {
     sandbox.launch(&[hooks[0], hooks[1], "./regions"]).run().says(125, "\"vt_api_hooks\"");
     let variables = BTreeMap::from([("INJECT_VT_HOOKS", "libvampir.so"), ("INJECT_VT_HOOKS_PREFIX", "other")]);
     sandbox.traced(Mode::Preload, &["./regions"]).envs(variables).run().says(0, "other_");
+}
+
+#[test]
+fn rust_attaches_to_a_function_and_replaces_it_with_or_without_a_trace() {
+    let (sandbox, example) = (Sandbox::default(), release("examples/attach"));
+    let expected = "widths 3, areas 12\nwidths 6, areas 24\nreplaced: 30\nrestored: 12\nno function matches \"no_such_function\"\n";
+    assert_eq!(sandbox.command(&[&example]).run().quiet(), expected);
+    assert_eq!(record(&sandbox, &["-F", "attach::area"], &[example.to_str().unwrap()]), expected);
+    assert_eq!(calls(&sandbox, ["attach::area", "the example"]), [6, 1]);
 }

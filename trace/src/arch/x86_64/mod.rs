@@ -1,4 +1,4 @@
-//! The time-stamp counter.
+//! The time-stamp counter, and the codec's innermost loop.
 
 /// What the kernel calls the counter when it has found it steady and equal on every CPU.
 pub const COUNTER_CLOCKSOURCE: &[u8] = b"tsc";
@@ -21,3 +21,21 @@ pub fn counter_unordered() -> u64 {
 
 /// What an ELF header calls this architecture.
 pub const MACHINE: object::elf::Machine = object::elf::EM_X86_64;
+
+/// Copies one byte of each value into `plane`, which is as long.
+pub fn byte_plane(values: &[u64], byte: usize, plane: &mut [u8]) {
+    use std::arch::x86_64::*;
+    let ((blocks, rest), (planes, last)) = (values.as_chunks::<16>(), plane.as_chunks_mut::<16>());
+    for (block, plane) in blocks.iter().zip(planes) {
+        // SAFETY: every x86-64 has these instructions, and each load and the store is within its array.
+        unsafe {
+            let (shift, mask) = (_mm_cvtsi64_si128(8 * byte as i64), _mm_set1_epi64x(0xff));
+            let two =
+                |at: usize| _mm_and_si128(_mm_srl_epi64(_mm_loadu_si128(block[at..].as_ptr().cast()), shift), mask);
+            let four = |at: usize| _mm_packs_epi32(two(at), two(at + 2));
+            let eight = |at: usize| _mm_packs_epi32(four(at), four(at + 4));
+            _mm_storeu_si128(plane.as_mut_ptr().cast(), _mm_packus_epi16(eight(0), eight(8)));
+        }
+    }
+    last.iter_mut().zip(rest).for_each(|(to, value)| *to = (value >> (8 * byte)) as u8);
+}
