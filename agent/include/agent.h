@@ -30,7 +30,21 @@ enum {
     /* A traced function, or a region, whose `address` is 0. An entry has `arguments`. An exit has a `result` if
      * `settled` is set. Changing them does nothing. */
     AGENT_ENTER = 1 << 10,
-    AGENT_EXIT = 1 << 11
+    AGENT_EXIT = 1 << 11,
+    AGENT_GPU_ALLOC = 1 << 12,        /* After CUDA has allocated memory, or has failed to free it. */
+    AGENT_GPU_FREE = 1 << 13,         /* Before it is freed. The size is 0 if its allocation was not seen. */
+    AGENT_GPU_ALLOC_FAILED = 1 << 14, /* `error` is CUDA's. */
+    AGENT_GPU_MAP = 1 << 15,          /* After cuMemMap. */
+    AGENT_GPU_UNMAP = 1 << 16         /* Before cuMemUnmap. */
+};
+
+/* The `detail` of a GPU event is a space in its low byte, and flags. */
+enum {
+    AGENT_SPACE_DEVICE,
+    AGENT_SPACE_MANAGED,
+    AGENT_SPACE_PINNED,
+    AGENT_HAS_STREAM = 1 << 8, /* The call is stream-ordered. */
+    AGENT_IS_HANDLE = 1 << 9   /* `address` is the handle of an array, or one from cuMemCreate. */
 };
 
 /* Flags for agent_subscribe. */
@@ -54,12 +68,15 @@ struct agent_event {
     size_t name_length;
     uintptr_t address;
     size_t size;
-    /* The rest is for calls. Before one, a callback may change its arguments. It may also settle it,
+    /* The next four are for calls. Before one, a callback may change its arguments. It may also settle it,
      * so that it is not made: by setting `settled`, and either `result` or `error`. */
     uintptr_t arguments[6];
     uintptr_t result;
     int32_t error;
     uint32_t settled;
+    /* For GPU events. The device is -1 if it is not known. */
+    uintptr_t stream;
+    int64_t device;
 };
 
 /* It returns 0, or anything else to get no more events. */

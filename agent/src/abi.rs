@@ -4,6 +4,8 @@
 use std::ffi::{c_char, c_int, c_long, c_void};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
+use trace::gpu::Memory;
+
 pub const ALLOC: u32 = 1 << 0;
 pub const FREE: u32 = 1 << 1;
 pub const ALLOC_FAILED: u32 = 1 << 2;
@@ -16,7 +18,16 @@ pub const HEAP_CALL: u32 = 1 << 8;
 pub const MAPPING_CALL: u32 = 1 << 9;
 pub const ENTER: u32 = 1 << 10;
 pub const EXIT: u32 = 1 << 11;
-pub const KINDS: usize = 12;
+pub const GPU_ALLOC: u32 = 1 << 12;
+pub const GPU_FREE: u32 = 1 << 13;
+pub const GPU_ALLOC_FAILED: u32 = 1 << 14;
+pub const GPU_MAP: u32 = 1 << 15;
+pub const GPU_UNMAP: u32 = 1 << 16;
+pub const KINDS: usize = 17;
+
+/// In a GPU event's detail, above its space.
+pub const HAS_STREAM: u32 = 1 << 8;
+pub const IS_HANDLE: u32 = 1 << 9;
 
 pub const LOCKED: u32 = 1 << 0;
 pub const REPLAY: u32 = 1 << 1;
@@ -47,6 +58,8 @@ pub struct Event {
     pub result: usize,
     pub error: i32,
     pub settled: u32,
+    pub stream: usize,
+    pub device: i64,
 }
 
 impl Event {
@@ -54,7 +67,27 @@ impl Event {
     #[inline(always)]
     pub fn new(kind: u32, name: &[u8], address: usize, size: usize) -> Self {
         let (name, name_length) = (name.as_ptr().cast(), name.len());
-        Self { kind, detail: 0, name, name_length, address, size, arguments: [0; 6], result: 0, error: 0, settled: 0 }
+        Self {
+            kind,
+            detail: 0,
+            name,
+            name_length,
+            address,
+            size,
+            arguments: [0; 6],
+            result: 0,
+            error: 0,
+            settled: 0,
+            stream: 0,
+            device: 0,
+        }
+    }
+
+    pub fn of_gpu(kind: u32, name: &[u8], memory: &Memory) -> Self {
+        let flags = u32::from(memory.stream.is_some()) * HAS_STREAM + u32::from(memory.is_handle) * IS_HANDLE;
+        let (stream, device) = (memory.stream.unwrap_or(0) as usize, memory.device.map_or(-1, i64::from));
+        let event = Self::new(kind, name, memory.address as usize, memory.size as usize);
+        Self { detail: memory.space as u32 | flags, stream, device, ..event }
     }
 }
 
@@ -120,8 +153,9 @@ mod tests {
         }
         let facts = facts!(
             ALLOC FREE ALLOC_FAILED MAP UNMAP PROTECT LOAD UNLOAD HEAP_CALL MAPPING_CALL ENTER EXIT LOCKED REPLAY EXTERNAL
+            GPU_ALLOC GPU_FREE GPU_ALLOC_FAILED GPU_MAP GPU_UNMAP HAS_STREAM IS_HANDLE
             MARK_ENTER MARK_EXIT MARK_PROCESS_OFF MARK_PROCESS_ON MARK_THREAD_OFF MARK_THREAD_ON;
-            kind detail name name_length address size arguments result error settled
+            kind detail name name_length address size arguments result error settled stream device
         );
         let mut compiler = Command::new("cc");
         compiler.args(["-fsyntax-only", "-std=c11", "-pedantic-errors", "-include", "include/agent.h", "-xc", "-"]);

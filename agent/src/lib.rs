@@ -19,7 +19,7 @@
 
 // A map of the crate. `api` is the public side. It talks to the `hub`, which runs callbacks, through `abi`.
 //
-// `start` sets everything up. The sources of events are `heap`, `functions`, `mapping`, `modules` and `process`;
+// `start` sets everything up. The sources of events are `heap`, `gpu`, `functions`, `mapping`, `modules` and `process`;
 // `system_calls` routes patched sites to the last three, and to `signals`.
 //
 // To record, a hook takes its `thread`'s lane from `recording`, names its call `stack`, and pushes a record.
@@ -32,11 +32,13 @@ mod arch;
 mod calls;
 mod environment;
 mod functions;
+mod gpu;
 mod heap;
 mod hub;
 mod mapping;
 mod memory;
 mod modules;
+mod neighbours;
 mod plugins;
 mod process;
 mod queue;
@@ -51,9 +53,12 @@ mod table;
 mod thread;
 
 pub use api::{
-    Call, Error, Event, Events, Function, Lock, LockGuard, Original, Record, Region, Subscriber, Subscription, attach,
-    record_calls, record_thread_calls, region, replace, report_map, report_unmap, self_test, subscribe, unhooked,
+    Call, Error, Event, Events, Function, GpuMemory, Lock, LockGuard, Original, Record, Region, Subscriber,
+    Subscription, attach, record_calls, record_thread_calls, region, replace, report_map, report_unmap, self_test,
+    subscribe, unhooked,
 };
+
+pub use trace::gpu::Space;
 
 /// For this crate's macros and the rest of inject. It may change in any release.
 #[doc(hidden)]

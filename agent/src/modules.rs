@@ -13,7 +13,7 @@ use hook::symbols::Exports;
 use hook::{Module, Threads};
 use trace::message::{self, Message};
 use trace::record::Owner;
-use trace::settings::{Events, MmapHookMode};
+use trace::settings::MmapHookMode;
 
 use crate::abi::{self, Event};
 use crate::environment::Environment;
@@ -22,7 +22,7 @@ use crate::recording::Recorder;
 use crate::start::settings;
 use crate::state::{self, State};
 use crate::thread::Thread;
-use crate::{functions, heap, mapping, plugins, process, system_calls};
+use crate::{functions, gpu, heap, mapping, neighbours, plugins, process, system_calls};
 
 /// A module that the agent has met.
 #[derive(Clone)]
@@ -50,7 +50,7 @@ pub struct Loaded {
 #[derive(Clone, Copy, Default)]
 pub struct Hooks {
     pub heap: bool,
-    /// Mappings, the process's forks and execs, and the functions that the settings choose.
+    /// Mappings, CUDA, the process's forks and execs, and the functions that the settings choose.
     pub system_calls: bool,
 }
 
@@ -83,7 +83,9 @@ impl Known {
         let owner = match exports.soname().unwrap_or_default() {
             _ if module.is_loader() => Owner::Loader,
             b"libc.so.6" | b"libpthread.so.0" => Owner::Libc,
-            _ if !module.is_program() && exports.function("malloc").is_some() => Owner::Allocator,
+            _ if !module.is_program() && (exports.function("malloc").is_some() || gpu::is_driver(&module)) => {
+                Owner::Allocator
+            }
             _ => Owner::Program,
         };
         let (path, build_id, range) =
@@ -154,16 +156,20 @@ fn hook(state: &mut State, modules: &[Known], hooks: Hooks, threads: Threads) {
             system_calls::patch(state, known, threads);
             process::patch(state, known, threads);
             plugins::patch(state, known, threads);
+            gpu::patch(state, known, threads);
+            neighbours::patch(state, known, threads);
         }
         if hooks.heap && known.owner != Owner::Loader {
             heap::patch(state, known, threads);
         }
     }
     let by_relocation = hooks.system_calls && settings.mmap_hook_mode == MmapHookMode::Reloc;
-    for known in modules.iter().filter(|_| hooks.heap || by_relocation) {
+    let for_gpu = hooks.system_calls && state.gpu.want_imports();
+    for known in modules.iter().filter(|_| hooks.heap || by_relocation || for_gpu) {
         for import in known.module.imports() {
             let for_heap = state.heap.for_import(&import).filter(|_| hooks.heap);
             let hook = for_heap.or_else(|| by_relocation.then(|| mapping::hook_for(&import))?);
+            let hook = hook.or_else(|| for_gpu.then(|| state.gpu.for_import(&import))?);
             // SAFETY: the module is relocated, and the hook was chosen by the function's name.
             if let Some(Err(refusal)) = hook.map(|hook| unsafe { state.patcher.hook_import(&import, hook) }) {
                 let function = String::from_utf8_lossy(import.name);
@@ -199,10 +205,6 @@ pub unsafe fn meet(state: &mut State, threads: Threads, wanted: impl Fn(&Module)
         functions::connect(&known.module);
         if known.owner == Owner::Loader {
             system_calls::patch(state, &known, threads);
-        }
-        let wants_gpu = settings().is_some_and(|settings| settings.events.contains(Events::GPU));
-        if wants_gpu && Exports::of(&known.module).soname() == Some(b"libcuda.so.1") {
-            state.recorder.blind("it uses CUDA, and this release does not record GPU memory".into());
         }
         if let Some(handoff) = state.handoff.as_mut().filter(|_| known.is_agent) {
             handoff.agent_is_at(&known.described.path);
@@ -255,6 +257,7 @@ pub fn loader_unmaps(range: Range<usize>) {
     let forget = |state: &mut State| {
         let gone = state.modules.known.extract_if(range, |_, _| true).filter_map(|(_, known)| {
             state.patcher.forget(&known.module.range());
+            state.gpu.forget(&known.module.range());
             state.functions.forget(&known.module.range());
             state.stacks.forget_code(&known.module.range(), &mut state.tables);
             state.recorder.message(Message::Unload(known.described.clone()));

@@ -20,7 +20,7 @@ use crate::environment::Environment;
 use crate::modules::Hooks;
 use crate::recording::Recorder;
 use crate::state::{self, State};
-use crate::{calls, heap, mapping, modules, plugins, process, signals};
+use crate::{calls, gpu, heap, mapping, modules, plugins, process, signals};
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
 static CONFIGURED: Mutex<Option<Settings>> = Mutex::new(None);
@@ -84,7 +84,7 @@ fn create() -> Option<State> {
         rank: folder::rank(|name| environment.variable(name)),
         page_size: hook::page_size() as u64,
         calls: calls::names(),
-        events: settings.events.0 & !if settings.mmap_hook_mode == MmapHookMode::None { Events::MAP.0 } else { 0 },
+        events: settings.caught_events().0,
         function_globs: settings.functions.iter().map(ToString::to_string).collect(),
         followed: sender == Some(Sender::Agent),
         ..Info::of_this_process(place, clock, environment.arguments())
@@ -180,10 +180,12 @@ pub fn for_subscriber(kinds: u32) -> rustix::io::Result<()> {
         state::with(|state| modules::add_hooks(state, Hooks { heap: true, system_calls: true }));
         HOOKED.store(true, Release);
     }
-    state::with(|state| !(wants_mappings && state.modules.misses_mappings))
-        .filter(|&works| works)
-        .map(drop)
-        .ok_or(Errno::NOTSUP)
+    state::with(|state| {
+        !(wants_mappings && state.modules.misses_mappings) && (kinds & gpu::KINDS == 0 || state.gpu.are_whole())
+    })
+    .filter(|&works| works)
+    .map(drop)
+    .ok_or(Errno::NOTSUP)
 }
 
 /// With a bare preload: reads the settings from the environment, and claims a folder.

@@ -14,7 +14,7 @@ use rustix::thread::futex;
 
 use crate::shelter::{Stack, without_signals};
 use crate::thread::Thread;
-use crate::{functions, heap, hub, mapping, memory, modules, process, recording, stack, table};
+use crate::{functions, gpu, heap, hub, mapping, memory, modules, process, recording, stack, table};
 
 pub struct State {
     pub recorder: recording::Recorder,
@@ -23,6 +23,7 @@ pub struct State {
     pub stacks: stack::Store,
     pub tables: table::Writer,
     pub heap: heap::Hooks,
+    pub gpu: gpu::Hooks,
     pub functions: functions::Registry,
     pub segments: mapping::Segments,
     /// None if there is no trace to go on with.
@@ -73,8 +74,8 @@ pub fn is_current(serial: u32) -> bool {
 
 impl State {
     pub fn new(recorder: recording::Recorder, handoff: Option<process::Handoff>) -> Self {
-        let (modules, stacks, tables, heap, functions, segments) = Default::default();
-        Self { recorder, patcher: Patcher::new(), modules, stacks, tables, heap, functions, segments, handoff }
+        let (modules, stacks, tables, heap, gpu, functions, segments) = Default::default();
+        Self { recorder, patcher: Patcher::new(), modules, stacks, tables, heap, gpu, functions, segments, handoff }
     }
 
     /// Begins a new image if the process is a child that has none yet.

@@ -22,6 +22,7 @@ pub struct Thread {
     pub catching_up: Cell<bool>,
     /// The allocator call that it is in.
     pub scope: Cell<Scope>,
+    pub gpu_scope: Cell<crate::gpu::Scope>,
     /// Identifies the mapping call that an import hook is recording.
     pub imported_call: Cell<[usize; 4]>,
     /// Whether the loader has mapped something for it since it last looked for new modules.

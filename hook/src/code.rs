@@ -74,6 +74,17 @@ pub unsafe fn redirect(
     unsafe { unprotected(address..address + jump.len(), protection, write)? }
 }
 
+/// Stores code on a page of its own, whose protection others may change.
+pub fn own_page(code: &[u8]) -> rustix::io::Result<usize> {
+    // SAFETY: a new mapping, with room for the code.
+    unsafe {
+        let page =
+            mm::mmap_anonymous(ptr::null_mut(), code.len(), ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)?;
+        ptr::copy_nonoverlapping(code.as_ptr(), page.cast(), code.len());
+        mm::mprotect(page, code.len(), CODE).map(|()| page as usize)
+    }
+}
+
 /// Executable memory for relays. It is never freed, since a thread may be in it at any time.
 #[derive(Default)]
 pub struct Relays {

@@ -89,6 +89,14 @@ impl Patcher {
             .add(&module.range(), |_| Ok(arch::listener_relay(Listener::leak(hook, function.address), hook.preserve)))
     }
 
+    /// Code for another patcher to take for a function that is patched here. Every call passes it after the listeners.
+    pub fn pad(&mut self, function: usize) -> Option<usize> {
+        let last = self.functions.get(&function)?;
+        let pad = code::own_page(&arch::pad(last.next.load(Relaxed))).ok()?;
+        last.next.store(pad, Release);
+        Some(pad)
+    }
+
     /// Sends every call of `function` to `hook`, after the listeners that it already has.
     ///
     /// # Safety

@@ -61,7 +61,7 @@ impl Command {
         let (words, variables, events) = (
             vec![program.as_ref().into()],
             env::vars_os().collect(),
-            Events::HEAP | Events::MAPPINGS | Events::MODULES | Events::FUNCTIONS,
+            Events::HEAP | Events::MAPPINGS | Events::MODULES | Events::FUNCTIONS | Events::GPU,
         );
         Self { words, variables, folder: None, streams: Default::default(), events, trace: None }
     }
@@ -133,7 +133,8 @@ impl Command {
     }
 
     fn settings(&self) -> io::Result<Settings> {
-        let families = [(Events::HEAP, "heap"), (Events::MAPPINGS, "map"), (Events::MODULES, "module")];
+        let families =
+            [(Events::HEAP, "heap"), (Events::MAPPINGS, "map"), (Events::MODULES, "module"), (Events::GPU, "gpu")];
         let wanted: Vec<_> =
             families.iter().filter(|(family, _)| family.intersects(self.events)).map(|&(_, name)| name).collect();
         let mut settings = Settings::default();

@@ -8,7 +8,7 @@ mod command;
 pub mod launch;
 mod records;
 
-pub use agent::{Event, Events, Record};
+pub use agent::{Event, Events, GpuMemory, Record, Space};
 
 pub use self::command::{Command, Outcome};
 pub use self::records::{Records, read};

@@ -3,7 +3,7 @@
 //!
 //! In the order that an event travels:
 //!
-//! - [`record`] and [`message`]: an event as words, stamped by a [`clock`].
+//! - [`record`], [`gpu`] and [`message`]: an event as words, stamped by a [`clock`].
 //! - [`ring`]: the queue that a thread puts it in, one of several in a [`live`] file.
 //! - [`drain`]: moves it into a checksummed `chunk`, compressed by the `codec`.
 //! - [`folder`]: where those files are, and whose they are.
@@ -19,6 +19,7 @@ mod codec;
 pub mod drain;
 pub mod file;
 pub mod folder;
+pub mod gpu;
 pub mod handoff;
 pub mod live;
 pub mod message;

@@ -43,15 +43,37 @@ pub enum Kind {
     Enter = 11 << 2 | 1,
     /// That call has ended. The detail is 1 if it did not return.
     Exit = 12 << 2 | 1,
+    /// GPU memory was allocated. The operands of these three are a [`Memory`](crate::gpu::Memory).
+    GpuAlloc = 13 << 2 | 3,
+    /// It is about to be freed.
+    GpuFree = 14 << 2 | 3,
+    /// Its allocation failed.
+    GpuFailed = 15 << 2 | 3,
 }
 
 impl Kind {
     #[inline]
     fn from_byte(byte: u8) -> Option<Self> {
         use Kind::*;
-        [Alloc, Free, Enter, Exit, Map, Unmap, Thread, AllocFailed, Discard, Protect, Stack, Message]
-            .into_iter()
-            .find(|&kind| kind as u8 == byte)
+        [
+            Alloc,
+            Free,
+            Enter,
+            Exit,
+            Map,
+            Unmap,
+            Thread,
+            AllocFailed,
+            Discard,
+            Protect,
+            Stack,
+            Message,
+            GpuAlloc,
+            GpuFree,
+            GpuFailed,
+        ]
+        .into_iter()
+        .find(|&kind| kind as u8 == byte)
     }
 }
 

@@ -8,7 +8,11 @@ pub const BRK: c_int = 1 << 7;
 pub const NATIVE: c_int = 0xff;
 pub const VM_MAPPED: c_int = 1 << 16;
 pub const VM_UNMAPPED: c_int = 1 << 17;
-pub const MEMORY_TYPES: c_int = 3 << 20;
+pub const MEMORY_ALLOC: c_int = 1 << 20;
+pub const MEMORY_FREE: c_int = 1 << 21;
+pub const MEMORY_TYPES: c_int = MEMORY_ALLOC | MEMORY_FREE;
+/// In `mem_type`, after the range.
+pub const MEMORY_TYPE: Field = Int(16);
 pub const NO_INSTALL: c_int = 1 << 24;
 pub const EXISTING: c_int = 1 << 25;
 

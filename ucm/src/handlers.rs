@@ -1,4 +1,4 @@
-//! Sets and unsets handlers, each as one subscription for its ranges and one for its calls.
+//! Sets and unsets handlers, each as one subscription for its ranges, one for its calls and one for GPUs.
 
 use std::ffi::{CString, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-use agent::{Call, Error, Event, Events, Subscriber, Subscription};
+use agent::{Call, Error, Event, Events, Space, Subscriber, Subscription};
 
 use crate::abi::{self, Callback, NATIVES, Native, Options, Status};
 use crate::calls;
@@ -48,6 +48,19 @@ impl Handler {
         };
         if self.events.load(Relaxed) & kind != 0 {
             self.call(kind, &mut abi::Event::range(address, size));
+        }
+    }
+
+    fn on_gpu(&self, event: &Event) {
+        let (kind, memory) = match event {
+            Event::GpuAlloc(memory) | Event::GpuMap(memory) => (abi::MEMORY_ALLOC, memory),
+            Event::GpuFree(memory) | Event::GpuUnmap(memory) => (abi::MEMORY_FREE, memory),
+            _ => return,
+        };
+        if self.events.load(Relaxed) & kind != 0 && !memory.is_handle && memory.space != Space::Pinned {
+            let mut event = abi::Event::range(memory.address, memory.size);
+            event.set(abi::MEMORY_TYPE, if memory.space == Space::Managed { 2 } else { 1 });
+            self.call(kind, &mut event);
         }
     }
 
@@ -121,12 +134,14 @@ fn subscribe(handler: &Arc<Handler>, events: c_int, priority: c_int) -> Result<V
         // Its first use loads a library.
         calls::is_in_sbrk();
     }
-    let (for_ranges, for_calls) = (handler.clone(), handler.clone());
+    let (for_ranges, for_calls, for_gpus) = (handler.clone(), handler.clone(), handler.clone());
+    let gpus = subscriber(Events::GPU, abi::MEMORY_TYPES)
+        .map(|subscriber| subscriber.subscribe(move |event| for_gpus.on_gpu(event)));
     let ranges = subscriber(Events::MAP | Events::UNMAP, abi::VM_MAPPED | abi::VM_UNMAPPED);
     let ranges = ranges.map(|subscriber| subscriber.subscribe(move |event| for_ranges.on_range(event)));
     let calls = subscriber(Events::MAPPINGS, abi::NATIVE)
         .map(|subscriber| subscriber.intercept(move |call| for_calls.on_call(call)));
-    ranges.into_iter().chain(calls).collect()
+    ranges.into_iter().chain(calls).chain(gpus).collect()
 }
 
 #[unsafe(no_mangle)]

@@ -6,7 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use trace::read::{Callee, Leaving, What};
+use trace::record::Kind;
 
+use super::GpuMemory;
 use crate::abi;
 
 /// A set of kinds of [`Event`]. Join them with `|`.
@@ -28,6 +30,8 @@ impl Events {
     pub const MODULES: Self = Self(abi::LOAD | abi::UNLOAD);
     /// [`Event::Enter`] and [`Event::Exit`], for regions and for the functions that `inject-run -F` has chosen.
     pub const FUNCTIONS: Self = Self(abi::ENTER | abi::EXIT);
+    /// [`Event::GpuAlloc`], and the four others for GPUs.
+    pub const GPU: Self = Self(crate::gpu::KINDS);
     /// All that happens to heap blocks.
     pub const HEAP: Self = Self(Self::ALLOC.0 | Self::FREE.0);
     /// All that happens to ranges.
@@ -140,6 +144,16 @@ pub enum Event {
         /// The integer or pointer that it has returned, unless it was unwound. A trace does not keep it.
         result: Option<usize>,
     },
+    /// GPU memory has been allocated. This also takes back an [`Event::GpuFree`] whose call has left it as it was.
+    GpuAlloc(GpuMemory),
+    /// GPU memory is about to be freed, perhaps along with its context.
+    GpuFree(GpuMemory),
+    /// An allocation has failed, with this error of CUDA's.
+    GpuAllocFailed(GpuMemory, i32),
+    /// `cuMemMap` has put memory behind a range. A trace does not keep this.
+    GpuMap(GpuMemory),
+    /// `cuMemUnmap` is about to take it away. A trace does not keep this.
+    GpuUnmap(GpuMemory),
 }
 
 /// The name in an event from the hub.
@@ -174,6 +188,11 @@ impl Event {
             abi::UNLOAD => Self::Unload { path: path() },
             abi::ENTER => Self::Enter { function: call(), arguments: (address != 0).then_some(raw.arguments) },
             abi::EXIT => Self::Exit { function: call(), result: (raw.settled != 0).then_some(raw.result) },
+            abi::GPU_ALLOC => Self::GpuAlloc(GpuMemory::from_hub(call(), raw)?),
+            abi::GPU_FREE => Self::GpuFree(GpuMemory::from_hub(call(), raw)?),
+            abi::GPU_ALLOC_FAILED => Self::GpuAllocFailed(GpuMemory::from_hub(call(), raw)?, raw.error),
+            abi::GPU_MAP => Self::GpuMap(GpuMemory::from_hub(call(), raw)?),
+            abi::GPU_UNMAP => Self::GpuUnmap(GpuMemory::from_hub(call(), raw)?),
             _ => return None,
         })
     }
@@ -188,6 +207,9 @@ impl Event {
             Self::Protect { .. } => Events::PROTECT,
             Self::Load { .. } | Self::Unload { .. } => Events::MODULES,
             Self::Enter { .. } | Self::Exit { .. } => Events::FUNCTIONS,
+            Self::GpuAlloc(_) | Self::GpuFree(_) | Self::GpuAllocFailed(..) | Self::GpuMap(_) | Self::GpuUnmap(_) => {
+                Events::GPU
+            }
         }
     }
 }
@@ -235,6 +257,11 @@ impl Record {
             What::Protect { address, size, prot, .. } => {
                 Event::Protect { address: address as _, size: size as _, prot: prot.into() }
             }
+            What::Gpu { kind, call, memory, .. } => match (kind, GpuMemory::from_trace(name(call), memory.get())) {
+                (Kind::GpuAlloc, memory) => Event::GpuAlloc(memory),
+                (Kind::GpuFree, memory) => Event::GpuFree(memory),
+                (_, wanted) => Event::GpuAllocFailed(wanted, memory.get().serial as i32),
+            },
             What::Load(module) => Event::Load { path: module.path().into() },
             What::Unload(module) => Event::Unload { path: module.path().into() },
             What::Enter { callee, resumed: false } => Event::Enter { function: function(callee), arguments: None },

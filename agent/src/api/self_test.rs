@@ -61,6 +61,21 @@ unsafe fn use_library() {
     }
 }
 
+/// A failure is an event too, and touches no device.
+unsafe fn use_gpu() {
+    type Allocate = unsafe extern "C" fn(*mut u64, usize) -> i32;
+    // SAFETY: that is its signature, and it refuses a null pointer and a size of 0.
+    unsafe {
+        let allocate: Option<Allocate> = std::mem::transmute(libc::dlsym(driver(), c"cuMemAlloc_v2".as_ptr()));
+        allocate.map(|allocate| allocate(null_mut(), 0));
+    }
+}
+
+fn driver() -> *mut c_void {
+    // SAFETY: it is only loaded.
+    unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }
+}
+
 const PROBES: &[Probe] = &[
     (Events::ALLOC, "malloc", "malloc", use_heap),
     (Events::ALLOC, "calloc", "calloc", use_heap),
@@ -75,6 +90,7 @@ const PROBES: &[Probe] = &[
     (Events::UNMAP, "shmdt", "shmdt", use_segment),
     (Events::UNMAP, "munmap", "syscall", unmap_by_number),
     (Events::FUNCTIONS, "self-test", "region", || drop(super::region("self-test"))),
+    (Events::GPU, "cuMemAlloc_v2", "cuMemAlloc_v2", use_gpu),
     (Events::MODULES, "dlopen", "dlopen", use_library),
     (Events::MODULES, "dlclose", "dlclose", use_library),
 ];
@@ -90,11 +106,16 @@ fn cause(event: &Event) -> &'static str {
         Event::Protect { .. } => "mprotect",
         Event::Load { .. } => "dlopen",
         Event::Unload { .. } => "dlclose",
+        Event::GpuAlloc(memory)
+        | Event::GpuFree(memory)
+        | Event::GpuAllocFailed(memory, _)
+        | Event::GpuMap(memory)
+        | Event::GpuUnmap(memory) => memory.call,
     }
 }
 
 /// Makes calls that cause each of `events`. Fails with [`Error::Missing`], which names the calls, if
-/// any event does not arrive.
+/// any event does not arrive. Where there is no CUDA driver, there is no GPU event to miss.
 ///
 /// ```
 /// use inject_agent::Events;
@@ -104,7 +125,8 @@ fn cause(event: &Event) -> &'static str {
 /// ```
 pub fn self_test(events: Events) -> Result<(), Error> {
     let (mut missing, tester) = (Vec::new(), tid());
-    for &(kind, call, name, provoke) in PROBES.iter().filter(|(kind, ..)| kind.intersects(events)) {
+    let applies = |&&(kind, ..): &&Probe| kind.intersects(events) && (kind != Events::GPU || !driver().is_null());
+    for &(kind, call, name, provoke) in PROBES.iter().filter(applies) {
         let arrived = Arc::new(Lock::new(false));
         let note = move |arrived: &mut bool, event: &Event| *arrived |= cause(event) == call && tid() == tester;
         match Subscriber::new(kind).subscribe_with(arrived.clone(), note) {

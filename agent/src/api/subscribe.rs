@@ -16,7 +16,7 @@ pub enum Error {
     #[error("the process has 64 subscriptions already")]
     TooMany,
     /// Some of the events would not arrive.
-    #[error("the hooks for these events are turned off by MMAP_HOOK_MODE, or cannot be installed")]
+    #[error("the hooks for these events are turned off by a setting, or cannot be installed")]
     Unsupported,
     /// These calls were made, and their events did not arrive.
     #[error("no event arrived for {}", .0.join(", "))]

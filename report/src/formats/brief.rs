@@ -3,7 +3,7 @@
 use trace::message::Ending;
 use trace::read::Trace;
 
-use super::text::{MAX_WIDTH, describe, function_totals, totals};
+use super::text::{MAX_WIDTH, describe, function_totals, gpu_failure, gpu_places, totals};
 use crate::coverage::Coverage;
 use crate::sites::{self, Measure};
 use crate::summary::Summary;
@@ -32,8 +32,11 @@ pub fn lines(trace: &Trace) -> (Vec<String>, Vec<String>) {
     if summary.processes.len() > 1 {
         lines.push(format!("{} processes", summary.processes.len()));
     }
-    for (line, (ledger, most)) in totals(&summary).into_iter().zip([(&summary.heap, HEAP_SITES), (&summary.mapped, 1)])
-    {
+    for (line, (ledger, most)) in totals(&summary).into_iter().zip([
+        (&summary.heap, HEAP_SITES),
+        (&summary.mapped, 1),
+        (&summary.gpu.all, HEAP_SITES),
+    ]) {
         lines.push(line);
         // A peak that is nearly all still held would name the same sites twice.
         let has_own_peak = ledger.whole().leaked_bytes < ledger.whole().peak_bytes / 10 * 9;
@@ -55,6 +58,9 @@ pub fn lines(trace: &Trace) -> (Vec<String>, Vec<String>) {
             lines.push(format!("  {:>10} {when}: {frame}", size(measure.of(&site.totals))));
         }
     }
+    lines.extend(Some(gpu_places(&summary)).filter(|places| places.len() > 1).unwrap_or_default());
+    let last_failure = summary.gpu.failures.iter().flatten().max_by_key(|failure| failure.time_ns);
+    lines.extend(last_failure.map(gpu_failure));
     if summary.calls().failures > 0 {
         lines.push(format!("{} failed", count(summary.calls().failures, "allocation")));
     }

@@ -9,7 +9,7 @@ use trace::read::Trace;
 
 use super::{Options, write_json};
 use crate::sites::Measure;
-use crate::summary::{Calls, Ledger, Summary, Totals, Usage};
+use crate::summary::{Calls, Failure, Gpu, Ledger, Summary, Totals, Usage};
 use crate::symbols::Symbols;
 use crate::words;
 
@@ -28,6 +28,40 @@ fn blocks(totals: Totals, calls: Calls) -> Value {
 
 fn ranges(totals: Totals) -> Value {
     json!({"peak_bytes": totals.peak_bytes, "leaked_bytes": totals.leaked_bytes})
+}
+
+/// For all processes, or for one.
+fn gpu(gpu: &Gpu, process: Option<usize>) -> Value {
+    let totals = |ledger: &Ledger| process.map_or(ledger.whole(), |index| ledger.process(index));
+    let places =
+        gpu.places.iter().map(|(place, ledger)| (place, totals(ledger))).filter(|(_, totals)| totals.allocations > 0);
+    let mut object = blocks(totals(&gpu.all), process.map_or(Calls::sum(&gpu.calls), |index| gpu.calls[index]));
+    object["devices"] = Value::from_iter(places.map(|(place, totals)| {
+        json!({
+            "space": place.space.name(),
+            "device": place.device,
+            "allocations": totals.allocations,
+            "bytes_allocated": totals.bytes_allocated,
+            "peak_bytes": totals.peak_bytes,
+            "leaked_bytes": totals.leaked_bytes,
+        })
+    }));
+    object
+}
+
+fn failure(summary: &Summary<'_>, failure: &Failure, symbols: &mut Symbols) -> Value {
+    let mut named = |stack| json!(symbols.of_stack(&summary.stacks, stack));
+    json!({
+        "call": failure.call,
+        "error": failure.error,
+        "size": failure.size,
+        "space": failure.place.space.name(),
+        "device": failure.place.device,
+        "time_ns": failure.time_ns,
+        "stack": named(failure.stack),
+        "held_bytes": failure.held_bytes,
+        "holders": Value::from_iter(failure.holders.iter().map(|&(stack, bytes)| json!({"bytes": bytes, "stack": named(stack)}))),
+    })
 }
 
 fn function((function, usage): (&Function, Usage)) -> Value {
@@ -65,6 +99,8 @@ fn process(summary: &Summary<'_>, index: usize, symbols: &mut Symbols) -> Value 
         "signal": if let Ending::Signal(signal) = ending { Some(signal) } else { None },
         "heap": blocks(summary.heap.process(index), process.calls),
         "mapped": ranges(summary.mapped.process(index)),
+        "gpu": gpu(&summary.gpu, Some(index)),
+        "gpu_failures": Value::from_iter(summary.gpu.failures[index].iter().map(|one| failure(summary, one, symbols))),
         "largest_blocks": Value::from_iter(
             largest.map(|block| json!({"size": block.size, "stack": symbols.of_stack(&summary.stacks, block.stack)}))
         ),
@@ -97,7 +133,7 @@ fn top_stacks(summary: &Summary<'_>, space: &str, ledger: &Ledger, top: usize, s
 pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Result<Vec<String>> {
     let (summary, mut symbols) = (Summary::of(trace), Symbols::default());
     let processes: Vec<_> = (0..summary.processes.len()).map(|index| process(&summary, index, &mut symbols)).collect();
-    let spaces = [("heap", &summary.heap), ("mapped", &summary.mapped)];
+    let spaces = [("heap", &summary.heap), ("mapped", &summary.mapped), ("gpu", &summary.gpu.all)];
     let stacks = spaces.map(|(space, ledger)| top_stacks(&summary, space, ledger, options.top, &mut symbols)).concat();
     let warnings = [&summary.warnings[..], &symbols.warnings].concat();
     let object = json!({
@@ -105,7 +141,7 @@ pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Resu
         "lost_events": summary.lost_events,
         "heap": blocks(summary.heap.whole(), summary.calls()),
         "mapped": ranges(summary.mapped.whole()),
-        "gpu": blocks(Totals::default(), Calls::default()),
+        "gpu": gpu(&summary.gpu, None),
         "processes": processes,
         "stacks": stacks,
         "functions": Value::from_iter(summary.functions(&summary.processes).into_iter().map(function)),

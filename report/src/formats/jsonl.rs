@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use trace::read::{Event, Image, Leaving, Trace, What};
-use trace::record::StackId;
+use trace::record::{Kind, StackId};
 use trace::settings::Events;
 
 use super::{Options, write_json};
@@ -20,6 +20,9 @@ pub(super) struct Fields<'a> {
     pub space: Option<&'static str>,
     pub address: Option<u64>,
     pub size: Option<u64>,
+    pub device: Option<u32>,
+    pub stream: Option<u64>,
+    pub error: Option<u32>,
     pub prot: Option<u8>,
     pub path: Option<&'a [u8]>,
     pub stack: StackId,
@@ -50,6 +53,15 @@ impl<'a> Fields<'a> {
             What::Unmap { call, address, size, .. } => call_on("unmap", call, Some(address), Some(size)),
             What::Protect { call, address, size, prot } => {
                 Self { prot: Some(prot), ..call_on("protect", call, Some(address), Some(size)) }
+            }
+            What::Gpu { kind, call, memory, stack } => {
+                let trace::gpu::Memory { address, size, space, device, stream, serial, .. } = memory.get();
+                let fields = match kind {
+                    Kind::GpuAlloc => call_on("alloc", call, Some(address), Some(size)),
+                    Kind::GpuFree => call_on("free", call, Some(address), None),
+                    _ => Self { error: Some(serial as u32), ..call_on("alloc_failed", call, None, Some(size)) },
+                };
+                Self { space: Some(space.name()), device, stream, stack, ..fields }
             }
             What::Load(module) if modules => Self { kind: "load", path: Some(&module.path), ..Self::default() },
             What::Unload(module) if modules => Self { kind: "unload", path: Some(&module.path), ..Self::default() },
@@ -83,6 +95,9 @@ impl<'a> Fields<'a> {
         }
         self.address.map_or(Ok(()), |address| write!(out, r#","addr":"{address:#x}""#))?;
         self.size.map_or(Ok(()), |size| write!(out, r#","size":{size}"#))?;
+        self.device.map_or(Ok(()), |device| write!(out, r#","device":{device}"#))?;
+        self.stream.map_or(Ok(()), |stream| write!(out, r#","stream":"{stream:#x}""#))?;
+        self.error.map_or(Ok(()), |error| write!(out, r#","error":{error}"#))?;
         self.prot.map_or(Ok(()), |prot| write!(out, r#","prot":{prot}"#))
     }
 }

@@ -10,11 +10,13 @@ use crate::words::printable;
 
 impl fmt::Display for Fields<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, call, function, address, size, prot, path, .. } = *self;
+        let Self { kind, call, function, address, size, device, error, prot, path, .. } = *self;
         out.write_str(kind)?;
         call.or(function).map(str::as_bytes).or(path).map_or(Ok(()), |name| write!(out, " {}", printable(name)))?;
         address.map_or(Ok(()), |address| write!(out, " {address:#x}"))?;
         size.map_or(Ok(()), |size| write!(out, " size {size}"))?;
+        device.map_or(Ok(()), |device| write!(out, " device {device}"))?;
+        error.map_or(Ok(()), |error| write!(out, " error {error}"))?;
         prot.map_or(Ok(()), |prot| write!(out, " prot {prot}"))
     }
 }

@@ -9,7 +9,7 @@ use trace::settings::Events;
 use super::Options;
 use crate::sites::{self, Measure};
 use crate::stacks::Stack;
-use crate::summary::{Ledger, Process, Summary, Totals};
+use crate::summary::{Failure, Ledger, Process, Summary, Totals};
 use crate::symbols::{Frame, Symbols};
 use crate::words::{self, count, duration, number, printable, shortened, size};
 
@@ -31,8 +31,8 @@ pub(super) fn describe(frame: &Frame) -> String {
     }
 }
 
-/// One line each for the heap and the mappings. What was not recorded is never shown as zero.
-pub(super) fn totals(summary: &Summary<'_>) -> [String; 2] {
+/// One line each for the heap, the mappings and GPUs that were used. What was not recorded is never shown as zero.
+pub(super) fn totals(summary: &Summary<'_>) -> Vec<String> {
     let line = |name: &str, family: Events, totals: Totals, [piece, call]: [&str; 2]| {
         if !summary.processes.iter().any(|process| Events(process.image.info.events).contains(family)) {
             return format!("{name} not recorded");
@@ -41,10 +41,31 @@ pub(super) fn totals(summary: &Summary<'_>) -> [String; 2] {
         let (pieces, calls) = (count(totals.leaked_blocks, piece), count(totals.allocations, call));
         format!("{name} peak {peak}, still held {held} in {pieces}, {calls}")
     };
-    [
+    let mut lines = vec![
         line("heap:  ", Events::HEAP, summary.heap.whole(), ["block", "allocation"]),
         line("mapped:", Events::MAP, summary.mapped.whole(), ["range", "mapping"]),
-    ]
+    ];
+    lines.extend(
+        summary.gpu.is_used().then(|| line("gpu:   ", Events::GPU, summary.gpu.all.whole(), ["block", "allocation"])),
+    );
+    lines
+}
+
+/// A line for each device and space.
+pub(super) fn gpu_places(summary: &Summary<'_>) -> Vec<String> {
+    let line = |(place, ledger): (&_, &Ledger)| {
+        format!("  {place}: peak {}, still held {}", size(ledger.whole().peak_bytes), size(ledger.whole().leaked_bytes))
+    };
+    summary.gpu.places.iter().map(line).collect()
+}
+
+pub(super) fn gpu_failure(Failure { call, error, size: wanted, place, held_bytes, .. }: &Failure) -> String {
+    format!(
+        "{} of {} failed with error {error}, while {} was held in {place}",
+        printable(call),
+        size(*wanted),
+        size(*held_bytes)
+    )
 }
 
 /// A line on the functions, if any was asked for or called.
@@ -82,7 +103,7 @@ impl<W: Write> Page<'_, W> {
             summary.gaps.iter().try_for_each(|gap| writeln!(self.out, "  {}", printable(gap)))?;
             writeln!(self.out)?;
         }
-        writeln!(self.out, "{}", totals(summary).join("\n"))?;
+        writeln!(self.out, "{}", [totals(summary), gpu_places(summary)].concat().join("\n"))?;
         function_totals(summary).map_or(Ok(()), |line| writeln!(self.out, "{line}"))?;
         if calls.failures > 0 {
             writeln!(self.out, "{} failed", count(calls.failures, "allocation"))?;
@@ -188,6 +209,22 @@ impl<W: Write> Page<'_, W> {
         Ok(())
     }
 
+    fn gpu_failures(&mut self) -> io::Result<()> {
+        let Summary { gpu, processes, .. } = self.summary;
+        for (index, failures) in gpu.failures.iter().enumerate().filter(|(_, failures)| !failures.is_empty()) {
+            let (pid, all) = (processes[index].image.info.pid, number(gpu.calls[index].failures));
+            writeln!(self.out, "\nGPU allocations that failed in process {pid}: the last {} of {all}", failures.len())?;
+            for failure in failures {
+                self.stack(&gpu_failure(failure), failure.stack)?;
+                failure
+                    .holders
+                    .iter()
+                    .try_for_each(|&(stack, bytes)| self.stack(&format!("{} held then", size(bytes)), stack))?;
+            }
+        }
+        Ok(())
+    }
+
     fn functions(&mut self) -> io::Result<()> {
         let (rows, most) = (self.summary.functions(&self.summary.processes), self.top.saturating_mul(4));
         if rows.is_empty() {
@@ -251,6 +288,7 @@ impl<W: Write> Page<'_, W> {
             .iter()
             .filter(|process| !process.open_calls.is_empty())
             .try_for_each(|process| self.open_calls(process))?;
+        self.gpu_failures()?;
         self.functions()?;
         let at = |ledger: &Ledger| format!("at the peak, after {:.3} s", ledger.peak_time_ns as f64 / 1e9);
         self.ranking("HEAP still held at the end", heap, Measure::Leaked, "block")?;
@@ -258,6 +296,10 @@ impl<W: Write> Page<'_, W> {
         self.ranking("HEAP by number of allocations", heap, Measure::Allocations, "block")?;
         self.ranking("MAPPINGS still held at the end", mapped, Measure::Leaked, "range")?;
         self.ranking(&format!("MAPPINGS {}", at(mapped)), mapped, Measure::Peak, "range")?;
+        for (place, ledger) in &self.summary.gpu.places {
+            self.ranking(&format!("GPU, {place}, still held at the end"), ledger, Measure::Leaked, "block")?;
+            self.ranking(&format!("GPU, {place}, {}", at(ledger)), ledger, Measure::Peak, "block")?;
+        }
         self.unhooked()
     }
 }

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod functions;
+mod gpu;
 mod ledger;
 mod ranges;
 
@@ -11,11 +12,12 @@ use std::convert::Infallible;
 
 use trace::message::{Ending, Function};
 use trace::read::{Event, Image, Leaving, Trace, What};
-use trace::record::Owner;
+use trace::record::{Kind, Owner};
 
 use self::blocks::{Block, Blocks};
 use self::functions::Functions;
 pub use self::functions::Usage;
+pub use self::gpu::{Failure, Gpu};
 pub use self::ledger::{Ledger, Totals};
 use self::ranges::{Ranges, extent};
 use crate::coverage::Coverage;
@@ -24,13 +26,23 @@ use crate::stacks::{Stack, Stacks};
 /// How many blocks are listed for a process that was killed.
 const LARGEST_BLOCKS: usize = 5;
 
-/// Heap calls other than successful allocations.
+/// Calls other than successful allocations.
 #[derive(Clone, Copy, Default)]
 pub struct Calls {
     pub frees: u64,
     /// Frees of blocks that were neither allocated nor inherited, as far as the trace knows.
     pub unmatched_frees: u64,
     pub failures: u64,
+}
+
+impl Calls {
+    pub fn sum<'a>(all: impl IntoIterator<Item = &'a Self>) -> Self {
+        all.into_iter().fold(Self::default(), |sum, calls| Self {
+            frees: sum.frees + calls.frees,
+            unmatched_frees: sum.unmatched_frees + calls.unmatched_frees,
+            failures: sum.failures + calls.failures,
+        })
+    }
 }
 
 /// A process, through all the programs that it ran.
@@ -52,6 +64,7 @@ struct Holdings {
     process: usize,
     blocks: Blocks,
     ranges: Ranges,
+    gpu: gpu::Blocks,
     usage: Vec<Usage>,
 }
 
@@ -61,6 +74,7 @@ pub struct Summary<'a> {
     pub heap: Ledger,
     /// The program's own mappings.
     pub mapped: Ledger,
+    pub gpu: Gpu,
     pub stacks: Stacks,
     functions: Functions,
     pub coverage: Coverage,
@@ -98,6 +112,7 @@ impl<'a> Summary<'a> {
             processes: chains.iter().map(process).collect(),
             heap: Ledger::new(chains.len()),
             mapped: Ledger::new(chains.len()),
+            gpu: Gpu::new(chains.len()),
             stacks: Stacks::new(images.len()),
             functions: Functions::default(),
             coverage: Coverage::default(),
@@ -170,6 +185,14 @@ impl<'a> Summary<'a> {
                 let range = pages(call, address, size);
                 held.ranges.remove(range, |stack, bytes| self.mapped.release(process, stack, bytes));
             }
+            What::Gpu { kind, call, memory, stack } => {
+                let (memory, stack) = (&memory.get(), self.stacks.find(event.image, stack));
+                match kind {
+                    Kind::GpuAlloc => self.gpu.allocate(process, &mut held.gpu, memory, stack, event.time_ns),
+                    Kind::GpuFree => self.gpu.free(process, &mut held.gpu, memory),
+                    _ => self.gpu.fail(process, &held.gpu, (image.call_name(call), memory), stack, event.time_ns),
+                }
+            }
             What::End => {
                 self.end(image, std::mem::take(held));
                 self.stacks.observe(event);
@@ -180,7 +203,7 @@ impl<'a> Summary<'a> {
         }
     }
 
-    fn end(&mut self, image: &Image, Holdings { process, blocks, ranges, usage }: Holdings) {
+    fn end(&mut self, image: &Image, Holdings { process, blocks, ranges, gpu, usage }: Holdings) {
         for (callee, usage) in usage.iter().enumerate().filter(|(_, usage)| usage.calls > 0) {
             self.processes[process].usage.entry(callee).or_default().add(usage);
         }
@@ -193,6 +216,7 @@ impl<'a> Summary<'a> {
         };
         blocks.all().for_each(|block| close(&mut self.heap, block.stack, block.size));
         ranges.pieces().for_each(|(stack, bytes)| close(&mut self.mapped, stack, bytes));
+        self.gpu.end(gpu, close);
         if image.ending.is_sudden() {
             let mut blocks: Vec<Block> = blocks.all().collect();
             blocks.sort_unstable_by_key(|block| (Reverse(block.size), block.stack.0));
@@ -213,10 +237,6 @@ impl<'a> Summary<'a> {
 
     /// The sum over all processes.
     pub fn calls(&self) -> Calls {
-        self.processes.iter().fold(Calls::default(), |sum, Process { calls, .. }| Calls {
-            frees: sum.frees + calls.frees,
-            unmatched_frees: sum.unmatched_frees + calls.unmatched_frees,
-            failures: sum.failures + calls.failures,
-        })
+        Calls::sum(self.processes.iter().map(|process| &process.calls))
     }
 }

@@ -18,6 +18,8 @@ const LIBRARIES: &[&str] = &[
     "libjemalloc.so",
     "libmimalloc",
     "libtcmalloc",
+    "libcuda.so",
+    "libcudart",
 ];
 const SOURCE_FOLDERS: &[&str] = &["/include/c++/", "/usr/include/", "/rustc/", "/rust/deps/", "/lib/rustlib/src/"];
 /// The namespaces `std` and `__gnu_cxx`, mangled: a demangled template starts with its return type.
@@ -31,7 +33,10 @@ pub fn has_module(module: &Module) -> bool {
 
 /// Whether a function in the user's module was put there by the compiler or a standard library.
 pub fn has_function(symbol: &str, demangled: &str, file: Option<&str>) -> bool {
-    let is_glue = symbol == "_start" || ["__rust", "__rdl_"].iter().any(|start| demangled.starts_with(start));
+    let is_glue = symbol == "_start"
+        || ["__rust", "__rdl_", "__cudart", "libcudart_static_", "cudaMalloc", "cudaHost"]
+            .iter()
+            .any(|start| demangled.starts_with(start));
     is_glue
         || match file {
             Some(file) => SOURCE_FOLDERS.iter().any(|folder| file.contains(folder)),

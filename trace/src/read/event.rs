@@ -1,5 +1,6 @@
 //! An event as readers see it.
 
+use crate::gpu::Memory;
 use crate::message::{Function, Hooked, Message, Module, Unhooked};
 use crate::record::{CallId, Head, Kind, Mapping, StackId};
 
@@ -56,6 +57,13 @@ pub enum What<'a> {
         size: u64,
         prot: u8,
     },
+    Gpu {
+        /// One of the three for GPUs.
+        kind: Kind,
+        call: CallId,
+        memory: Operands<'a>,
+        stack: StackId,
+    },
     Stack {
         id: StackId,
         frames: &'a [u64],
@@ -77,6 +85,17 @@ pub enum What<'a> {
     Unhooked(&'a Unhooked),
     /// The image has no more events.
     End,
+}
+
+/// A GPU event's [`Memory`], unread, so that it does not make every event larger.
+#[derive(Clone, Copy, Debug)]
+pub struct Operands<'a>(&'a [u64]);
+
+impl Operands<'_> {
+    /// Reads it.
+    pub fn get(self) -> Memory {
+        Memory::from_words(self.0).expect("`parse` has checked them")
+    }
 }
 
 /// A function that the trace has calls of.
@@ -137,6 +156,9 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
         (Kind::Unmap, &[address, size]) => What::Unmap { call, address, size, stays_mapped: false },
         (Kind::Discard, &[address, size]) => What::Unmap { call, address, size, stays_mapped: true },
         (Kind::Protect, &[address, size]) => What::Protect { call, address, size, prot: head.detail() as u8 },
+        (kind @ (Kind::GpuAlloc | Kind::GpuFree | Kind::GpuFailed), words) => {
+            What::Gpu { kind, call, memory: Memory::from_words(words).map(|_| Operands(words))?, stack }
+        }
         (Kind::Stack, frames) => What::Stack { id: stack, frames },
         (Kind::Thread, _) => return Some(Parsed::Thread(head.reference())),
         (Kind::Message, words) => {

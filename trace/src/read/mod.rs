@@ -19,7 +19,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
-pub use self::event::{Callee, Event, Leaving, What};
+pub use self::event::{Callee, Event, Leaving, Operands, What};
 pub use self::index::Image;
 pub use self::tail::Tail;
 use crate::FORMAT_VERSION;

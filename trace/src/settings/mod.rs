@@ -36,10 +36,8 @@ impl Events {
 
     fn parse(value: &[u8]) -> Option<Self> {
         let names = [("heap", Self::HEAP), ("map", Self::MAP), ("module", Self::MODULE), ("gpu", Self::GPU)];
-        choice(value, &[("none", Self(0)), ("all", Self::ALL)]).or_else(|| {
-            let mut items = value.split(|&byte| byte == b',').filter(|item| !item.trim_ascii().is_empty());
-            items.try_fold(0, |set, item| Some(set | choice(item, &names)?.0)).filter(|&set| set != 0).map(Self)
-        })
+        choice(value, &[("none", Self(0)), ("all", Self::ALL)])
+            .or_else(|| values::bits(value, &names.map(|(name, family)| (name, family.0))).map(Self))
     }
 }
 
@@ -85,6 +83,8 @@ pub struct Settings {
     pub vt_hooks: Option<PathBuf>,
     pub vt_hooks_prefix: String,
     pub mmap_hook_mode: MmapHookMode,
+    pub cuda_patch: bool,
+    pub cuda_reloc: bool,
     pub scan_all_syscalls: bool,
     pub system_clock: bool,
     pub subscribers: Vec<PathBuf>,
@@ -130,6 +130,8 @@ impl Default for Settings {
             vt_hooks: None,
             vt_hooks_prefix: String::new(),
             mmap_hook_mode: MmapHookMode::None,
+            cuda_patch: false,
+            cuda_reloc: false,
             scan_all_syscalls: false,
             system_clock: false,
             subscribers: Vec::new(),
@@ -167,6 +169,17 @@ impl Settings {
             self.set(row.name, value).err()
         };
         unset.into_iter().filter_map(&mut take).collect()
+    }
+
+    /// The families that are asked for, and that some mechanism catches.
+    pub fn caught_events(&self) -> Events {
+        let missed = [
+            (Events::MAP, self.mmap_hook_mode == MmapHookMode::None),
+            (Events::GPU, !self.cuda_patch && !self.cuda_reloc),
+        ];
+        Events(
+            missed.iter().filter(|(_, is_missed)| *is_missed).fold(self.events.0, |set, (family, _)| set & !family.0),
+        )
     }
 
     /// The names and values that were set.

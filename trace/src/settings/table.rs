@@ -1,6 +1,6 @@
 //! Every setting, as one row.
 
-use super::values::{choice, duration_ns, number, path, set, signal, split_paths, yes_or_no};
+use super::values::{bits, choice, duration_ns, number, path, set, signal, split_paths, yes_or_no};
 use super::{Events, Glob, MmapHookMode, Settings};
 use crate::record::MAX_STACK_DEPTH;
 
@@ -18,7 +18,7 @@ pub struct Setting {
 }
 
 /// Every setting.
-pub const TABLE: [Setting; 17] = [
+pub const TABLE: [Setting; 18] = [
     Setting {
         name: "OUTPUT",
         default: "",
@@ -112,6 +112,18 @@ pub const TABLE: [Setting; 17] = [
             use MmapHookMode as Mode;
             let modes = [("patch", Mode::Patch), ("bistro", Mode::Patch), ("reloc", Mode::Reloc), ("none", Mode::None)];
             set(&mut to.mmap_hook_mode, choice(value, &modes))
+        },
+    },
+    Setting {
+        name: "CUDA_HOOK_MODE",
+        default: "patch",
+        allowed: "a list of patch (or bistro) and reloc, or none",
+        help: "How CUDA calls are caught.",
+        apply: |to, value| {
+            let modes =
+                choice(value, &[("none", 0)]).or_else(|| bits(value, &[("patch", 1), ("bistro", 1), ("reloc", 2)]))?;
+            (to.cuda_patch, to.cuda_reloc) = (modes & 1 != 0, modes & 2 != 0);
+            Some(())
         },
     },
     Setting {

@@ -29,6 +29,12 @@ pub fn choice<T: Copy>(value: &[u8], choices: &[(&str, T)]) -> Option<T> {
     choices.iter().find(|(name, _)| value.trim_ascii().eq_ignore_ascii_case(name.as_bytes())).map(|&(_, value)| value)
 }
 
+/// The bits of one or more choices, with commas between them.
+pub fn bits(value: &[u8], choices: &[(&str, u32)]) -> Option<u32> {
+    let mut items = value.split(|&byte| byte == b',').filter(|item| !item.trim_ascii().is_empty());
+    items.try_fold(0, |set, item| Some(set | choice(item, choices)?)).filter(|&set| set != 0)
+}
+
 pub fn yes_or_no(value: &[u8]) -> Option<bool> {
     let any_of = |words: [&str; 5], meaning: bool| choice(value, &words.map(|word| (word, meaning)));
     any_of(["y", "yes", "on", "true", "1"], true).or_else(|| any_of(["n", "no", "off", "false", "0"], false))

@@ -117,6 +117,28 @@ impl Call {
         unsafe { *(self.caller().stack_pointer as *const usize) }
     }
 
+    /// The structure of more than two words that was passed by value in this place, and the place of the next argument.
+    pub fn by_value<const WORDS: usize>(&self, place: usize) -> ([usize; WORDS], usize) {
+        // SAFETY: the caller's own frame starts there.
+        (unsafe { *(self.caller().stack_pointer as *const _) }, place)
+    }
+
+    /// Makes a call that has such a structure among its arguments.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Call::forward`].
+    pub unsafe fn forward_with_stack<const WORDS: usize>(&self) -> usize {
+        #[repr(C)]
+        struct Structure<const WORDS: usize>([usize; WORDS]);
+        type Function<T> = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, T) -> usize;
+        let ([a, b, c, d, e, f], structure) = (self.arguments, Structure::<WORDS>(self.by_value(0).0));
+        // SAFETY: `next` is code with the function's signature, which ignores arguments that it lacks.
+        unsafe {
+            std::mem::transmute::<usize, Function<_>>(self.listener.next.load(Acquire))(a, b, c, d, e, f, structure)
+        }
+    }
+
     /// Makes a call that has up to seven arguments, with these as the first six.
     ///
     /// # Safety

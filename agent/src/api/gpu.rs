@@ -1,0 +1,49 @@
+//! What a GPU event tells.
+
+use trace::gpu::{Memory, Space};
+
+use crate::abi;
+
+/// GPU memory, in a call of CUDA's driver or runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GpuMemory {
+    /// The function, such as `cuMemAlloc_v2`.
+    pub call: &'static str,
+    /// Its start, or its handle.
+    pub address: usize,
+    /// Whether that is the handle of an array or from `cuMemCreate`.
+    pub is_handle: bool,
+    /// Its length. It is 0 in the free of a block whose allocation was not seen.
+    pub size: usize,
+    /// Where it is.
+    pub space: Space,
+    /// The device, as the process numbers them.
+    pub device: Option<u32>,
+    /// The stream, if the call is stream-ordered.
+    pub stream: Option<usize>,
+}
+
+impl GpuMemory {
+    pub(super) fn from_hub(call: &'static str, raw: &abi::Event) -> Option<Self> {
+        let abi::Event { address, size, detail, device, stream, .. } = *raw;
+        let (space, is_handle) = (Space::from_number(detail as u8)?, detail & abi::IS_HANDLE != 0);
+        let (device, stream) = (device.try_into().ok(), (detail & abi::HAS_STREAM != 0).then_some(stream));
+        Some(Self { call, address, is_handle, size, space, device, stream })
+    }
+
+    pub(super) fn from_trace(
+        call: &'static str,
+        Memory { address, size, space, device, stream, is_handle, .. }: Memory,
+    ) -> Self {
+        Self {
+            call,
+            address: address as _,
+            is_handle,
+            size: size as _,
+            space,
+            device,
+            stream: stream.map(|stream| stream as _),
+        }
+    }
+}
