@@ -22,6 +22,13 @@ pub fn source(path: impl AsRef<Path>) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
+/// A path in the Python environment that `scripts/test` makes of `requirements.txt`.
+pub fn python(path: &str) -> String {
+    let path = source("../target/python").join(path);
+    assert!(path.exists(), "{path:?} is missing; scripts/test installs what the tests need");
+    path.display().to_string()
+}
+
 /// A file of the release build, which is brought up to date first.
 pub fn release(name: &str) -> PathBuf {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {

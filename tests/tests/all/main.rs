@@ -5,6 +5,7 @@ mod bad_input;
 mod damage;
 mod deaths;
 mod functions;
+mod gpu;
 mod hardship;
 mod heap;
 mod install;

@@ -83,14 +83,3 @@ fn libraries_that_share_an_address_in_turn_keep_their_own_names() {
     assert!(checked >= 2 && loaded.is_none());
 }
 
-#[test]
-fn gpu_memory_that_is_not_recorded_is_not_passed_off_as_zero() {
-    let sandbox = Sandbox::default();
-    sandbox.build("probes/dlclose_reuse/libone.c", &["-Wl,-soname,libcuda.so.1"]);
-    sandbox
-        .traced(Mode::Launcher, &["true"])
-        .env("LD_PRELOAD", sandbox.path("libone.so"))
-        .run()
-        .says(0, "does not record GPU memory");
-    assert_eq!(sandbox.summary()["complete"], false);
-}

@@ -1,0 +1,153 @@
+//! CUDA, against the stand-ins in `tests/cuda`. The driver there prints what it does, and the trace must agree.
+
+use std::collections::BTreeSet;
+
+use inject_tests::*;
+use serde_json::{Value, json};
+
+/// Where NVIDIA's wheels put each version.
+const CUDA_12: &str = "packages/nvidia/cuda_runtime";
+const CUDA_13: &str = "packages/nvidia/cu13";
+
+fn build(sandbox: &Sandbox, cuda: &str, file: &str, flags: &[&str]) {
+    // Only the later wheels have the compiler's own headers.
+    let [own, later] = [cuda, CUDA_13].map(|version| python(&format!("{version}/include")));
+    let common = ["-isystem", &own, "-isystem", &later, "-L.", "-Wl,-rpath,$ORIGIN"];
+    sandbox.build(&format!("cuda/{file}"), &[&common, flags].concat());
+}
+
+fn with_driver(cuda: &str) -> Sandbox {
+    let sandbox = Sandbox::default();
+    build(&sandbox, cuda, "libcuda.c", &[]);
+    std::os::unix::fs::symlink("libcuda.so", sandbox.path("libcuda.so.1")).unwrap();
+    sandbox
+}
+
+fn with_runtime(program: &str) -> Sandbox {
+    let sandbox = with_driver(CUDA_13);
+    build(&sandbox, CUDA_13, "libcudart.c", &[]);
+    build(&sandbox, CUDA_13, program, &["-lcudart"]);
+    sandbox
+}
+
+fn gpu_events(sandbox: &Sandbox) -> Vec<Value> {
+    sandbox.events(r#""call":"cu"#)
+}
+
+/// Records a command, checks the trace against what the driver has printed, and returns the calls in it.
+#[track_caller]
+fn agrees(sandbox: &Sandbox, mode: &str, words: &[&str]) -> BTreeSet<String> {
+    let mut command = sandbox.traced(Mode::Launcher, words);
+    let truth = command.env("INJECT_CUDA_HOOK_MODE", mode).env("LD_LIBRARY_PATH", sandbox.path("")).run().success();
+    // NVIDIA's bindings run ldconfig, which is static.
+    assert!(truth.stderr.lines().all(|line| line.contains("ldconfig untraced")), "{}", truth.stderr);
+    let (events, text) = (gpu_events(sandbox), |value: &Value| value.as_str().unwrap().to_owned());
+    let line = |event: &Value| match &*text(&event["kind"]) {
+        "free" => format!("free {}\n", text(&event["addr"])),
+        _ => format!("alloc {} {} {} {}\n", text(&event["addr"]), text(&event["space"]), event["device"], event["size"]),
+    };
+    assert_eq!(events.iter().map(line).collect::<String>(), truth.stdout, "{mode}");
+    events.iter().map(|event| text(&event["call"])).collect()
+}
+
+#[test]
+fn every_entry_point_of_the_driver_is_one_event_however_it_is_reached_and_hooked() {
+    for cuda in [CUDA_12, CUDA_13] {
+        let sandbox = with_driver(cuda);
+        build(&sandbox, cuda, "driver_calls.c", &["-lcuda"]);
+        for mode in ["patch", "reloc", "Bistro, RELOC"] {
+            // The other 8 of the table's rows neither make nor end a block.
+            assert_eq!(agrees(&sandbox, mode, &["./driver_calls"]).len(), 40, "{mode}");
+        }
+        build(&sandbox, cuda, "driver_calls.c", &["-DBY_DLSYM"]);
+        assert_eq!(agrees(&sandbox, "patch", &["./driver_calls"]).len(), 40);
+    }
+}
+
+#[test]
+fn events_have_their_stream_and_stack_and_reports_have_each_device() {
+    let sandbox = with_driver(CUDA_13);
+    build(&sandbox, CUDA_13, "driver_calls.c", &["-lcuda"]);
+    let said = sandbox.command(&["inject-run", "-o", "trace", "./driver_calls"]).run().success().stderr;
+    assert!(said.contains("gpu:    peak 5.0 GiB") && said.contains("still held: contexts at"), "{said}");
+    let streams = [1001, 2001, 2003, 2004].map(|size| sandbox.marked("alloc", size)[0]["stream"].clone());
+    assert_eq!(json!(streams), json!([null, "0x57e", "0x2", "0x0"]));
+    let summary = sandbox.summary();
+    let row = |place: &Value| json!([place["space"], place["device"], place["peak_bytes"], place["leaked_bytes"]]);
+    assert_eq!(
+        Value::from_iter(items(&summary["gpu"]["devices"]).iter().map(row)),
+        json!([["device", 0, 5u64 << 30, 8005], ["device", 1, 6 << 20, 4008], ["managed", 0, 1001, 0], ["pinned", null, 4001, 0]])
+    );
+    assert!(sandbox.report(&[]).contains("GPU, device 1, still held at the end"));
+    sandbox.launch(&["--set", "CUDA_HOOK_MODE=none", "./driver_calls"]).run().quiet();
+    assert_eq!(gpu_events(&sandbox).len(), 0);
+}
+
+#[test]
+fn a_runtime_is_seen_through_the_driver_if_static_and_at_its_imports_if_shared() {
+    let sandbox = with_runtime("runtime_calls.c");
+    for mode in ["reloc", "patch,reloc"] {
+        let calls = agrees(&sandbox, mode, &["./runtime_calls"]);
+        assert!(calls.len() == 25 && calls.iter().all(|call| call.starts_with("cuda")), "{calls:?}");
+    }
+    for cuda in [CUDA_12, CUDA_13] {
+        build(&sandbox, cuda, "runtime_calls.c", &[source("cuda/libcudart.c").to_str().unwrap()]);
+        assert!(agrees(&sandbox, "patch", &["./runtime_calls"]).contains("cuMemAlloc_v2"));
+    }
+}
+
+#[test]
+fn nvidias_bindings_are_seen_with_either_default_stream() {
+    let (sandbox, script) = (with_driver(CUDA_13), source("cuda/bindings.py"));
+    for (per_thread, call) in [("0", "cuMemAllocAsync"), ("1", "cuMemAllocAsync_ptsz")] {
+        let variable = format!("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM={per_thread}");
+        let calls = agrees(&sandbox, "patch", &["env", &variable, &python("bin/python"), script.to_str().unwrap()]);
+        assert!(calls.len() == 5 && calls.contains(call), "{calls:?}");
+    }
+}
+
+#[test]
+fn a_driver_may_be_reopened_and_unloaded() {
+    let sandbox = with_driver(CUDA_13);
+    build(&sandbox, CUDA_13, "reopen.c", &[]);
+    agrees(&sandbox, "patch", &["./reopen"]);
+    assert_eq!(sandbox.summary()["gpu"]["frees"], 3);
+}
+
+#[test]
+fn running_out_is_reported_with_what_was_held_and_by_whom() {
+    let sandbox = with_runtime("exhaust.c");
+    assert!(sandbox.record(&["./exhaust"]).ends_with("errors 0 2\n"));
+    let failure = &sandbox.summary()["processes"][0]["gpu_failures"][0];
+    assert_eq!(json!([failure["size"], failure["error"], failure["held_bytes"]]), json!([3u64 << 30, 2, 6u64 << 30]));
+    let text = sandbox.report(&[]);
+    let (_, story) = text.split_once("of 3.0 GiB failed with error 2, while 6.0 GiB was held in device 0").unwrap();
+    assert!(story.find("make_batch").unwrap() < story.find("load_weights").unwrap(), "{text}");
+}
+
+#[test]
+fn the_errors_of_nvidias_runtimes_pass_through() {
+    for (cuda, name) in [(CUDA_12, "libcudart.so.12"), (CUDA_13, "libcudart.so.13")] {
+        let (sandbox, folder) = (Sandbox::default(), python(&format!("{cuda}/lib")));
+        build(&sandbox, cuda, "exhaust.c", &[&format!("{folder}/{name}"), "-Wl,-rpath", &folder]);
+        // Hiding any GPU makes the calls fail on every machine.
+        let alone = sandbox.command(&["./exhaust"]).env("CUDA_VISIBLE_DEVICES", "").run().quiet();
+        let mut traced = sandbox.launch(&["--set", "CUDA_HOOK_MODE=reloc", "./exhaust"]);
+        assert_eq!(traced.env("CUDA_VISIBLE_DEVICES", "").run().quiet(), alone);
+        let [first, second] = [6u64 << 30, 3 << 30].map(|size| sandbox.marked("alloc_failed", size)[0]["error"].clone());
+        assert_eq!(format!("errors {first} {second}\n"), alone);
+    }
+}
+
+#[test]
+fn subscribers_hear_after_an_allocation_and_before_a_free_whether_ucx_patches_first_or_second() {
+    let (sandbox, folder) = (with_driver(CUDA_13), release("").display().to_string());
+    build(&sandbox, CUDA_13, "listeners.c", &["-lcuda", "-L", &folder, "-Wl,-rpath", &folder, "-lagent"]);
+    let story = "ucx hears of 4096\nalloc 0x10010000 device 1 4096\nwe hear of cuMemCreate, 4096 on 1\n\
+                 we hear of cuMemRelease, 4096 on 1\nfree 0x10010000\n";
+    for words in [&["./listeners"][..], &["./listeners", "first"]] {
+        assert_eq!(sandbox.command(words).run().quiet(), story);
+        assert_eq!(sandbox.record(words), story);
+        assert_eq!(gpu_events(&sandbox).len(), 2);
+    }
+}
