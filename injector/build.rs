@@ -58,6 +58,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     if !cargo.status()?.success() {
         return Err("the agent did not build".into());
     }
+    let output = |program: &str, words: &[&str]| {
+        let output = Command::new(program).args(words).output().ok().filter(|output| output.status.success());
+        output.map_or("unknown".into(), |output| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    };
+    println!(
+        "cargo::rustc-env=BUILD_COMMIT={}",
+        output("git", &["--git-dir=../.git", "rev-parse", "--short=12", "HEAD"])
+    );
+    println!("cargo::rustc-env=BUILD_COMPILER={}", output(&env::var("RUSTC")?, &["--version"]));
+    println!("cargo::rustc-env=BUILD_TARGET={target}");
+
     let library = package.join("libagent.so");
     fs::copy(built.join(target).join("release/libagent.so"), &library)?;
     let hash = blake2s_simd::Params::new().hash_length(12).hash(&fs::read(&library)?);

@@ -40,7 +40,7 @@ impl Environment {
         unsafe { strings(self.arguments) }
     }
 
-    fn entries(&self) -> impl Iterator<Item = &'static [u8]> + use<> {
+    pub fn entries(&self) -> impl Iterator<Item = &'static [u8]> + use<> {
         // SAFETY: the initial stack lasts as long as the process.
         unsafe { strings(self.variables) }
     }

@@ -20,7 +20,7 @@
 // A map of the crate. `api` is the public side. It talks to the `hub`, which runs callbacks, through `abi`.
 //
 // `start` sets everything up. The sources of events are `heap`, `gpu`, `functions`, `mapping`, `modules` and `process`;
-// `system_calls` routes patched sites to the last three, and to `signals`.
+// `system_calls` routes patched sites to the last three, and to `signals`, which brings the `diagnostics`.
 //
 // To record, a hook takes its `thread`'s lane from `recording`, names its call `stack`, and pushes a record.
 // That path takes no lock and makes no system call. All else is done through `state::with`: under
@@ -30,11 +30,13 @@ mod abi;
 mod api;
 mod arch;
 mod calls;
+mod diagnostics;
 mod environment;
 mod functions;
 mod gpu;
 mod heap;
 mod hub;
+mod log;
 mod mapping;
 mod memory;
 mod modules;
@@ -70,7 +72,7 @@ pub mod internal {
 
     /// The names of the settings.
     pub fn setting_names() -> impl Iterator<Item = &'static str> {
-        trace::settings::TABLE.into_iter().map(|row| row.name)
+        trace::settings::TABLE.iter().map(|row| row.name)
     }
 
     /// Runs a subscriber's first function, and returns what `agent_subscriber_v1` should.

@@ -13,7 +13,7 @@ use hook::symbols::Exports;
 use hook::{Module, Threads};
 use trace::message::{self, Message};
 use trace::record::Owner;
-use trace::settings::MmapHookMode;
+use trace::settings::{Level, MmapHookMode};
 
 use crate::abi::{self, Event};
 use crate::environment::Environment;
@@ -22,7 +22,7 @@ use crate::recording::Recorder;
 use crate::start::settings;
 use crate::state::{self, State};
 use crate::thread::Thread;
-use crate::{functions, gpu, heap, mapping, neighbours, plugins, process, system_calls};
+use crate::{functions, gpu, heap, log, mapping, neighbours, plugins, process, system_calls};
 
 /// A module that the agent has met.
 #[derive(Clone)]
@@ -202,6 +202,15 @@ pub unsafe fn meet(state: &mut State, threads: Threads, wanted: impl Fn(&Module)
         }
         state.stacks.forget_code(&known.module.range(), &mut state.tables);
         state.recorder.message(Message::Load(known.described.clone()));
+        log::at(
+            Level::Debug,
+            format_args!(
+                "process {} has {:?} at {:#x}",
+                crate::thread::pid(),
+                known.described.path(),
+                known.described.start
+            ),
+        );
         functions::connect(&known.module);
         if known.owner == Owner::Loader {
             system_calls::patch(state, &known, threads);

@@ -8,9 +8,12 @@ use std::sync::OnceLock;
 use hook::symbols::Exports;
 use hook::{Call, Hook, Landings, Preserve, Threads};
 
+use trace::settings::Pinning;
+
 use crate::functions::vampir;
+use crate::log::say;
 use crate::modules::Known;
-use crate::start::{self, say, settings};
+use crate::start::{self, settings};
 use crate::state::State;
 use crate::{abi, hub};
 
@@ -41,9 +44,11 @@ fn loader_error() -> String {
 fn open(path: &Path) -> Result<*mut c_void, String> {
     let path = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
     start::for_subscriber(abi::LOAD).map_err(|error| error.to_string())?;
+    // Every symbol is bound now, so that one that is missing is an error here and no crash later.
+    let mode = libc::RTLD_NOW | if start::settle().pinning == Pinning::None { 0 } else { libc::RTLD_NODELETE };
     // What the loader allocates for it is not the program's.
     // SAFETY: the user has asked for this library.
-    let library = hub::sheltered(|| unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_NODELETE) });
+    let library = hub::sheltered(|| unsafe { libc::dlopen(path.as_ptr(), mode) });
     if library.is_null() { Err(loader_error()) } else { Ok(library) }
 }
 

@@ -3,15 +3,15 @@
 //! A handler of the program's own always comes first. The program sees the default where the agent's is, since
 //! runtimes install theirs only over that, and setting the default brings the agent's back.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::LazyLock;
 
-use hook::{is_readable, system_call};
-use libc::{SIG_DFL, siginfo_t};
+use hook::{Numbers, is_readable, system_call};
+use libc::{SIG_DFL, siginfo_t, ucontext_t};
 
 use crate::functions::{self, vampir};
 use crate::start::settings;
-use crate::thread;
+use crate::{arch, diagnostics, state, thread};
 
 /// The kernel's own structure.
 #[derive(Clone, Copy, Default)]
@@ -25,6 +25,10 @@ struct Action {
 
 const SA_RESTORER: c_int = 0x0400_0000;
 
+/// The signals of a program's own errors.
+const FAULTS: [c_int; 7] =
+    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT, libc::SIGTRAP, libc::SIGSYS];
+
 /// A bit for each signal that is caught, from 1.
 static CAUGHT: LazyLock<u64> = LazyLock::new(|| {
     use libc::*;
@@ -33,8 +37,11 @@ static CAUGHT: LazyLock<u64> = LazyLock::new(|| {
         SIGTERM, SIGXCPU, SIGXFSZ, SIGVTALRM, SIGPROF, SIGIO, SIGPWR, SIGSYS,
     ];
     let Some(settings) = settings() else { return 0 };
-    let wanted = ending.into_iter().filter(|_| settings.vt_hooks.is_some()).chain(settings.toggle_signal);
-    wanted.fold(0, |set, signal| set | 1 << (signal - 1))
+    let is_wanted =
+        |signal: &c_int| settings.vt_hooks.is_some() || diagnostics::wants_stacks() && FAULTS.contains(signal);
+    let commands = [settings.toggle_signal, settings.backtrace_signal, settings.freeze_signal].into_iter().flatten();
+    ending.into_iter().filter(is_wanted).chain(commands).fold(0, |set, signal| set | 1 << (signal - 1))
+        & !settings.uncaught_signals
 });
 
 /// Whether any signal is caught.
@@ -87,13 +94,45 @@ pub unsafe fn follow(mut arguments: [usize; 6]) -> Option<isize> {
     }
 }
 
-extern "C" fn arrived(signal: c_int, info: &siginfo_t, _context: *mut c_void) {
-    if settings().is_some_and(|settings| settings.toggle_signal == Some(signal)) {
-        // SAFETY: it points to this thread's `errno`.
-        let (errno, saved) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
-        functions::toggle();
+/// Runs `work` with `handler` in place of a signal's default action, if the signal has that.
+pub fn with_handler(signal: c_int, handler: extern "C" fn(c_int), work: impl FnOnce()) {
+    let old = swap(signal as usize, None);
+    if old.handler == SIG_DFL {
+        swap(signal as usize, Some(&Action { handler: handler as usize, ..ours() }));
+    }
+    work();
+    swap(signal as usize, Some(&old));
+}
+
+/// The number of the system call at an address, if it is one that waits.
+fn wait_at(address: usize) -> Option<i64> {
+    let sites = |state: &mut state::State| {
+        state.modules.at(address).map(|known| known.module.sites(&Numbers::default().with(arch::WAITS), &(0..0)))
+    };
+    state::with(|state| sites(state)?.iter().find(|site| site.address == address)?.number)?
+}
+
+/// Does what a signal asks for, if it is one of the agent's commands.
+fn obey(signal: c_int, info: &siginfo_t, context: &ucontext_t) -> Option<()> {
+    let settings = settings().filter(|_| !(FAULTS.contains(&signal) && info.si_code > 0))?;
+    let commands = [settings.toggle_signal, settings.backtrace_signal, settings.freeze_signal];
+    let [toggles, dumps, freezes] = commands.map(|command| command == Some(signal));
+    toggles.then(functions::toggle);
+    let is_first = !dumps || diagnostics::dump(signal, info, context);
+    (freezes && is_first).then(diagnostics::freeze);
+    (toggles || dumps || freezes).then_some(())
+}
+
+extern "C" fn arrived(signal: c_int, info: &siginfo_t, context: &mut ucontext_t) {
+    // SAFETY: it points to this thread's `errno`.
+    let (errno, saved) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
+    if obey(signal, info, context).is_some() {
+        arch::restart(context, wait_at);
         // SAFETY: as above.
         return unsafe { *errno = saved };
+    }
+    if FAULTS.contains(&signal) {
+        diagnostics::crash(signal, info, context);
     }
     vampir::close(true);
     // It arrives again when this handler has returned, so a core dump shows the program as it was.

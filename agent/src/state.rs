@@ -14,7 +14,7 @@ use rustix::thread::futex;
 
 use crate::shelter::{Stack, without_signals};
 use crate::thread::Thread;
-use crate::{functions, gpu, heap, hub, mapping, memory, modules, process, recording, stack, table};
+use crate::{diagnostics, functions, gpu, heap, hub, mapping, memory, modules, process, recording, stack, table};
 
 pub struct State {
     pub recorder: recording::Recorder,
@@ -26,6 +26,7 @@ pub struct State {
     pub gpu: gpu::Hooks,
     pub functions: functions::Registry,
     pub segments: mapping::Segments,
+    pub signal_stacks: diagnostics::Stacks,
     /// None if there is no trace to go on with.
     pub handoff: Option<process::Handoff>,
 }
@@ -74,14 +75,27 @@ pub fn is_current(serial: u32) -> bool {
 
 impl State {
     pub fn new(recorder: recording::Recorder, handoff: Option<process::Handoff>) -> Self {
-        let (modules, stacks, tables, heap, gpu, functions, segments) = Default::default();
-        Self { recorder, patcher: Patcher::new(), modules, stacks, tables, heap, gpu, functions, segments, handoff }
+        let (modules, stacks, tables, heap, gpu, functions, segments, signal_stacks) = Default::default();
+        Self {
+            recorder,
+            patcher: Patcher::new(),
+            modules,
+            stacks,
+            tables,
+            heap,
+            gpu,
+            functions,
+            segments,
+            signal_stacks,
+            handoff,
+        }
     }
 
     /// Begins a new image if the process is a child that has none yet.
     pub fn notice_fork(&mut self, certain: bool) {
         if certain || !is_current(self.recorder.serial()) {
             hub::begin_child();
+            Thread::current().sampler.begin_child();
             self.recorder.begin_child();
             self.stacks.forget_stacks();
             self.modules.announce_all(&mut self.recorder);

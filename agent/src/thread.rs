@@ -4,7 +4,7 @@
 use std::cell::Cell;
 
 use crate::functions::{Frames, vampir};
-use crate::heap::{PutOff, Scope};
+use crate::heap::{PutOff, Sampler, Scope};
 use crate::hub::ThreadHub;
 use crate::recording::ThreadLanes;
 
@@ -22,6 +22,7 @@ pub struct Thread {
     pub catching_up: Cell<bool>,
     /// The allocator call that it is in.
     pub scope: Cell<Scope>,
+    pub sampler: Sampler,
     pub gpu_scope: Cell<crate::gpu::Scope>,
     /// Identifies the mapping call that an import hook is recording.
     pub imported_call: Cell<[usize; 4]>,

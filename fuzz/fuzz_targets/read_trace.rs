@@ -6,13 +6,14 @@
 #![no_main]
 
 use std::fs::{self, File};
-use std::io::sink;
+use std::io::{BufWriter, sink};
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use report::formats::{Options, json, jsonl, replay, text};
+use report::formats::{FORMATS, Options};
+use report::{Budget, Filter, View};
 use tempfile::TempDir;
-use trace::read::Trace;
+
 
 const HEADER_BYTES: usize = 60;
 const PREFIX_BYTES: u64 = 64 << 10;
@@ -48,9 +49,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     fs::write(folder.join("1-00000000-0.events"), events).unwrap();
     fs::create_dir_all(folder.join("live")).unwrap();
     write_rings(&File::create(folder.join("live/1-00000000-0.rings")).unwrap(), rings).unwrap();
-    if let Ok(trace) = Trace::open(folder) {
-        for write in [text::write, json::write, jsonl::write, replay::write] {
-            write(&trace, &Options { top: 2, stacks: false, thread: None }, &mut sink()).unwrap();
+    if let Ok(view) = View::open(folder, Filter::default()) {
+        let options = Options { budget: Budget { peak: Some(0), leaked: Some(0) }, ..Options::default() };
+        for format in FORMATS {
+            format.write(&view, None, &options, &mut BufWriter::new(Box::new(sink()))).written.unwrap();
         }
     }
 });

@@ -63,6 +63,12 @@ pub(crate) fn bytes<'a>(module: &'a Module, range: &Range<usize>) -> &'a [u8] {
     &rest[..range.len().min(rest.len())]
 }
 
+/// Why a function that is not in memory could not be traced, as far as its own bytes tell. `code` starts with it.
+pub fn obstacle_in(code: &[u8], function: Function) -> Option<Refusal> {
+    let plan = arch::Prologue::plan(code, function.address, function.size, &[]);
+    plan.and_then(|plan| if plan.reenters { Err(Refusal::JumpedInto) } else { plan.trampoline(function.address) }).err()
+}
+
 impl Module {
     /// A function with its size: from the unwind tables, if its symbol gives none.
     fn sized(&self, function: Function) -> Function {
@@ -113,6 +119,38 @@ impl Patcher {
     ) -> Result<&'static Listener, Refusal> {
         let listener = Listener::leak(hook, 0);
         let relay = arch::listener_relay(listener, hook.preserve);
+        // SAFETY: the caller's promise.
+        unsafe { self.link(module, function, landings, (listener, relay, hook.preserve), threads) }
+    }
+
+    /// Like [`Patcher::attach`], for code that has the function's own signature. It goes on through [`Listener::next`].
+    ///
+    /// # Safety
+    ///
+    /// As for that, and the function's callers must keep to the calling convention.
+    pub unsafe fn attach_code(
+        &mut self,
+        module: &Module,
+        function: Function,
+        landings: &Landings,
+        code: usize,
+        threads: Threads,
+    ) -> Result<&'static Listener, Refusal> {
+        let listener = Listener::leak(Hook { handler: arch::forward, context: 0, preserve: Preserve::Convention }, 0);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.link(module, function, landings, (listener, arch::far_jump(code), Preserve::Convention), threads)
+        }
+    }
+
+    unsafe fn link(
+        &mut self,
+        module: &Module,
+        function: Function,
+        landings: &Landings,
+        (listener, relay, preserve): (&'static Listener, Vec<u8>, Preserve),
+        threads: Threads,
+    ) -> Result<&'static Listener, Refusal> {
         if let Some(last) = self.functions.get(&function.address) {
             listener.next.store(last.next.load(Relaxed), Relaxed);
             last.next.store(self.relays.add(&module.range(), |_| Ok(relay))?, Release);
@@ -121,7 +159,7 @@ impl Patcher {
                 (module.sized(function), module.bytes_from(function.address));
             let prologue = arch::Prologue::plan(code, address, size, &landings.in_function(function))?;
             // Each turn of such a loop would be taken for a call.
-            if prologue.reenters && hook.preserve == Preserve::Frame {
+            if prologue.reenters && preserve == Preserve::Frame {
                 return Err(Refusal::JumpedInto);
             }
             if threads == Threads::Running && !prologue.is_one_instruction() {

@@ -30,7 +30,7 @@ use std::ops::Range;
 pub use arch::{Call, Registers, SystemCall, jump_buffer_stack_pointer, system_call};
 pub use code::is_readable;
 pub use import::Import;
-pub use inline::Landings;
+pub use inline::{Landings, obstacle_in};
 pub use listener::{Handler, Hook, Listener, Preserve, on_unwind};
 pub use module::{Module, modules, page_size, with_modules};
 pub use site::{Numbers, Site, Watch};

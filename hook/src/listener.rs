@@ -59,6 +59,7 @@ impl Listener {
     }
 
     /// The code that does what the function does, with no regard to this listener.
+    #[inline(always)]
     pub fn next(&self) -> usize {
         self.next.load(Acquire)
     }

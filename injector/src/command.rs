@@ -9,10 +9,11 @@ use std::process::{self, ExitStatus, Stdio};
 use std::{env, io, thread};
 
 use agent::{Events, Record};
-use trace::clock::monotonic_ns;
-use trace::folder::{Folder, RunId};
+use report::View;
+use trace::folder::Folder;
+use trace::job::Job;
 use trace::message::Ending;
-use trace::read::Trace;
+
 use trace::settings::Settings;
 
 use crate::launch::exec::Exec;
@@ -138,6 +139,7 @@ impl Command {
         let wanted: Vec<_> =
             families.iter().filter(|(family, _)| family.intersects(self.events)).map(|&(_, name)| name).collect();
         let mut settings = Settings::default();
+        settings.set("AGGREGATE", b"no").map_err(io::Error::other)?;
         if self.trace.is_none() {
             settings
                 .set("EVENTS", if wanted.is_empty() { "none".into() } else { wanted.join(",") }.as_bytes())
@@ -154,7 +156,7 @@ impl Command {
         let entry =
             |(name, value): (&OsString, &OsString)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat());
         let variables = self.variables.iter().map(entry).collect::<Result<_, _>>()?;
-        let agent = library::unpack().map_err(|error| io::Error::other(format!("{error:#}")))?;
+        let agent = library::unpack(settings).map_err(|error| io::Error::other(format!("{error:#}")))?;
         let exec = Exec::new(program, &self.words, variables, (&agent, settings, folder))?;
         let mut command = process::Command::new(&self.words[0]);
         let [input, output, errors] =
@@ -169,24 +171,23 @@ impl Command {
 
     /// Runs the program to its end, and meanwhile calls `callback` for its events and its descendants'.
     ///
-    /// Each thread's events come in order. For the exact order between threads, keep the [`trace`](Self::trace) and
-    /// [`read`](crate::read) it. A slow callback does not hold the program up.
+    /// They come in time order. A slow callback does not hold the program up.
     pub fn run(&mut self, mut callback: impl FnMut(Record)) -> io::Result<Outcome> {
         let (settings, search) = (self.settings()?, self.variables.get(OsStr::new("PATH")));
         let mut program = Program::find(&self.words[0], search.map(OsString::as_os_str))
             .map_err(|error| io::Error::new(error.cause.kind(), error))?;
         program.path =
             CString::new(std::path::absolute(OsStr::from_bytes(program.path.as_bytes()))?.as_os_str().as_bytes())?;
-        let temporary = tempfile::tempdir()?;
+        let temporary = tempfile::tempdir_in(library::temporary_folder(&settings))?;
         let folder = Folder::new(&self.trace.clone().unwrap_or_else(|| temporary.path().join("trace")))?;
         let unusable = |error| io::Error::other(format!("cannot record into {:?}: {error}", folder.path()));
-        folder.claim(RunId::of_job(|_| None), settings.overwrite).map_err(unusable)?;
+        folder.claim(Job::of(|_| None), settings.overwrite).map_err(unusable)?;
 
-        let (start_ns, mut translator) = (monotonic_ns(), Translator::default());
+        let mut translator = Translator::default();
         let mut child = self.spawn(&program, &settings, &folder).inspect_err(|_| folder.abandon())?;
-        let mut watch = Watch::new(&folder);
-        watch.show(|image, tid, time_ns, what| {
-            let record = translator.record(image, tid, time_ns.saturating_sub(start_ns), what);
+        let mut watch = Watch::new(&folder, &settings, None);
+        watch.set_viewer(|image, event| {
+            let record = translator.record(image, event.tid, event.time_ns, &event.what);
             record.filter(|record| record.event.kind().intersects(self.events)).map(&mut callback);
         });
         let status = loop {
@@ -196,10 +197,13 @@ impl Command {
             }
         };
         watch.ended(child.id(), Ending::from_wait_status(status.into_raw()).unwrap_or_default());
-        watch.finish(child.id());
+        watch.finish(child.id())?;
         let warnings = match program.obstacle {
             Some(obstacle) => vec![format!("{:?} ran untraced: {obstacle}", program.path)],
-            None => report::formats::brief::warnings(&Trace::open(folder.path()).map_err(io::Error::other)?),
+            None => {
+                let view = View::open(folder.path(), Default::default()).map_err(io::Error::other)?;
+                report::live::epilogue(&view, &Default::default(), true, None).warnings
+            }
         };
         Ok(Outcome { status, warnings })
     }

@@ -90,6 +90,9 @@ pub fn read(folder: impl AsRef<Path>) -> io::Result<Records> {
         OpenError::System(errno) => errno.into(),
         other => io::Error::new(io::ErrorKind::InvalidData, other),
     })?;
+    if !trace.totals().is_empty() {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it was recorded with --aggregate, and has no events"));
+    }
     let (sender, batches) = mpsc::sync_channel(2);
     let reader = std::thread::Builder::new().spawn(move || {
         let (mut translator, mut batch) = (Translator::default(), Vec::new());

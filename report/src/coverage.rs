@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
 use trace::message::Unhooked;
 use trace::read::{Image, What};
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Coverage {
     /// How many functions are recorded in each module.
     modules: BTreeMap<String, u32>,
@@ -25,6 +27,11 @@ impl Coverage {
             What::Unhooked(unhooked) => _ = self.unhooked.insert(unhooked.clone()),
             _ => {}
         }
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        self.modules.extend(other.modules);
+        self.unhooked.extend(other.unhooked);
     }
 
     pub fn hooked(&self) -> u64 {

@@ -1,14 +1,30 @@
 //! What a trace means. The Rust API is internal to inject.
 //!
+//! - A [`View`] is the part of a trace that a [`Filter`] lets through.
 //! - `stacks` ties each recorded address to a file, and `symbols` turns that into names.
-//! - `summary` adds the events up, by process and by call stack; `sites` ranks the result.
+//! - `summary` adds the events up, by process and by call stack; `sums` ranks the result, and `ranks` compares a job's.
 //! - `coverage` tells which functions were hooked.
 //! - [`formats`] writes it out, one module for each format, in the terms of [`words`].
+//! - A [`Budget`] judges it, with [`Suppressions`].
+//! - [`live`] is what a launcher does while its program runs, and at the end.
 
+mod budget;
 mod coverage;
 pub mod formats;
-mod sites;
+pub mod live;
+mod ranks;
 mod stacks;
 mod summary;
+mod sums;
+mod suppressions;
 mod symbols;
+mod tree;
+mod view;
 pub mod words;
+
+pub use self::budget::{Budget, Verdict};
+pub use self::sums::Measure;
+pub use self::suppressions::Suppressions;
+pub use self::symbols::Search;
+pub use self::tree::Direction;
+pub use self::view::{Filter, View};

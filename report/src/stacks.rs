@@ -6,32 +6,34 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
+use serde::{Deserialize, Serialize};
 use trace::message::Module;
 use trace::read::{Event, What};
 use trace::record::StackId;
 
 /// A call stack. The default is the empty one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Stack(pub u32);
 
 /// An instruction on some stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spot(pub u32);
 
 /// What a [`Spot`] stands for: an address in a module's file, or a bare one.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub module: Option<u32>,
     pub offset: u64,
 }
 
+#[derive(Clone)]
 struct Loaded {
     module: u32,
     bias: u64,
     end: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct ImageView {
     by_start: BTreeMap<u64, Loaded>,
     /// Saves most frames the search in `by_start`.
@@ -41,26 +43,59 @@ struct ImageView {
     after_gap: HashMap<StackId, Stack>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Stacks {
     /// With no addresses, so that one file is one entry.
     modules: IndexSet<Module, RandomState>,
     addresses: IndexSet<Address, RandomState>,
     stacks: IndexSet<Box<[Spot]>, RandomState>,
+    #[serde(skip)]
     images: Vec<ImageView>,
 }
 
+impl Default for Stacks {
+    fn default() -> Self {
+        let (modules, addresses, images) = Default::default();
+        Self { modules, addresses, stacks: IndexSet::from_iter([Box::default()]), images }
+    }
+}
+
 impl Stacks {
-    pub fn new(images: usize) -> Self {
-        Self {
-            modules: IndexSet::default(),
-            addresses: IndexSet::default(),
-            stacks: IndexSet::from_iter([Box::default()]),
-            images: (0..images).map(|_| ImageView::default()).collect(),
-        }
+    /// Takes in another's stacks, and returns the number that each has here. Fails if those are unsound.
+    pub fn absorb(&mut self, other: &Self) -> Option<Vec<Stack>> {
+        let mut spot = |spot: &Spot| {
+            let Address { module, offset } = *other.addresses.get_index(spot.0 as usize)?;
+            let module = match module {
+                Some(index) => {
+                    Some(self.modules.insert_full(other.modules.get_index(index as usize)?.clone()).0 as u32)
+                }
+                None => None,
+            };
+            Some(Spot(self.addresses.insert_full(Address { module, offset }).0 as u32))
+        };
+        other
+            .stacks
+            .iter()
+            .map(|spots| {
+                Some(Stack(self.stacks.insert_full(spots.iter().map(&mut spot).collect::<Option<_>>()?).0 as u32))
+            })
+            .collect()
+    }
+
+    /// Every address on any stack.
+    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+        self.addresses.iter().copied()
+    }
+
+    /// The modules that an image has now, with their addresses.
+    pub fn loaded(&self, image: usize) -> impl Iterator<Item = (std::ops::Range<u64>, &Module)> {
+        let all = self.images.get(image).into_iter().flat_map(|view| &view.by_start);
+        all.map(|(&start, loaded)| (start..loaded.end, self.module(loaded.module)))
     }
 
     /// Takes note of a module or a stack, if that is what the event is about.
     pub fn observe(&mut self, event: &Event<'_>) {
+        self.images.resize_with(self.images.len().max(event.image + 1), ImageView::default);
         let view = &mut self.images[event.image];
         match event.what {
             What::Load(module) => {
@@ -96,7 +131,7 @@ impl Stacks {
     /// The stack that an image calls `id`.
     #[inline]
     pub fn find(&self, image: usize, id: StackId) -> Stack {
-        let view = &self.images[image];
+        let Some(view) = self.images.get(image) else { return Stack::default() };
         view.stacks
             .get((id.0 as usize).wrapping_sub(1))
             .or_else(|| view.after_gap.get(&id))

@@ -17,6 +17,7 @@ pub enum Content {
     Info = 1,
     Records = 2,
     Seal = 3,
+    Residency = 4,
 }
 
 /// Which records a chunk holds. All zeros for other content.
@@ -83,7 +84,7 @@ impl Header {
             return Err(Flaw::Newer(version));
         }
         let content = fields.get_u16_le();
-        let content = [Content::Info, Content::Records, Content::Seal]
+        let content = [Content::Info, Content::Records, Content::Seal, Content::Residency]
             .into_iter()
             .find(|&known| known as u16 == content)
             .ok_or(Flaw::Damaged)?;

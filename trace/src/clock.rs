@@ -11,6 +11,15 @@ pub fn counter_is_reliable() -> bool {
         .is_ok_and(|name| name.trim_ascii() == crate::arch::COUNTER_CLOCKSOURCE)
 }
 
+/// The rate that `/proc/cpuinfo` gives: the one in the CPU's name, or else its current one.
+pub fn cpuinfo_hertz() -> Option<u64> {
+    let mut buffer = [0; 4096];
+    let text = String::from_utf8_lossy(read_small(c"/proc/cpuinfo", &mut buffer).ok()?);
+    let field = |name: &str| Some(text.lines().find(|line| line.starts_with(name))?.split_once(':')?.1.trim());
+    let named = || Some(field("model name")?.split_once('@')?.1.trim().strip_suffix("GHz")?.parse::<f64>().ok()? * 1e9);
+    named().or_else(|| Some(field("cpu MHz")?.parse::<f64>().ok()? * 1e6)).map(|hertz| hertz as u64)
+}
+
 /// The system's monotonic clock.
 pub fn monotonic_ns() -> u64 {
     nanoseconds(ClockId::Monotonic)
@@ -72,6 +81,7 @@ impl Clock {
 
 /// One moment on two clocks.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Sample {
     /// On the clock that stamps events.
     #[prost(uint64, tag = "1")]

@@ -15,6 +15,7 @@ use crate::file::{File, check_size_limit};
 use crate::folder::{Folder, ImageFiles, ImageName, Place};
 use crate::live::{MappedSlot, Ring};
 use crate::message::{Ending, Info, Seal};
+use crate::residency::Residency;
 
 /// A drainer's working memory. Any bytes will do as its first value.
 #[repr(C)]
@@ -65,6 +66,11 @@ pub fn drain(ring: Ring<'_>, index: u32, events: &CStr, clock: Clock, scratch: &
         append(&file, chunk)?;
         ring.release(position + taken as u64);
     }
+}
+
+/// Stores a reading that has just been taken.
+pub fn store_residency(events: &CStr, reading: &Residency, clock: Clock) -> io::Result<()> {
+    append(&open_to_append(events)?, &chunk::of_message(Content::Residency, reading, clock.sample()))
 }
 
 /// Makes the events file of a new image. An earlier image of the same process ID has ended, by exec

@@ -47,6 +47,24 @@ pub fn read_small(path: impl Arg, buffer: &mut [u8]) -> io::Result<&[u8]> {
     Ok(&buffer[..length])
 }
 
+/// Shows `visit` each line of a file, without its end. A very long one comes in parts.
+pub fn each_line(path: impl Arg, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
+    let (file, mut buffer, mut filled) = (File::open(path, OFlags::RDONLY)?, [0; 8192], 0);
+    while let count @ 1.. = io::read(&file, &mut buffer[filled..])? {
+        filled += count;
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', &buffer[..filled]).chain((filled == buffer.len()).then_some(filled)) {
+            if end < filled || start == 0 {
+                visit(&buffer[start..end]);
+                start = filled.min(end + 1);
+            }
+        }
+        buffer.copy_within(start..filled, 0);
+        filled -= start;
+    }
+    Ok(())
+}
+
 /// The names in a folder.
 pub fn list(folder: impl Arg) -> io::Result<Vec<CString>> {
     let (mut buffer, mut names) = ([MaybeUninit::uninit(); 8192], Vec::new());

@@ -11,12 +11,13 @@ use rustix::process::getcwd;
 
 use crate::FORMAT_VERSION;
 use crate::file::{File, check_size_limit, list, read_small};
+use crate::job::Job;
 
 const MANIFEST: &str = "manifest";
 const LIVE: &str = "live";
 const SIGNATURE: &str = "inject trace\n";
 
-fn random() -> u64 {
+pub(crate) fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
     u64::from_le_bytes(bytes) ^ crate::clock::wall_ns()
@@ -41,35 +42,9 @@ impl Place {
     }
 }
 
-/// Tells one run from another. All the ranks of a job have the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RunId(pub u64);
-
-impl RunId {
-    /// The job's, if the environment names one; otherwise a new one.
-    pub fn of_job<'a>(variable: impl Fn(&str) -> Option<&'a [u8]>) -> Self {
-        // A batch job's ID alone would join all the runs in its script.
-        let launch = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME", "PMI_JOBID", "SLURM_STEP_ID"];
-        if launch.iter().all(|name| variable(name).is_none()) {
-            return Self(random());
-        }
-        let mut hasher = crc32fast::Hasher::new();
-        for name in launch.into_iter().chain(["SLURM_JOB_ID"]) {
-            hasher.update(variable(name).unwrap_or_default());
-            hasher.update(b"\0");
-        }
-        Self(hasher.finalize().into())
-    }
-}
-
-/// The process's rank in its job, if the environment gives one.
-pub fn rank<'a>(variable: impl Fn(&str) -> Option<&'a [u8]>) -> Option<u32> {
-    let value = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"].into_iter().find_map(variable)?;
-    str::from_utf8(value).ok()?.parse().ok()
-}
-
 /// The name that an image's two files share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct ImageName {
     /// The [`Place::space`] of the process.
     pub space: u32,
@@ -108,14 +83,14 @@ pub struct ImageFiles {
 /// What a folder's manifest says.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Manifest {
-    Sound { version: u16, run: RunId },
+    Sound { version: u16, run: u64 },
     Damaged,
     Foreign,
 }
 
 impl Manifest {
-    fn text(version: u16, run: RunId) -> String {
-        let body = format!("{SIGNATURE}format {version}\nrun {:016x}\n", run.0);
+    fn text(version: u16, run: u64) -> String {
+        let body = format!("{SIGNATURE}format {version}\nrun {run:016x}\n");
         format!("{body}crc {:08x}\n", crc32fast::hash(body.as_bytes()))
     }
 
@@ -123,8 +98,7 @@ impl Manifest {
         let text = String::from_utf8_lossy(bytes);
         let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name));
         let sound = || {
-            let (version, run) =
-                (field("format ")?.parse().ok()?, RunId(u64::from_str_radix(field("run ")?, 16).ok()?));
+            let (version, run) = (field("format ")?.parse().ok()?, u64::from_str_radix(field("run ")?, 16).ok()?);
             (text == Self::text(version, run)).then_some(Self::Sound { version, run })
         };
         sound().unwrap_or(if text.starts_with(SIGNATURE) { Self::Damaged } else { Self::Foreign })
@@ -158,10 +132,10 @@ impl Folder {
         Ok(Self(Path::new(OsStr::from_bytes(getcwd(Vec::new())?.as_bytes())).join(path)))
     }
 
-    /// `inject.PROGRAM.PID`.
-    pub fn default_name(program: &OsStr) -> PathBuf {
+    /// `inject.PROGRAM.PID`. The ranks of a job have its number in place of their own.
+    pub fn default_name(program: &OsStr, job: Job) -> PathBuf {
         let name = Path::new(program).file_name().unwrap_or_default().as_bytes();
-        let pid = rustix::process::getpid().as_raw_pid().to_string();
+        let pid = job.rank.map_or(rustix::process::getpid().as_raw_pid() as u64, |_| job.id).to_string();
         OsStr::from_bytes(&[b"inject.", &name[..name.len().min(200)], b".", pid.as_bytes()].concat()).into()
     }
 
@@ -171,25 +145,44 @@ impl Folder {
     }
 
     /// Makes the folder this run's, creating it if need be. The other ranks of the run may be doing the same.
-    pub fn claim(&self, run: RunId, overwrite: bool) -> Result<(), ClaimError> {
+    pub fn claim(&self, job: Job, overwrite: bool) -> Result<(), ClaimError> {
+        // Where locks do not reach across machines, a rank can meet another's manifest half written.
+        for _ in 0..job.rank.map_or(0, |_| 5) {
+            match self.claim_once(job, overwrite) {
+                Err(ClaimError::Occupied) => {
+                    _ = rustix::thread::nanosleep(&rustix::thread::Timespec { tv_sec: 0, tv_nsec: 100_000_000 })
+                }
+                settled => return settled,
+            }
+        }
+        self.claim_once(job, overwrite)
+    }
+
+    fn claim_once(&self, job: Job, overwrite: bool) -> Result<(), ClaimError> {
         make_folders(&self.0)?;
         let folder = File::open(&self.0, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        // On a file system without locks, only ranks that start at the same instant can be refused.
         let _ = fs::flock(&folder, FlockOperation::LockExclusive);
+        // In a job with no name, a rank knows an earlier run by the mark that its namesake has left.
+        let mark = job.rank.filter(|_| job.is_nameless).map(|rank| self.0.join(format!("{rank}.rank")));
+        let is_repeat = mark.as_ref().is_some_and(|mark| fs::stat(mark).is_ok());
         match self.manifest() {
-            Ok(Manifest::Sound { version: FORMAT_VERSION, run: theirs }) if theirs == run => return Ok(()),
+            Ok(Manifest::Sound { version: FORMAT_VERSION, run }) if run == job.id && !is_repeat => {}
             Ok(Manifest::Foreign) => return Err(ClaimError::Occupied),
-            Ok(_) if overwrite => self.remove_images()?,
+            Ok(_) if overwrite => self.remove_records().and_then(|()| self.write_manifest(job.id))?,
             Ok(_) => return Err(ClaimError::Taken),
-            Err(Errno::NOENT) if list(&self.0)?.is_empty() => {}
+            Err(Errno::NOENT) if list(&self.0)?.is_empty() => self.write_manifest(job.id)?,
             Err(Errno::NOENT) => return Err(ClaimError::Occupied),
             Err(error) => return Err(error.into()),
         }
+        mark.map(|mark| File::open(mark, OFlags::WRONLY | OFlags::CREATE)).transpose()?;
+        Ok(make_folders(&self.live())?)
+    }
+
+    fn write_manifest(&self, run: u64) -> io::Result<()> {
         let (path, text) = (self.0.join(MANIFEST), Manifest::text(FORMAT_VERSION, run));
         check_size_limit(|| Ok(text.len() as u64))?;
         let manifest = File::open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
-        io::write(manifest, text.as_bytes()).inspect_err(|_| _ = fs::unlink(&path))?;
-        Ok(make_folders(&self.0.join(LIVE))?)
+        io::write(manifest, text.as_bytes()).map(drop).inspect_err(|_| _ = fs::unlink(&path))
     }
 
     /// Takes back a claim under which nothing was recorded.
@@ -199,9 +192,28 @@ impl Folder {
         }
     }
 
-    fn remove_images(&self) -> io::Result<()> {
+    fn remove_records(&self) -> io::Result<()> {
+        let _ = fs::unlink(self.0.join("names"));
+        self.files_ending(".rank").into_iter().chain(self.totals()).try_for_each(fs::unlink)?;
         self.live_images().unwrap_or_default().into_iter().try_for_each(|name| fs::unlink(self.image(name).rings))?;
         self.images()?.into_iter().try_for_each(|name| fs::unlink(self.image(name).events))
+    }
+
+    fn files_ending(&self, ending: &str) -> Vec<PathBuf> {
+        let mut names = list(&self.0).unwrap_or_default();
+        names.retain(|name| name.to_bytes().ends_with(ending.as_bytes()) && name.to_bytes()[0].is_ascii_digit());
+        names.sort();
+        names.iter().map(|name| self.0.join(OsStr::from_bytes(name.to_bytes()))).collect()
+    }
+
+    pub(crate) fn totals(&self) -> Vec<PathBuf> {
+        self.files_ending(".totals")
+    }
+
+    /// For a launcher that adds events up: the folder that they pass through, and the file for its totals.
+    pub fn for_totals(&self) -> (Self, PathBuf) {
+        let name = format!("{}-{:08x}", rustix::process::getpid().as_raw_pid(), Place::here().space);
+        (Self(self.live().join(&name)), self.0.join(name + ".totals"))
     }
 
     pub(crate) fn manifest(&self) -> io::Result<Manifest> {
@@ -211,6 +223,10 @@ impl Folder {
     /// Every image, in the order of their names.
     pub fn images(&self) -> io::Result<Vec<ImageName>> {
         names(&self.0, ".events")
+    }
+
+    pub(crate) fn live(&self) -> PathBuf {
+        self.0.join(LIVE)
     }
 
     /// The images that still have rings.

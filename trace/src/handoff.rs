@@ -30,8 +30,10 @@ pub fn preload_entry(agent: &[u8], theirs: Option<&[u8]>) -> CString {
 pub enum Sender {
     /// The launcher, for the first process of a run.
     Launcher = b'L' as isize,
-    /// A recorded process, whose trace announces the exec.
+    /// A recorded process of a run with a bare preload. Its trace announces the exec.
     Agent = b'A' as isize,
+    /// The same, in a run that a launcher began.
+    LaunchedAgent = b'B' as isize,
 }
 
 /// The second entry: the sender's letter, then `NAME=LENGTH:VALUE` for each setting that was set and
@@ -49,7 +51,8 @@ pub fn settings_entry(sender: Sender, settings: &Settings, folder: &Folder) -> C
 pub fn parse_settings(entry: &[u8]) -> Option<(Sender, Settings)> {
     let (mut rest, mut settings) = (entry.strip_prefix(SETTINGS)?, Settings::default());
     let letter = *rest.split_off_first()?;
-    let sender = [Sender::Launcher, Sender::Agent].into_iter().find(|&sender| sender as u8 == letter)?;
+    let sender =
+        [Sender::Launcher, Sender::Agent, Sender::LaunchedAgent].into_iter().find(|&sender| sender as u8 == letter)?;
     while !rest.is_empty() {
         let label = rest.split_off(..=memchr::memchr(b':', rest)?)?;
         let (name, length) = str::from_utf8(label).ok()?.trim_end_matches(':').split_once('=')?;

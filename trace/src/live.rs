@@ -193,6 +193,13 @@ impl MappedSlot {
         unsafe { self.0.as_ref() }
     }
 
+    /// Takes the ring's pages out of the process's memory. The file keeps what is in them.
+    pub fn shed(&self) {
+        // SAFETY: the mapping is shared, so no contents change.
+        let _ =
+            unsafe { mm::madvise(self.words.as_ptr().cast_mut().cast(), RING_WORDS * 8, mm::Advice::LinuxDontNeed) };
+    }
+
     /// Puts private zeros in place of the file, for a forked child that cannot give the address up.
     pub fn detach(&self) {
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);

@@ -13,6 +13,7 @@ const MAX_COMMAND_BYTES: usize = 64 << 10;
 
 /// Describes an image: one process from its start, fork or exec to its end or next exec.
 #[derive(Clone, PartialEq, prost::Message)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 pub struct Info {
     /// The process.
     #[prost(uint32, tag = "1")]
@@ -62,6 +63,15 @@ pub struct Info {
     /// The globs that chose the functions to record.
     #[prost(string, repeated, tag = "16")]
     pub function_globs: Vec<String>,
+    /// The mean number of bytes between the heap allocations that are recorded; 0 if all are.
+    #[prost(uint64, tag = "17")]
+    pub sample_bytes: u64,
+    /// The counter's rate as the user has stated it, or 0.
+    #[prost(uint64, tag = "18")]
+    pub stated_hertz: u64,
+    /// The share by which that may differ from the measured rate.
+    #[prost(double, tag = "19")]
+    pub rate_tolerance: f64,
 }
 
 impl Info {
@@ -100,6 +110,7 @@ impl Info {
 
 /// How an image ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Ending {
     /// Not known. A process that is gone without a word was killed.
     #[default]
@@ -163,6 +174,7 @@ pub(crate) struct Seal {
 
 /// A program or library in memory.
 #[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 pub struct Module {
     /// Its file: an absolute path, unless it has none.
     #[prost(bytes = "vec", tag = "1")]
@@ -207,6 +219,7 @@ pub struct Exec {
 
 /// A function, or a region that the program has marked.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Message)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 pub struct Function {
     /// Demangled.
     #[prost(string, tag = "1")]
@@ -243,11 +256,23 @@ pub struct Hooked {
 /// A function that a glob chose, and that is not recorded.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
 #[allow(missing_docs)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 pub struct Unhooked {
     #[prost(message, required, tag = "1")]
     pub function: Function,
     #[prost(string, tag = "2")]
     pub reason: String,
+}
+
+/// A fatal signal.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Crash {
+    /// Its number.
+    #[prost(uint32, tag = "1")]
+    pub signal: u32,
+    /// The number of the stack that it came in.
+    #[prost(uint32, tag = "2")]
+    pub stack: u32,
 }
 
 /// The body of a [`Kind::Message`](crate::record::Kind::Message) record.
@@ -277,11 +302,14 @@ pub enum Message {
     /// One has not.
     #[prost(message, tag = "8")]
     Unhooked(Unhooked),
+    /// The process is about to die.
+    #[prost(message, tag = "9")]
+    Crash(Crash),
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct Envelope {
-    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8")]
+    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9")]
     message: Option<Message>,
 }
 

@@ -21,6 +21,8 @@ pub struct Control {
     tail: OwnLine,
     /// 0, or a number that its holder chose.
     token: OwnLine,
+    /// 0, or the stamp of a record whose effect others may see before it is published.
+    pending: OwnLine,
 }
 
 /// A view of a ring.
@@ -60,6 +62,24 @@ impl<'a, const WORDS: usize> Ring<'a, WORDS> {
                 return (tail, &into[..count]);
             }
         }
+    }
+
+    /// Copies the newest words, whether they are stored or not. Only the producer's thread gets a true copy.
+    pub fn recent(self, most: usize) -> Vec<u64> {
+        (self.head().saturating_sub(most as u64)..self.head())
+            .map(|position| self.word(position).load(Relaxed))
+            .collect()
+    }
+
+    /// The stamp of a record that is still to come, though what it tells of may have happened.
+    pub fn pending(self) -> Option<u64> {
+        Some(self.control.pending.0.load(Acquire)).filter(|&stamp| stamp != 0)
+    }
+
+    /// Announces such a record, or with 0 that it has come.
+    #[inline(always)]
+    pub fn set_pending(self, stamp: u64) {
+        self.control.pending.0.store(stamp, Release);
     }
 
     /// Lets the producer reuse the words before `position`, which must be stored by now.
@@ -103,13 +123,15 @@ pub struct Producer<'a, const WORDS: usize> {
     head: u64,
     /// Words may be written up to here without a look at the tail.
     limit: u64,
+    /// How many words it lets the ring hold.
+    pub capacity: usize,
 }
 
 impl<'a, const WORDS: usize> Producer<'a, WORDS> {
     /// Starts writing where the ring's last record ends.
     pub fn new(ring: Ring<'a, WORDS>) -> Self {
         let head = ring.head();
-        Self { ring, head, limit: head }
+        Self { ring, head, limit: head, capacity: WORDS }
     }
 
     /// The ring that it writes.
@@ -121,7 +143,7 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
     #[inline(always)]
     pub fn has_room(&mut self, words: usize) -> bool {
         self.head + words as u64 <= self.limit || {
-            self.limit = self.ring.tail() + WORDS as u64;
+            self.limit = self.ring.tail() + self.capacity as u64;
             fence(Release);
             self.head + words as u64 <= self.limit
         }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::{Call, Event, Events, Lock, hub};
 use crate::abi;
-use crate::start::write_line;
+use crate::log;
 
 /// Why there is no subscription, or a self-test has failed.
 #[derive(Debug, thiserror::Error)]
@@ -203,7 +203,7 @@ pub(super) fn boxed<F: Fn(&mut abi::Event) + Send + Sync + 'static>(
         // SAFETY: the hub passes an event of its own, and the closure that it was given.
         let finished = catch_unwind(AssertUnwindSafe(|| unsafe { (*closure.cast::<F>())(&mut *event) }));
         finished
-            .inspect_err(|_| write_line(b"inject: a callback has panicked, and its subscription has ended\n"))
+            .inspect_err(|_| log::write(b"inject: a callback has panicked, and its subscription has ended\n"))
             .is_err()
             .into()
     }

@@ -29,6 +29,7 @@ use trace::message;
 pub use self::attach::{Wanted, attach, detach, replace};
 pub use self::frames::Frames;
 pub use self::marks::{connect, mark, toggle};
+pub use self::names::shown;
 pub use self::select::patch;
 pub use self::tell::publish_staged;
 use crate::{abi, hub, state};
@@ -143,6 +144,12 @@ pub struct Registry {
 }
 
 impl Registry {
+    /// The name of the function that has a number in an image.
+    pub fn name_of(&self, image: u32, number: u32) -> String {
+        let found = self.traced.values().find(|traced| traced.number_in(image) == Some(number));
+        found.map_or("a region".into(), |traced| shown(&traced.symbol, false))
+    }
+
     /// Forgets a module that is being unloaded: another may take its place.
     pub fn forget(&mut self, module: &Range<usize>) {
         self.traced.extract_if(module.clone(), |_, _| true).for_each(drop);

@@ -126,7 +126,10 @@ impl<'a> Selection<'a> {
         let mut patched = Self::hook_taken(state, &taken, threads);
         for (name, slots) in imports {
             let outcome = match patched.remove(name) {
-                Some(Ok(traced)) => Ok(traced.choose(known.module.range())),
+                Some(Ok(traced)) => {
+                    traced.choose(known.module.range());
+                    Ok(())
+                }
                 failed => {
                     let by_slot = install::import(state, known, name, &slots).map(|traced| traced.choose(EVERYWHERE));
                     let cause = failed.and_then(Result::err).unwrap_or_else(|| "it is in no module".into());

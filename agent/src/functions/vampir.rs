@@ -143,10 +143,9 @@ extern "C" fn reset() {
 /// It must be a handle from `dlopen`, whose functions with these names have VampirTrace's signatures.
 pub unsafe fn open(library: *mut c_void, prefix: &str) -> Result<(), String> {
     // SAFETY: the caller's promise.
-    let find = |name: &str| {
-        CString::new(format!("{prefix}_{name}"))
-            .map_or(0, |name| unsafe { libc::dlsym(library, name.as_ptr()) } as usize)
-    };
+    // SAFETY: the library is open, and the name is a string.
+    let look_up = |name: CString| unsafe { libc::dlsym(library, name.as_ptr()) } as usize;
+    let find = |name: &str| CString::new(format!("{prefix}_{name}")).map_or(0, look_up);
     let found = hub::sheltered(|| VT_HOOK_NAMES.map(find));
     // SAFETY: it only clears the failures of those searches.
     hub::sheltered(|| unsafe { libc::dlerror() });

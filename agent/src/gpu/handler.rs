@@ -139,12 +139,13 @@ impl Request<'_> {
             let result = forward();
             (result, result as i32 == 0 && self.confirm(end))
         };
-        let record = |lane: &mut Lane| {
-            let (before, (result, is_gone)) = (lane.now(), make());
+        let record = |lane: &mut Lane, before: u64| {
+            let (result, is_gone) = make();
             freed().filter(|_| is_gone).for_each(|memory| self.record(lane, Kind::GpuFree, Some(before), &memory, 0));
             (result, is_gone)
         };
-        let (result, is_gone) = (!loss.freed.is_empty()).then(|| recording(record)).flatten().unwrap_or_else(make);
+        let (result, is_gone) =
+            (!loss.freed.is_empty()).then(|| recording(|lane| lane.around(record))).flatten().unwrap_or_else(make);
         if !is_gone {
             tracker(|tracker| tracker.put_back(&loss));
             loss.freed.iter().for_each(|memory| self.announce(abi::GPU_ALLOC, memory, 0));

@@ -9,7 +9,7 @@ use trace::record::{Head, Kind};
 use super::functions::Shape;
 use super::scope::Scope;
 use super::target::Target;
-use super::{divert, intercept};
+use super::{divert, intercept, sample};
 use crate::abi::{self, Event};
 use crate::hub::{self, Phase};
 use crate::recording::{Lane, with_lane};
@@ -59,7 +59,7 @@ fn announce_free(call: &Call, block: usize) {
 
 #[inline(always)]
 fn allocated(thread: &Thread, call: &Call, block: usize) {
-    if Target::of(call).records {
+    if Target::of(call).records_new(thread, call, block) {
         with_lane(
             thread,
             #[inline(always)]
@@ -160,7 +160,7 @@ pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
         return unsafe { forward_in_scope(thread, call, false) }.0;
     }
     announce_free(call, block);
-    if target.records {
+    if target.records_old(block) {
         with_lane(
             thread,
             #[inline(always)]
@@ -188,19 +188,27 @@ pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
     let only_freed = |new: usize| old != 0 && new == 0 && target.size(call, 0) == 0;
     // SAFETY: the program made this call, and it is made once.
     let forward = || unsafe { forward_in_scope(thread, call, true) }.0;
-    let record = |lane: &mut Lane| {
-        let before = lane.now();
+    let record = |lane: &mut Lane, before: u64| {
         let new = forward();
-        if old != 0 && new != 0 || only_freed(new) {
+        if new != 0 || only_freed(new) {
             record_free(lane, call, old, before);
+        } else if target.is_sampled {
+            sample::remember(old);
         }
-        if !only_freed(new) {
+        if !only_freed(new) && target.records_new(thread, call, new) {
             record_allocation(lane, call, new);
         }
         new
     };
     announce_free(call, old);
-    let new = target.records.then(|| with_lane(thread, record)).flatten().unwrap_or_else(forward);
+    if !target.records_old(old) {
+        let new = forward();
+        if !only_freed(new) {
+            allocated(thread, call, new);
+        }
+        return new;
+    }
+    let new = with_lane(thread, |lane| lane.around(record)).unwrap_or_else(forward);
     if !only_freed(new) {
         announce_allocation(thread, call, new);
     }

@@ -42,6 +42,11 @@ impl Scope {
     }
 
     #[inline(always)]
+    pub fn is_none(self) -> bool {
+        self.call.is_null()
+    }
+
+    #[inline(always)]
     pub fn is(self, call: &Call) -> bool {
         ptr::eq(self.call, call)
     }

@@ -11,9 +11,11 @@ use trace::settings::Events;
 
 use super::functions::{self, FUNCTIONS, Shape, Size};
 use super::handlers::{allocate, free, reallocate};
+use super::sample;
 use crate::calls;
 use crate::modules::Known;
 use crate::start::settings;
+use crate::thread::Thread;
 
 #[derive(Clone, Copy)]
 enum Alignment {
@@ -47,6 +49,7 @@ pub struct Target {
     /// Whether its calls go into the trace, and with how many frames.
     pub records: bool,
     pub stack_depth: usize,
+    pub is_sampled: bool,
     /// Whether it fails by an exception.
     pub may_throw: bool,
     /// Whether its callers may keep values in any register.
@@ -72,7 +75,8 @@ impl Target {
             shape: *shape,
             address: function.address,
             free: AtomicUsize::new(0),
-            records: settings().is_some_and(|settings| settings.events.contains(Events::HEAP)),
+            records: settings().is_some_and(|settings| settings.caught_events().contains(Events::HEAP)),
+            is_sampled: settings().is_some_and(|settings| settings.sample_bytes != 0),
             stack_depth: settings().map_or(0, |settings| settings.stack_depth),
             may_throw: (symbol.starts_with("_Zn") || symbol.contains("_new")) && !symbol.contains("nothrow"),
             keeps_registers: preserve == Preserve::Everything,
@@ -87,6 +91,18 @@ impl Target {
     pub fn of(call: &Call) -> &'static Self {
         // SAFETY: `hook` made the context of every call that reaches a heap handler.
         unsafe { &*(call.context() as *const Self) }
+    }
+
+    /// Whether the trace gets a block that `call` has returned, or its failure.
+    #[inline(always)]
+    pub fn records_new(&self, thread: &Thread, call: &Call, block: usize) -> bool {
+        self.records && (!self.is_sampled || block == 0 || thread.sampler.takes(block, self.size(call, block)))
+    }
+
+    /// Whether it gets the end of a block.
+    #[inline(always)]
+    pub fn records_old(&self, block: usize) -> bool {
+        self.records && block != 0 && (!self.is_sampled || sample::forget(block))
     }
 
     /// Whether libc's allocator made `call` for itself, as when it empties the cache of a thread that

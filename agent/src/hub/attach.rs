@@ -21,8 +21,8 @@ unsafe fn hook<T>(
     work: impl FnOnce(&mut State, Wanted<'_>) -> Result<T, (Errno, String)>,
 ) -> Result<T, i64> {
     // SAFETY: the caller's promise.
-    let wanted =
-        if name.is_null() { Wanted::At(address) } else { Wanted::Named(unsafe { CStr::from_ptr(name) }.to_bytes()) };
+    let name = unsafe { name.as_ref().map(|first| CStr::from_ptr(first).to_bytes()) };
+    let wanted = name.map_or(Wanted::At(address), Wanted::Named);
     let tell = |(error, text): (Errno, String)| {
         if let Some(room) = capacity.checked_sub(1) {
             let length = text.floor_char_boundary(room);
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn replace(
     extern "C" fn never(_: *mut Event, _: *mut c_void) -> i32 {
         0
     }
-    super::pin(replacement as *const c_void);
+    super::pin(replacement as *const c_void, crate::start::settle().pinning);
     if let Err(error) = crate::start::for_subscriber(abi::ENTER) {
         return -i64::from(error.raw_os_error());
     }

@@ -15,6 +15,7 @@ use std::ffi::{CStr, c_char, c_int, c_long, c_void};
 use std::sync::atomic::AtomicU32;
 
 use rustix::io::Errno;
+use trace::settings::Pinning;
 
 pub use self::lock::{acquire as lock, release as unlock};
 pub use self::slots::{Phase, publish, publish_among, wanting, wants};
@@ -107,13 +108,18 @@ pub fn begin_child() {
 }
 
 /// Keeps the library at an address loaded for good.
-pub fn pin(address: *const c_void) {
+pub fn pin(address: *const c_void, how: Pinning) {
+    let mode = match how {
+        Pinning::Lazy => libc::RTLD_LAZY,
+        Pinning::Now => libc::RTLD_NOW,
+        Pinning::None => return,
+    };
     // SAFETY: `dladdr` fills in the name when it succeeds, and a library that is loaded runs no code here.
     unsafe {
         let mut found: libc::Dl_info = std::mem::zeroed();
         let program = libc::getauxval(libc::AT_PHDR) as usize & !(hook::page_size() - 1);
         if libc::dladdr(address, &mut found) != 0 && found.dli_fbase as usize != program {
-            libc::dlopen(found.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+            libc::dlopen(found.dli_fname, mode | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
         }
     }
 }
@@ -146,7 +152,7 @@ unsafe fn add(
         let is_known = kinds >> abi::KINDS == 0 && flags <= abi::LOCKED | abi::REPLAY | abi::EXTERNAL;
         let callback = callback.filter(|_| is_known && !queues_calls).ok_or(Errno::INVAL)?;
         if !Thread::current().hub.is_sheltered() {
-            pin(callback as *const c_void);
+            pin(callback as *const c_void, start::settle().pinning);
         }
         start::for_subscriber(if flags & abi::EXTERNAL == 0 { kinds } else { 0 })?;
         watchdog::install();

@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use hook::system_call;
 
 use crate::abi::{Callback, Event};
-use crate::start::{settings, write_line};
+use crate::log;
+use crate::start::settings;
 use crate::thread;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
@@ -38,7 +39,7 @@ extern "C" fn bark(_signal: c_int, info: &libc::siginfo_t, _context: *mut c_void
         timeout_s(),
         thread::tid()
     );
-    write_line(&line.get_ref()[..line.position() as usize]);
+    log::write(&line.get_ref()[..line.position() as usize]);
     // SAFETY: it reads that many frames.
     unsafe { libc::backtrace_symbols_fd(frames.as_ptr(), count, libc::STDERR_FILENO) };
 }

@@ -19,7 +19,7 @@ use self::effects::{Effect, Request};
 pub use self::existing::existing;
 pub use self::imports::hook_for;
 use crate::recording::{Lane, with_lane};
-use crate::stack::Start;
+use crate::stack::{self, Start};
 use crate::start::settings;
 use crate::thread::Thread;
 use crate::{calls, heap, state};
@@ -105,12 +105,21 @@ pub fn handle(
     )
 }
 
+/// Whether a call that libc makes for itself serves its allocator, when calls to that are not followed.
+fn is_for_libcs_heap(request: Request<'_>, from: Registers) -> bool {
+    match request.number {
+        libc::SYS_mmap => request.arguments[3] as i32 & (libc::MAP_ANONYMOUS | libc::MAP_STACK) == libc::MAP_ANONYMOUS,
+        // The frames before that are `brk` and `sbrk`.
+        libc::SYS_brk => stack::frames(from).nth(2).is_some_and(|frame| stack::owner_of(frame.address) == Owner::Libc),
+        _ => true,
+    }
+}
+
 #[inline(never)]
 fn record(call: CallId, request: Request<'_>, from: Registers, start: Start, make: &dyn Fn() -> isize) -> isize {
     let (thread, number) = (Thread::current(), request.number);
-    let record = |lane: &mut Lane| {
-        // A range is stamped before it goes and after it comes, as a block is.
-        let before = lane.now();
+    // A range is stamped before it goes and after it comes, as a block is.
+    let record = |lane: &mut Lane, before: u64| {
         let result = make();
         request.effects(result, |effect, address, size| {
             let (head, stamp) = match effect {
@@ -125,6 +134,7 @@ fn record(call: CallId, request: Request<'_>, from: Registers, start: Start, mak
                         lane.unwinder.capture(from, start, settings().map_or(0, |settings| settings.stack_depth));
                     let owner = match stack.caller {
                         _ if heap::in_allocator(thread, from.frame_pointer_slot) => Owner::Allocator,
+                        Owner::Libc if heap::is_gated() && is_for_libcs_heap(request, from) => Owner::Allocator,
                         // Outside its allocator, libc moves the break only when the program calls `sbrk`.
                         Owner::Libc if number == libc::SYS_brk => Owner::Program,
                         caller => caller,
@@ -136,5 +146,5 @@ fn record(call: CallId, request: Request<'_>, from: Registers, start: Start, mak
         });
         result
     };
-    with_lane(thread, record).unwrap_or_else(make)
+    with_lane(thread, |lane| lane.around(record)).unwrap_or_else(make)
 }

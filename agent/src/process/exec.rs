@@ -22,6 +22,8 @@ use crate::thread::{self, Thread};
 
 /// What the next program needs to go on with the trace.
 pub struct Handoff {
+    /// Whether a launcher began the run.
+    pub is_launched: bool,
     agent: CString,
     settings: CString,
     /// By [`Thread::key`]: the `LD_PRELOAD` entry and the array of the thread's latest exec.
@@ -29,9 +31,10 @@ pub struct Handoff {
 }
 
 impl Handoff {
-    pub fn new(settings: &Settings, folder: &Folder) -> Self {
-        let settings = handoff::settings_entry(Sender::Agent, settings, folder);
-        Self { agent: CString::default(), settings, environments: BTreeMap::new() }
+    pub fn new(settings: &Settings, folder: &Folder, is_launched: bool) -> Self {
+        let settings =
+            handoff::settings_entry(if is_launched { Sender::LaunchedAgent } else { Sender::Agent }, settings, folder);
+        Self { is_launched, agent: CString::default(), settings, environments: BTreeMap::new() }
     }
 
     pub fn agent_is_at(&mut self, path: &[u8]) {

@@ -14,13 +14,14 @@ use crate::arch::FORKS;
 use crate::modules::Known;
 use crate::state::{self, State};
 use crate::thread::Thread;
-use crate::{functions, hub, recording, signals};
+use crate::{diagnostics, functions, hub, recording, signals};
 
 /// `numbers`, and the system calls that [`intercept`] wants to see.
 pub fn with_calls(numbers: Numbers) -> Numbers {
     let numbers = FORKS.iter().fold(numbers, |numbers, &(number, _)| numbers.with(&[number]));
     let for_the_trace = [libc::SYS_execve, libc::SYS_execveat, libc::SYS_wait4, libc::SYS_waitid, libc::SYS_exit_group];
     let numbers = numbers.with(if signals::is_on() { &[libc::SYS_rt_sigaction] } else { &[] });
+    let numbers = numbers.with(if diagnostics::wants_stacks() { &[libc::SYS_set_robust_list] } else { &[] });
     numbers.with(&[libc::SYS_clone, libc::SYS_clone3]).with(if recording::is_on() { &for_the_trace } else { &[] })
 }
 
@@ -39,6 +40,8 @@ pub unsafe fn intercept(call: &SystemCall) -> Option<isize> {
         libc::SYS_wait4 | libc::SYS_waitid => return Some(unsafe { wait::follow(number, arguments) }),
         // SAFETY: the caller's promise.
         libc::SYS_rt_sigaction => return unsafe { signals::follow(arguments) },
+        // libc makes this call as each thread starts.
+        libc::SYS_set_robust_list => return state::with(diagnostics::prepare_thread).and(None),
         libc::SYS_exit_group => return exiting(arguments[0]),
         libc::SYS_clone => (arguments[0] as i32, arguments[1]),
         libc::SYS_clone3 => {
@@ -78,7 +81,10 @@ pub unsafe fn intercept(call: &SystemCall) -> Option<isize> {
 fn exiting(status: usize) -> Option<isize> {
     functions::vampir::close(false);
     functions::publish_staged();
-    state::with(|state| state.recorder.seal(Ending::Exit(status as u8)));
+    state::with(|state| {
+        state.recorder.read_residency(true);
+        state.recorder.seal(Ending::Exit(status as u8));
+    });
     None
 }
 

@@ -67,7 +67,18 @@ impl Lane {
         self.writer.now()
     }
 
-    /// The same, for an event whose order among other threads' does not matter. It does not wait for earlier instructions.
+    /// Makes a call that lets go of memory, and has `record` record it with the stamp from before. Another thread may be
+    /// given that memory meanwhile, so a live reader is told to wait.
+    #[inline(always)]
+    pub fn around<T>(&mut self, record: impl FnOnce(&mut Self, u64) -> T) -> T {
+        let before = self.now();
+        self.writer.producer.ring().set_pending(before);
+        let result = record(self, before);
+        self.writer.producer.ring().set_pending(0);
+        result
+    }
+
+    /// A stamp for an event whose order among other threads' does not matter. It does not wait for earlier instructions.
     #[inline(always)]
     pub fn roughly_now(&self) -> u64 {
         self.writer.clock.roughly_now()
@@ -121,6 +132,9 @@ impl Lane {
         match room {
             Ok(()) if push(&mut self.writer, self.unannounced) => self.unannounced = 0,
             failed => lose(failed.err().unwrap_or(Errno::NOBUFS)),
+        }
+        if room.is_ok() && !self.writer.image.status.is_watched() {
+            state::with(|state| state.recorder.read_residency(false));
         }
     }
 }
@@ -192,6 +206,12 @@ impl ThreadLanes {
     fn first(&self) -> Option<&'static Seat> {
         // SAFETY: a seat stays mapped for as long as its image is the current one.
         self.first.get().filter(|_| state::is_current(self.image.get())).map(|seat| unsafe { seat.as_ref() })
+    }
+
+    /// The last words of the thread's first ring.
+    pub fn recent(&self, most: usize) -> Vec<u64> {
+        // SAFETY: a writer's ring never changes, whoever holds the lane.
+        self.first().map_or_else(Vec::new, |seat| unsafe { (*seat.lane.get()).writer.producer.ring() }.recent(most))
     }
 
     /// Gets the thread a lane in the current image, to follow `last`.

@@ -16,11 +16,14 @@ use trace::folder::{Folder, ImageFiles, Place};
 use trace::live::{MappedSlot, Status};
 use trace::message::{Ending, Info, Message};
 use trace::record::{CallId, Head, Kind};
+use trace::residency::{Residency, Schedule};
+use trace::settings::Level;
 
 pub use self::lane::{Lane, ThreadLanes, with_lane, with_ready_lane, with_spare_lane};
 use self::pool::Pool;
 use self::writer::Writer;
-use crate::{memory, thread};
+use crate::start::settings;
+use crate::{log, memory, thread};
 
 /// What an image's writers share. It lasts for ever.
 struct Image {
@@ -49,9 +52,11 @@ pub fn lose(cause: Errno) {
 
 /// The process's side of the trace.
 pub struct Recorder {
-    folder: Folder,
-    place: Place,
-    info: Info,
+    pub folder: Folder,
+    pub place: Place,
+    pub info: Info,
+    /// For the readings of residency that no launcher takes.
+    schedule: Schedule,
     /// Counts the images that this memory has been part of, from 1.
     serial: u32,
     scratch: NonNull<Scratch>,
@@ -64,7 +69,16 @@ impl Recorder {
     /// Begins the image of a program that has just started.
     pub fn begin(folder: Folder, place: Place, info: Info) -> io::Result<Self> {
         let (scratch, first) = (memory::map()?, Err(Errno::NOENT));
-        let mut recorder = Self { folder, place, info, serial: 1, scratch, first, pool: Pool::default() };
+        let mut recorder = Self {
+            folder,
+            place,
+            info,
+            schedule: Schedule::starting_now(),
+            serial: 1,
+            scratch,
+            first,
+            pool: Pool::default(),
+        };
         recorder.first = Ok(recorder.create_files()?);
         Ok(recorder)
     }
@@ -76,6 +90,7 @@ impl Recorder {
             folder,
             place,
             info: Info::default(),
+            schedule: Schedule::starting_now(),
             serial: 1,
             scratch: memory::map()?,
             first: Err(Errno::NOENT),
@@ -92,6 +107,7 @@ impl Recorder {
         }
         self.place.space = Place::here().space;
         self.info.restart();
+        self.schedule = Schedule::starting_now();
         (self.info.forked, self.info.followed) = (true, false);
         let own = self.create_files().inspect_err(|&cause| lose(cause));
         let inherited = std::mem::replace(&mut self.first, own);
@@ -149,6 +165,7 @@ impl Recorder {
 
     /// Has the trace say that it may be missing events, and why.
     pub fn blind(&mut self, reason: String) {
+        log::at(Level::Info, format_args!("{}", reason.escape_debug()));
         self.message(Message::Blind(reason));
     }
 
@@ -168,6 +185,21 @@ impl Recorder {
         {
             self.pool.stock_up(writer.image);
         }
+    }
+
+    /// Asks the kernel what is in memory: in full `at_exit`, and otherwise if that is due.
+    pub fn read_residency(&mut self, at_exit: bool) {
+        let is_wanted = settings().is_some_and(|settings| settings.residency) && self.is_own_process();
+        let (Some(writer), page_size) = (self.first.as_ref().ok().filter(|_| is_wanted), self.info.page_size) else {
+            return;
+        };
+        // The first thread may have ended.
+        let reading = if at_exit {
+            Residency::detailed("thread-self", page_size)
+        } else {
+            self.schedule.read(|| "thread-self".into(), page_size)
+        };
+        reading.map(|reading| drain::store_residency(&writer.image.files.events, &reading, writer.clock));
     }
 
     /// Closes the image of a child that has ended, unless that did.

@@ -4,9 +4,10 @@ use rustix::io::{self, Errno};
 use rustix::thread::{Timespec, nanosleep};
 use trace::clock::{Clock, monotonic_ns};
 use trace::drain::{Scratch, drain};
-use trace::live::{MappedSlot, Producer};
+use trace::live::{MappedSlot, Producer, RING_WORDS};
 
 use super::Image;
+use crate::start::settings;
 
 /// After this long, the holder of the drain token is taken for dead. Being wrong costs only a repeated chunk.
 const TOKEN_LEASE_NS: u64 = 50_000_000;
@@ -14,6 +15,13 @@ const TOKEN_LEASE_NS: u64 = 50_000_000;
 const LAUNCHER_PATIENCE_NS: u64 = 2_000_000_000;
 /// After a failure, this many events are only counted before writing is tried again.
 const RETRY_AFTER: u32 = 1 << 14;
+
+/// What a ring holds beyond `RING_BUDGET`.
+const SMALL_RING_WORDS: usize = 8 << 10;
+
+fn nap() {
+    let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
+}
 
 #[derive(Clone, Copy)]
 struct Stall {
@@ -29,13 +37,21 @@ pub struct Writer {
     slot: MappedSlot,
     index: u32,
     stall: Option<Stall>,
+    /// Whether to leave the draining to a launcher that adds events up, as long as that does it.
+    is_patient: bool,
+    /// Where it last left the tail.
+    own_tail: u64,
 }
 
 impl Writer {
     pub(super) fn new(image: &'static Image, slot: MappedSlot, index: u32) -> Self {
         // SAFETY: the mapping stays in place for as long as `slot` lives, and the producer goes with it.
         let ring = unsafe { slot.unbound() }.ring();
-        Self { producer: Producer::new(ring), clock: image.clock, image, slot, index, stall: None }
+        let mut producer = Producer::new(ring);
+        if settings().is_some_and(|settings| u64::from(index) * RING_WORDS as u64 * 8 > settings.ring_budget_bytes) {
+            producer.capacity = SMALL_RING_WORDS;
+        }
+        Self { producer, clock: image.clock, image, slot, index, stall: None, is_patient: true, own_tail: 0 }
     }
 
     #[inline(always)]
@@ -75,6 +91,12 @@ impl Writer {
         self.check_stall()?;
         let (ring, start) = (self.producer.ring(), monotonic_ns());
         let (mut holder, mut failure) = (None, None);
+        if settings().is_some_and(|settings| settings.aggregate) {
+            while self.is_patient && !self.producer.has_room(words) && monotonic_ns() - start < LAUNCHER_PATIENCE_NS {
+                nap();
+            }
+            self.is_patient = self.producer.has_room(words) || !self.is_patient && ring.tail() != self.own_tail;
+        }
         while !self.producer.has_room(words) {
             let waited = monotonic_ns() - start;
             if let Some(cause) = failure {
@@ -94,7 +116,11 @@ impl Writer {
                     Err(current) => holder = Some(current),
                 }
             }
-            let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
+            nap();
+        }
+        self.own_tail = ring.tail();
+        if self.producer.capacity < RING_WORDS {
+            self.slot.shed();
         }
         Ok(())
     }

@@ -11,9 +11,9 @@ use hook::Registers;
 use trace::record::{MAX_STACK_DEPTH, Owner, StackId};
 
 use self::memo::Memo;
-pub use self::store::Store;
 use self::store::{Rule, generation};
-use crate::arch::Frame;
+pub use self::store::{Store, name};
+use crate::arch::{Frame, Step};
 
 /// A call stack.
 #[derive(Clone, Copy)]
@@ -37,8 +37,23 @@ pub fn is_generated(return_address: usize) -> bool {
     !Rule::at(return_address.wrapping_sub(1)).is_in_module()
 }
 
+/// Whose code is at an address.
+pub fn owner_of(address: usize) -> Owner {
+    Rule::at(address).owner()
+}
+
+/// Whether the agent's code is at an address.
+pub fn is_agents(address: usize) -> bool {
+    Rule::at(address).is_agent()
+}
+
 /// Every frame that `registers` lead to, the agent's too. This needs no lane, and remembers no stack.
 pub fn frames(registers: Registers) -> impl Iterator<Item = Frame> {
+    frames_from(Frame::of(registers))
+}
+
+/// The same from a frame on.
+pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
     let mut readable_page = 0;
     let mut read = move |address: usize| {
         (address.is_multiple_of(8) && (address >> 12 == readable_page || hook::is_readable(address))).then_some(())?;
@@ -46,8 +61,10 @@ pub fn frames(registers: Registers) -> impl Iterator<Item = Frame> {
         // SAFETY: the word is aligned and readable.
         (readable_page != 0).then(|| unsafe { std::ptr::read_volatile(address as *const usize) })
     };
-    let all = std::iter::successors(Some(Frame::of(registers)), move |frame| {
-        frame.caller(Rule::at(frame.address).step(), &mut read)
+    let all = std::iter::successors(Some(first), move |frame| {
+        // A call through a wild pointer has not begun a frame.
+        let is_wild = frame.address == first.address && !hook::is_readable(first.address);
+        frame.caller(if is_wild { Step::ENTRY } else { Rule::at(frame.address).step() }, &mut read)
     });
     // Signal frames could lead round in circles.
     all.take(1 << 24)

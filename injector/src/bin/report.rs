@@ -1,81 +1,108 @@
 //! `inject-report`: reads a trace, and writes one of the formats.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
-use clap::{Parser, ValueEnum};
-use report::formats::{Options, json, jsonl, replay, text};
+use clap::builder::PossibleValue;
+use clap::{CommandFactory, Parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use inject_run::cli::{Gate, Manuals, OVER_BUDGET, OneOf};
+use report::formats::{FORMATS, Options};
 use report::words::printable;
-use trace::read::Trace;
+use report::{Direction, Filter, Measure, Search, View};
+use trace::settings::Glob;
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    /// Totals, processes and the top call stacks, for people
-    Text,
-    /// The same as one object
-    Json,
-    /// Every event, one object a line, in time order
-    Jsonl,
-    /// Calls, indented, with their durations and the memory events between them
-    Replay,
+const DIRECTIONS: [(&str, Direction); 2] = [("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)];
+
+fn number<T: std::str::FromStr>(text: &str) -> Result<T, T::Err> {
+    text.trim().parse()
+}
+
+fn time(text: &str) -> Result<u64, &'static str> {
+    trace::settings::duration_ns(text.as_bytes()).ok_or("it takes a time with its unit, such as 250ms or 1.5s")
 }
 
 /// Tells where the memory went in a trace that inject-run or libagent.so recorded.
 #[derive(Parser)]
-#[command(name = "inject-report", version)]
+#[command(name = "inject-report", version, args_override_self = true)]
 struct Arguments {
     /// The trace's folder
-    trace: PathBuf,
+    #[arg(required_unless_present_any = ["man", "completions"], value_hint = clap::ValueHint::DirPath)]
+    trace: Option<PathBuf>,
     /// What to write
-    #[arg(long, default_value = "text", value_parser = Trimmed, ignore_case = true)]
-    format: Format,
+    #[arg(long, default_value = "text", value_parser = OneOf(FORMATS.iter().map(|row| PossibleValue::new(row.name).help(row.help)).collect()))]
+    format: usize,
     /// Write to this file, not to stdout
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Call stacks to list for each measure, in text and json
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = |text: &str| text.trim().parse::<usize>())]
+    /// Call stacks to list for each measure
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = number::<usize>)]
     top: usize,
+    /// Show call stacks by this measure alone
+    #[arg(long, value_name = "MEASURE", value_parser = OneOf(Measure::ALL.map(|(name, _)| name.into()).into()))]
+    by: Option<usize>,
+    /// Show call stacks as a tree
+    #[arg(long, value_name = "DIRECTION", value_parser = OneOf(DIRECTIONS.map(|(name, _)| name.into()).into()))]
+    tree: Option<usize>,
     /// Give each event in jsonl its call stack
     #[arg(long)]
     stacks: bool,
-    /// Replay only this thread
-    #[arg(long, value_name = "TID", value_parser = |text: &str| text.trim().parse::<u32>())]
+    /// Show what has grown since this trace, as text or json
+    #[arg(long, value_name = "OLD")]
+    diff: Option<PathBuf>,
+    /// Only these processes
+    #[arg(long, value_name = "PID", value_delimiter = ',', value_parser = number::<u32>)]
+    pid: Vec<u32>,
+    /// Only these ranks
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = number::<u32>)]
+    rank: Vec<u32>,
+    /// Only what this thread allocates and calls
+    #[arg(long, value_name = "TID", value_parser = number::<u32>)]
     thread: Option<u32>,
-}
-
-/// Reads a format's name with spaces around it.
-#[derive(Clone)]
-struct Trimmed;
-
-impl clap::builder::TypedValueParser for Trimmed {
-    type Value = Format;
-
-    fn parse_ref(
-        &self,
-        command: &clap::Command,
-        argument: Option<&clap::Arg>,
-        value: &std::ffi::OsStr,
-    ) -> Result<Format, clap::Error> {
-        clap::builder::EnumValueParser::new().parse_ref(command, argument, value.to_string_lossy().trim().as_ref())
-    }
-
-    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = clap::builder::PossibleValue>>> {
-        Some(Box::new(Format::value_variants().iter().filter_map(Format::to_possible_value)))
-    }
+    /// Only what is allocated and called from this time on
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    from: Option<u64>,
+    /// Take the trace to end at this time
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    to: Option<u64>,
+    /// Only what is allocated and called within these functions; repeatable
+    #[arg(short = 'F', long, value_name = "GLOB", value_parser = |text: &str| Glob::parse(text).ok_or("it is not a glob"))]
+    function: Vec<Glob>,
+    #[command(flatten)]
+    gate: Gate,
+    /// Look for programs and libraries under this copy of another machine's root; repeatable
+    #[arg(long, value_name = "DIR")]
+    sysroot: Vec<PathBuf>,
+    /// Look for them, or their debug files, in this folder by build ID; repeatable
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+    #[command(flatten)]
+    manuals: Manuals,
 }
 
 fn say(text: &str) {
     let _ = writeln!(io::stderr(), "inject-report: {}", printable(text));
 }
 
-fn create(path: &Path, trace: &Path) -> anyhow::Result<File> {
+fn wrong_call(text: impl std::fmt::Display) -> ! {
+    Arguments::command().error(clap::error::ErrorKind::ArgumentConflict, printable(text.to_string())).exit()
+}
+
+fn create(path: &Path, traces: [Option<&PathBuf>; 2]) -> anyhow::Result<File> {
     let is_record = |real: PathBuf| {
-        let has_our_name =
-            real.ends_with("manifest") || real.extension().is_some_and(|end| end == "events" || end == "rings");
-        has_our_name && fs::canonicalize(trace).is_ok_and(|trace| real.starts_with(trace))
+        let has_our_name = real.ends_with("manifest")
+            || real.ends_with("names")
+            || real.extension().is_some_and(|end| end == "events" || end == "rings" || end == "totals");
+        has_our_name
+            && traces
+                .into_iter()
+                .flatten()
+                .any(|trace| fs::canonicalize(trace).is_ok_and(|trace| real.starts_with(trace)))
     };
     if fs::canonicalize(path).is_ok_and(is_record) {
         bail!("it is a part of the trace");
@@ -83,35 +110,90 @@ fn create(path: &Path, trace: &Path) -> anyhow::Result<File> {
     Ok(File::create(path)?)
 }
 
-fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let trace = Trace::open(&arguments.trace).with_context(|| format!("cannot read {:?}", arguments.trace))?;
-    let cannot_write =
-        || arguments.output.as_ref().map_or("cannot write the report".into(), |path| format!("cannot write {path:?}"));
-    let out: Box<dyn Write> = match &arguments.output {
-        Some(path) => Box::new(create(path, &arguments.trace).with_context(cannot_write)?),
-        None => Box::new(io::stdout().lock()),
+/// Runs `work`, and after a second shows on a terminal how far it has read.
+fn with_progress<T>(view: &View, is_wanted: bool, work: impl FnOnce() -> T) -> T {
+    let (running, ended) = mpsc::channel::<()>();
+    let show = move || {
+        let style = ProgressStyle::with_template("reading the trace {wide_bar} {percent}%, {eta} left")
+            .expect("it is well formed");
+        let (mut bar, mut pause) = (None, Duration::from_secs(1));
+        while is_wanted && ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+            let (read, all) = view.progress();
+            bar.get_or_insert_with(|| ProgressBar::new(all).with_style(style.clone())).set_position(read);
+            pause = Duration::from_millis(100);
+        }
+        bar.inspect(ProgressBar::finish_and_clear);
     };
-    let write = match arguments.format {
-        Format::Text => text::write,
-        Format::Json => json::write,
-        Format::Jsonl => jsonl::write,
-        Format::Replay => replay::write,
-    };
-    let (options, mut out) = (
-        Options { top: arguments.top, stacks: arguments.stacks, thread: arguments.thread },
-        BufWriter::with_capacity(1 << 16, out),
-    );
-    match write(&trace, &options, &mut out).and_then(|warnings| out.flush().map(|()| warnings)) {
-        Ok(warnings) => warnings.iter().for_each(|warning| say(&format!("warning: {warning}"))),
-        // The reader has all that it wants.
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-        Err(error) => return Err(error).with_context(cannot_write),
+    std::thread::scope(|scope| (scope.spawn(show), work(), drop(running)).1)
+}
+
+impl Arguments {
+    fn options(&self) -> Options {
+        if let Some(missing) = self.sysroot.iter().chain(&self.debug_dir).find(|folder| !folder.is_dir()) {
+            wrong_call(format_args!("{missing:?} is not a folder"));
+        }
+        Options {
+            top: self.top,
+            stacks: self.stacks,
+            by: self.by.map(|index| Measure::ALL[index].1),
+            tree: self.tree.map(|index| DIRECTIONS[index].1),
+            search: Search { sysroots: self.sysroot.clone(), debug_folders: self.debug_dir.clone() },
+            ..self.gate.options().unwrap_or_else(|error| wrong_call(format_args!("{error:#}")))
+        }
     }
-    Ok(())
+
+    fn open(&self, path: &PathBuf) -> anyhow::Result<View> {
+        let (pids, ranks, functions) = (self.pid.clone(), self.rank.clone(), self.function.clone());
+        let filter = Filter { pids, ranks, thread: self.thread, from_ns: self.from, to_ns: self.to, functions };
+        let view = View::open(path, filter).with_context(|| format!("cannot read {path:?}"))?;
+        view.obstacle(FORMATS[self.format].needs_events())
+            .inspect(|obstacle| wrong_call(format_args!("cannot show {path:?} so: {obstacle}")));
+        Ok(view)
+    }
+
+    fn run(&self) -> anyhow::Result<u8> {
+        if let Some(printed) = self.manuals.print::<Self>() {
+            return Ok(printed.map(|()| 0)?);
+        }
+        let (format, options, to_terminal) =
+            (&FORMATS[self.format], self.options(), self.output.is_none() && io::stdout().is_terminal());
+        match () {
+            () if self.diff.is_some() && !format.can_compare() => wrong_call("--diff writes text or json"),
+            () if format.is_binary && to_terminal => {
+                wrong_call(format_args!("{} is not for a terminal; -o names a file", format.name))
+            }
+            () if self.from > self.to && self.to.is_some() => wrong_call("--from is after --to"),
+            () => {}
+        }
+        let (view, old) = (
+            self.open(self.trace.as_ref().context("no trace")?)?,
+            self.diff.as_ref().map(|old| self.open(old)).transpose()?,
+        );
+        let cannot_write =
+            || self.output.as_ref().map_or("cannot write the report".into(), |path| format!("cannot write {path:?}"));
+        // A report that fits is held back until the progress bar has gone.
+        let mut out = BufWriter::with_capacity(
+            1 << 16,
+            match &self.output {
+                Some(path) => {
+                    Box::new(create(path, [self.trace.as_ref(), self.diff.as_ref()]).with_context(cannot_write)?)
+                        as Box<dyn Write + Send>
+                }
+                None => Box::new(io::stdout()),
+            },
+        );
+        let shows_progress = io::stderr().is_terminal() && !(to_terminal && format.needs_events());
+        let outcome = with_progress(&view, shows_progress, || format.write(&view, old.as_ref(), &options, &mut out));
+        outcome.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+        outcome.verdict.lines.iter().for_each(|line| say(line));
+        match outcome.written.and_then(|()| out.flush()) {
+            // Otherwise the reader has all that it wants.
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).with_context(cannot_write),
+            _ => Ok(if outcome.verdict.fails { OVER_BUDGET } else { 0 }),
+        }
+    }
 }
 
 fn main() -> ExitCode {
-    run(&Arguments::parse())
-        .map_err(|error| say(&format!("{error:#}")))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    Arguments::parse().run().map_err(|error| say(&format!("{error:#}"))).map_or(ExitCode::FAILURE, ExitCode::from)
 }

@@ -44,7 +44,7 @@ impl Exec {
         mut variables: Vec<CString>,
         (agent, settings, folder): (&Path, &Settings, &Folder),
     ) -> io::Result<Self> {
-        if program.obstacle.is_none() {
+        if program.obstacle.is_none() && !settings.is_off {
             let theirs = variables.iter().rev().find_map(|entry| entry.as_bytes().strip_prefix(handoff::PRELOAD));
             let preload = handoff::preload_entry(agent.as_os_str().as_bytes(), theirs);
             variables.extend([preload, handoff::settings_entry(Sender::Launcher, settings, folder)]);

@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 use rustix::fs::StatVfsMountFlags;
 use rustix::process::{getegid, geteuid};
 use trace::handoff::can_preload;
+use trace::settings::Settings;
 
 static AGENT: &[u8] = include_bytes!(env!("AGENT_FILE"));
 
@@ -51,12 +52,22 @@ fn unpack_in(parent: &Path, name: &str) -> anyhow::Result<PathBuf> {
     Ok(path)
 }
 
-/// The library's path: in the user's cache, or in `/tmp` if the loader could not use that.
-pub fn unpack() -> anyhow::Result<PathBuf> {
+/// Where temporary files go.
+pub fn temporary_folder(settings: &Settings) -> PathBuf {
+    let folder = settings.temporary_folder.clone().unwrap_or_else(std::env::temp_dir);
+    std::path::absolute(folder).unwrap_or_else(|_| "/tmp".into())
+}
+
+/// The library's path: in the user's cache, or among temporary files if the loader could not use that.
+pub fn unpack(settings: &Settings) -> anyhow::Result<PathBuf> {
     let cached = dirs::cache_dir().context("there is no home folder").and_then(|cache| unpack_in(&cache, "inject"));
+    let other = temporary_folder(settings);
     match cached {
-        Err(error) if !error.is::<NotPrivate>() => match unpack_in("/tmp".as_ref(), &format!("inject-{}", geteuid())) {
-            Err(last) => bail!("cannot unpack libagent.so in the cache ({error:#}) or in /tmp ({last:#})"),
+        Err(error) if !error.is::<NotPrivate>() => match unpack_in(&other, &format!("inject-{}", geteuid())) {
+            Err(last) => bail!(
+                "cannot unpack libagent.so in the cache ({error:#}) or in {} ({last:#}); INJECT_TMPDIR names another",
+                other.display()
+            ),
             unpacked => unpacked,
         },
         settled => settled,

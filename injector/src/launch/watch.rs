@@ -1,9 +1,12 @@
 //! Drains the rings of the run's processes, so that their threads need not, and seals the images of
-//! those that die without doing so. The recording does not depend on it.
+//! those that die without doing so. The recording does not depend on it. It also reads their residency, and prints
+//! their backtraces.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+use report::live::{Aggregator, Printer};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use trace::clock::monotonic_ns;
@@ -11,7 +14,10 @@ use trace::drain::{self, Scratch};
 use trace::folder::{Folder, ImageFiles, ImageName, Place};
 use trace::live::{MappedSlot, RING_WORDS};
 use trace::message::Ending;
-use trace::read::{Image, Tail, What};
+use trace::notice::Notice;
+use trace::read::{Event, Image, Tail};
+use trace::residency::Schedule;
+use trace::settings::Settings;
 
 /// A ring is drained when it holds this many words. Less makes small chunks, which compress badly.
 const WORTH_DRAINING: u64 = RING_WORDS as u64 / 4;
@@ -28,6 +34,7 @@ struct Watched {
     slots: Vec<MappedSlot>,
     /// When its process was found gone, without a word on how.
     missed: Option<Instant>,
+    schedule: Schedule,
 }
 
 impl Watched {
@@ -37,7 +44,18 @@ impl Watched {
             files,
             slots: vec![first],
             missed: None,
+            schedule: Schedule::starting_now(),
         })
+    }
+
+    fn read_residency(&mut self, pid: u32) {
+        let (status, page_size) = (self.slots[0].status(), hook::page_size() as u64);
+        // After an exec, the process ID is another image's.
+        if let Some(reading) =
+            self.schedule.read(|| pid.to_string(), page_size).filter(|_| status.ending() == Ending::Unknown)
+        {
+            let _ = drain::store_residency(&self.files.events, &reading, status.clock());
+        }
     }
 
     /// Drains each ring with at least `least` words, and says whether there was one.
@@ -80,42 +98,70 @@ fn fate(pid: u32) -> Option<Ending> {
     (state == "Z" && threads == "1").then_some(ending)
 }
 
-type Viewer<'a> = dyn FnMut(&Image, u32, u64, &What<'_>) + 'a;
+type Viewer<'a> = dyn FnMut(&Image, &Event<'_>) + 'a;
 
 pub struct Watch<'a> {
     folder: &'a Folder,
+    settings: &'a Settings,
     space: u32,
     images: BTreeMap<ImageName, Watched>,
     scratch: Box<Scratch>,
     surveyed: Option<Instant>,
     nap: Duration,
-    /// How far events have been shown, and to what, if they are.
-    shown: Option<(Tail, Box<Viewer<'a>>)>,
+    printer: Printer,
+    /// How far events have been shown to these two, if they are there.
+    tail: Tail,
+    viewer: Option<Box<Viewer<'a>>>,
+    aggregator: Option<Aggregator>,
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(folder: &'a Folder) -> Self {
+    /// With an `aggregator`, events are taken out of the trace and added up.
+    pub fn new(folder: &'a Folder, settings: &'a Settings, aggregator: Option<Aggregator>) -> Self {
+        let (tail, space, scratch) =
+            (Tail::new(folder.clone(), aggregator.is_some()), Place::here().space, Scratch::boxed());
+        let (images, surveyed, printer, viewer) = Default::default();
         Self {
             folder,
-            space: Place::here().space,
-            images: BTreeMap::new(),
-            scratch: Scratch::boxed(),
-            surveyed: None,
-            nap: LONGEST_NAP,
-            shown: None,
+            settings,
+            space,
+            images,
+            scratch,
+            surveyed,
+            nap: SHORTEST_NAP,
+            printer,
+            tail,
+            viewer,
+            aggregator,
         }
     }
 
     /// Does what is due, and says how long to sleep.
     pub fn step(&mut self) -> Duration {
-        let mut least = WORTH_DRAINING;
         if self.surveyed.is_none_or(|time| time.elapsed() >= LONGEST_NAP) {
             self.survey(PARENTS_TURN);
-            least = if self.shown.is_some() { 1 } else { least };
+            self.print_notices();
+            self.aggregator.as_mut().map(|aggregator| aggregator.store(&self.tail, false));
         }
-        let busy = self.images.values_mut().fold(false, |busy, image| image.drain(least, &mut self.scratch) | busy);
-        self.nap = if self.show_more() | busy { SHORTEST_NAP } else { (self.nap * 2).min(LONGEST_NAP) };
+        let drained = self.images.values_mut().filter(|_| self.aggregator.is_none());
+        let busy = drained.fold(false, |busy, image| image.drain(WORTH_DRAINING, &mut self.scratch) | busy);
+        self.nap = if (self.show(false) > WORTH_DRAINING as usize / 16) | busy {
+            SHORTEST_NAP
+        } else {
+            (self.nap * 2).min(LONGEST_NAP)
+        };
         self.nap
+    }
+
+    fn print_notices(&mut self) {
+        if self.settings.backtrace || self.settings.backtrace_signal.is_some() {
+            Notice::answer(self.folder, self.space, |notice| {
+                self.show(true);
+                let text =
+                    self.printer.text(notice, self.folder, self.aggregator.as_mut().map(|own| (own, &self.tail)));
+                let _ = io::stderr().write_all(text.as_bytes());
+            });
+        }
     }
 
     /// Takes on new images, and seals those whose process is gone.
@@ -126,6 +172,7 @@ impl<'a> Watch<'a> {
             if !self.images.contains_key(&name) {
                 self.images.extend(Watched::claim(self.folder.image(name)).map(|image| (name, image)));
             }
+            self.images.get_mut(&name).filter(|_| self.settings.residency).map(|image| image.read_residency(name.pid));
             if let Some(image) = self.images.get_mut(&name)
                 && let Some(ending) = fate(name.pid)
                 && (ending != Ending::Unknown || image.missed.get_or_insert_with(Instant::now).elapsed() >= grace)
@@ -136,14 +183,20 @@ impl<'a> Watch<'a> {
         self.surveyed = Some(Instant::now());
     }
 
-    /// Has `viewer` see each event from now on, with its image, thread and monotonic time.
-    pub fn show(&mut self, viewer: impl FnMut(&Image, u32, u64, &What<'_>) + 'a) {
-        self.shown = Some((Tail::new(self.folder.clone()), Box::new(viewer)));
+    /// Has `viewer` see each event, in time order.
+    pub fn set_viewer(&mut self, viewer: impl FnMut(&Image, &Event<'_>) + 'a) {
+        self.viewer = Some(Box::new(viewer));
     }
 
-    /// Shows some of the new events, and says whether more are waiting.
-    fn show_more(&mut self) -> bool {
-        self.shown.as_mut().is_some_and(|(tail, viewer)| tail.poll(viewer))
+    /// Shows some of the new events, or `all`. Returns how many records that was.
+    fn show(&mut self, all: bool) -> usize {
+        let Self { tail, viewer, aggregator, .. } = self;
+        let is_wanted = viewer.is_some() || aggregator.is_some();
+        let visit = |images: &[Image], event: &Event<'_>| {
+            aggregator.iter_mut().for_each(|aggregator| aggregator.add(images, event));
+            viewer.iter_mut().for_each(|viewer| viewer(&images[event.image], event));
+        };
+        if is_wanted { tail.poll(all, visit) } else { 0 }
     }
 
     /// Seals the image of the launcher's own child, unless that has.
@@ -152,9 +205,14 @@ impl<'a> Watch<'a> {
     }
 
     /// Leaves the processes that still run to drain for themselves. Says whether the agent entered `pid`.
-    pub fn finish(mut self, pid: u32) -> bool {
+    pub fn finish(mut self, pid: u32) -> io::Result<bool> {
         self.survey(Duration::ZERO);
-        while self.show_more() {}
-        self.folder.has(ImageName { space: self.space, pid, serial: 0 })
+        self.show(true);
+        let entered = self.folder.has(ImageName { space: self.space, pid, serial: 0 });
+        if let Some(aggregator) = &mut self.aggregator {
+            aggregator.store(&self.tail, true)?;
+            let _ = std::fs::remove_dir_all(self.folder.path());
+        }
+        Ok(entered)
     }
 }

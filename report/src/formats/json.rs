@@ -1,16 +1,15 @@
 //! The summary as one JSON object. `docs/reports.md` describes the fields.
 
-use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
 use trace::message::{Ending, Function, Unhooked};
-use trace::read::Trace;
 
-use super::{Options, write_json};
-use crate::sites::Measure;
-use crate::summary::{Calls, Failure, Gpu, Ledger, Summary, Totals, Usage};
-use crate::symbols::Symbols;
+use super::{Out, write_json};
+use crate::ranks::{self, FIGURES};
+use crate::stacks::Stack;
+use crate::summary::{Calls, Failure, Ledger, Resident, Summary, Totals, Usage};
+use crate::sums::{Measure, Sums};
 use crate::words;
 
 fn blocks(totals: Totals, calls: Calls) -> Value {
@@ -21,6 +20,7 @@ fn blocks(totals: Totals, calls: Calls) -> Value {
         "peak_bytes": totals.peak_bytes,
         "leaked_bytes": totals.leaked_bytes,
         "leaked_blocks": totals.leaked_blocks,
+        "short_lived": totals.short_lived,
         "failures": calls.failures,
         "unmatched_frees": calls.unmatched_frees,
     })
@@ -31,11 +31,17 @@ fn ranges(totals: Totals) -> Value {
 }
 
 /// For all processes, or for one.
-fn gpu(gpu: &Gpu, process: Option<usize>) -> Value {
+fn gpu(Summary { gpu, processes, .. }: &Summary, process: Option<usize>) -> Value {
     let totals = |ledger: &Ledger| process.map_or(ledger.whole(), |index| ledger.process(index));
     let places =
         gpu.places.iter().map(|(place, ledger)| (place, totals(ledger))).filter(|(_, totals)| totals.allocations > 0);
-    let mut object = blocks(totals(&gpu.all), process.map_or(Calls::sum(&gpu.calls), |index| gpu.calls[index]));
+    let mut object = blocks(
+        totals(&gpu.all),
+        process.map_or_else(
+            || Calls::sum(processes.iter().map(|process| process.gpu_calls)),
+            |index| processes[index].gpu_calls,
+        ),
+    );
     object["devices"] = Value::from_iter(places.map(|(place, totals)| {
         json!({
             "space": place.space.name(),
@@ -49,8 +55,11 @@ fn gpu(gpu: &Gpu, process: Option<usize>) -> Value {
     object
 }
 
-fn failure(summary: &Summary<'_>, failure: &Failure, symbols: &mut Symbols) -> Value {
-    let mut named = |stack| json!(symbols.of_stack(&summary.stacks, stack));
+fn by_stack(sums: &Sums<'_>, rows: &[(Stack, u64)], most: usize) -> Value {
+    rows.iter().take(most).map(|&(stack, bytes)| json!({"bytes": bytes, "stack": sums.frames(stack)})).collect()
+}
+
+fn failure(sums: &Sums<'_>, failure: &Failure) -> Value {
     json!({
         "call": failure.call,
         "error": failure.error,
@@ -58,10 +67,33 @@ fn failure(summary: &Summary<'_>, failure: &Failure, symbols: &mut Symbols) -> V
         "space": failure.place.space.name(),
         "device": failure.place.device,
         "time_ns": failure.time_ns,
-        "stack": named(failure.stack),
+        "stack": sums.frames(failure.stack),
         "held_bytes": failure.held_bytes,
-        "holders": Value::from_iter(failure.holders.iter().map(|&(stack, bytes)| json!({"bytes": bytes, "stack": named(stack)}))),
+        "holders": by_stack(sums, &failure.holders, usize::MAX),
     })
+}
+
+fn resident(sums: &Sums<'_>, resident: &Resident) -> Value {
+    let mut object = json!({"time_ns": resident.time_ns, "bytes": resident.total});
+    resident.parts().into_iter().for_each(|(_, key, bytes)| object[key] = bytes.into());
+    object["mappings"] = by_stack(sums, &resident.mappings, sums.options.top);
+    object["untouched_mappings"] = by_stack(sums, &resident.untouched, sums.options.top);
+    object["untouched_heap_bytes"] = resident.untouched_heap.into();
+    object
+}
+
+fn job(summary: &Summary) -> Option<Value> {
+    let (all, mut spreads) = (ranks::of(summary), json!({}));
+    for (figure, (_, key)) in FIGURES.into_iter().enumerate() {
+        let ranks::Spread { least, median, most, outlier } = ranks::spread(&all, figure)?;
+        spreads[key] = json!({"minimum": least, "median": median, "maximum": most, "outlier_rank": outlier});
+    }
+    let describe = |rank: &ranks::Rank| {
+        let mut object = json!({"rank": rank.number, "host": rank.host});
+        FIGURES.into_iter().zip(rank.figures).for_each(|((_, key), value)| object[key] = value.into());
+        object
+    };
+    Some(json!({"ranks": Value::from_iter(all.iter().map(describe)), "spreads": spreads}))
 }
 
 fn function((function, usage): (&Function, Usage)) -> Value {
@@ -84,7 +116,8 @@ fn open_calls((tid, calls): (&u32, &Vec<(Function, u64)>)) -> Value {
     json!({"tid": tid, "calls": Value::from_iter(calls)})
 }
 
-fn process(summary: &Summary<'_>, index: usize, symbols: &mut Symbols) -> Value {
+fn process(sums: &Sums<'_>, index: usize) -> Value {
+    let summary = sums.summary;
     let (process, text) = (&summary.processes[index], |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned());
     let (info, ending) = (&process.image.info, process.image.ending);
     let largest = process.largest_blocks.iter();
@@ -99,23 +132,25 @@ fn process(summary: &Summary<'_>, index: usize, symbols: &mut Symbols) -> Value 
         "signal": if let Ending::Signal(signal) = ending { Some(signal) } else { None },
         "heap": blocks(summary.heap.process(index), process.calls),
         "mapped": ranges(summary.mapped.process(index)),
-        "gpu": gpu(&summary.gpu, Some(index)),
-        "gpu_failures": Value::from_iter(summary.gpu.failures[index].iter().map(|one| failure(summary, one, symbols))),
-        "largest_blocks": Value::from_iter(
-            largest.map(|block| json!({"size": block.size, "stack": symbols.of_stack(&summary.stacks, block.stack)}))
-        ),
+        "gpu": gpu(summary, Some(index)),
+        "gpu_failures": Value::from_iter(process.gpu_failures.iter().map(|one| failure(sums, one))),
+        "rss_peak_bytes": process.peak_resident_bytes,
+        "rss": process.resident.as_ref().map(|last| resident(sums, last)),
+        "rss_highest": process.most_resident.as_ref().map(|most| resident(sums, most)),
+        "functions": Value::from_iter(Summary::functions(std::slice::from_ref(process)).into_iter().map(function)),
+        "crash": process.crash.map(|(tid, stack)| json!({"tid": tid, "stack": sums.frames(stack)})),
+        "largest_blocks": Value::from_iter(largest.map(|block| json!({"size": block.size, "stack": sums.frames(block.stack)}))),
         "open_calls": Value::from_iter(process.open_calls.iter().map(open_calls)),
     })
 }
 
-/// The stacks that are among the `top` by any measure.
-fn top_stacks(summary: &Summary<'_>, space: &str, ledger: &Ledger, top: usize, symbols: &mut Symbols) -> Vec<Value> {
-    let mut rows: Vec<_> = ledger.stacks().map(|(stack, totals)| (stack, totals, false)).collect();
-    for measure in [Measure::Allocations, Measure::Peak, Measure::Leaked] {
-        rows.sort_by_key(|(_, totals, _)| Reverse(measure.of(totals)));
-        rows.iter_mut().take(top).for_each(|(_, totals, chosen)| *chosen |= measure.of(totals) > 0);
-    }
-    let describe = |(stack, totals, _): (_, Totals, _)| {
+/// The stacks that are among the top by any measure.
+fn top_stacks(sums: &Sums<'_>, space: &str, ledger: &Ledger) -> Vec<Value> {
+    let usual = [Measure::Leaked, Measure::Peak, Measure::Allocations];
+    let measures = sums.options.by.as_ref().map_or(&usual[..], std::slice::from_ref).iter();
+    let chosen: indexmap::IndexMap<_, _> =
+        measures.flat_map(|&measure| sums.rows(ledger, measure).into_iter().take(sums.options.top)).collect();
+    let describe = |(stack, totals): (_, Totals)| {
         json!({
             "space": space,
             "allocations": totals.allocations,
@@ -123,33 +158,39 @@ fn top_stacks(summary: &Summary<'_>, space: &str, ledger: &Ledger, top: usize, s
             "peak_bytes": totals.peak_bytes,
             "leaked_bytes": totals.leaked_bytes,
             "leaked_blocks": totals.leaked_blocks,
-            "stack": symbols.of_stack(&summary.stacks, stack),
+            "short_lived": totals.short_lived,
+            "stack": sums.frames(stack),
         })
     };
-    rows.into_iter().filter(|&(_, _, chosen)| chosen).map(describe).collect()
+    chosen.into_iter().map(describe).collect()
 }
 
-/// Writes the object.
-pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Result<Vec<String>> {
-    let (summary, mut symbols) = (Summary::of(trace), Symbols::default());
-    let processes: Vec<_> = (0..summary.processes.len()).map(|index| process(&summary, index, &mut symbols)).collect();
-    let spaces = [("heap", &summary.heap), ("mapped", &summary.mapped), ("gpu", &summary.gpu.all)];
-    let stacks = spaces.map(|(space, ledger)| top_stacks(&summary, space, ledger, options.top, &mut symbols)).concat();
-    let warnings = [&summary.warnings[..], &symbols.warnings].concat();
-    let object = json!({
+pub fn object(sums: &Sums<'_>) -> Value {
+    let summary = sums.summary;
+    json!({
         "complete": summary.gaps.is_empty(),
         "lost_events": summary.lost_events,
+        "sample_bytes": summary.sample_bytes(),
+        "duration_ns": summary.duration_ns,
         "heap": blocks(summary.heap.whole(), summary.calls()),
         "mapped": ranges(summary.mapped.whole()),
-        "gpu": gpu(&summary.gpu, None),
-        "processes": processes,
-        "stacks": stacks,
-        "functions": Value::from_iter(summary.functions(&summary.processes).into_iter().map(function)),
+        "gpu": gpu(summary, None),
+        "suppressed_bytes": summary.spaces().iter().fold(0, |sum, (_, ledger)| sums.suppressed_bytes(ledger).saturating_add(sum)),
+        "processes": Value::from_iter((0..summary.processes.len()).map(|index| process(sums, index))),
+        "job": job(summary),
+        "stacks": summary.spaces().map(|(space, ledger)| top_stacks(sums, space, ledger)).concat(),
+        "functions": Value::from_iter(Summary::functions(&summary.processes).into_iter().map(function)),
         "hooked_functions": summary.coverage.hooked(),
         "unhooked_functions": Value::from_iter(summary.coverage.unhooked.iter().map(unhooked)),
-        "warnings": warnings,
-    });
-    write_json(out, &object)?;
-    writeln!(out)?;
-    Ok(warnings)
+        "timeline": {
+            "columns": Vec::from_iter(["time_ns".into()].into_iter().chain(crate::summary::SERIES.map(|series| format!("{series}_bytes")))),
+            "rows": Value::from_iter(summary.curve.points().map(|(time_ns, figures)| [&[time_ns][..], &figures].concat())),
+        },
+        "warnings": sums.warnings(),
+    })
+}
+
+pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    write_json(out, &object(sums))?;
+    writeln!(out)
 }

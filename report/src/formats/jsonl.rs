@@ -2,14 +2,13 @@
 
 use std::io::{self, Write};
 
-use trace::read::{Event, Image, Leaving, Trace, What};
+use trace::read::{Event, Image, Leaving, What};
 use trace::record::{Kind, StackId};
 use trace::settings::Events;
 
-use super::{Options, write_json};
-use crate::coverage::Coverage;
-use crate::stacks::Stacks;
-use crate::symbols::Symbols;
+use super::named::each_event;
+use super::{Options, Out, write_json};
+use crate::View;
 
 /// An event's kind and the fields that it has.
 #[derive(Default)]
@@ -81,6 +80,7 @@ impl<'a> Fields<'a> {
     fn open(&self, out: &mut impl Write, image: &Image, event: &Event<'_>) -> io::Result<()> {
         let Event { time_ns, tid, .. } = event;
         write!(out, r#"{{"kind":"{}","time_ns":{time_ns},"pid":{},"tid":{tid}"#, self.kind, image.info.pid)?;
+        image.info.rank.map_or(Ok(()), |rank| write!(out, r#","rank":{rank}"#))?;
         let path = self.path.map(String::from_utf8_lossy);
         for (key, text) in [
             (r#","call":"#, self.call),
@@ -102,24 +102,16 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// Writes the events.
-pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Result<Vec<String>> {
-    let (mut stacks, mut symbols) = (Stacks::new(trace.images().len()), Symbols::default());
-    let mut coverage = Coverage::default();
-    let gaps = trace.replay(|event| {
-        if options.stacks {
-            stacks.observe(event);
-        }
-        let image = &trace.images()[event.image];
-        coverage.observe(image, &event.what);
-        let Some(fields) = Fields::of(image, &event.what) else { return Ok(()) };
+pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Vec<String>> {
+    each_event(view, options, |image, event, names| {
+        let Some(fields) = Fields::of(image, &event.what).filter(|_| view.filter.covers(event)) else { return Ok(()) };
         fields.open(out, image, event)?;
-        let frames = symbols.of_stack(&stacks, stacks.find(event.image, fields.stack));
+        let frames =
+            if options.stacks { names.frames(names.stacks.find(event.image, fields.stack)) } else { Vec::new() };
         if !frames.is_empty() {
             out.write_all(br#","stack":"#)?;
             write_json(out, &frames)?;
         }
         out.write_all(b"}\n")
-    })?;
-    Ok([gaps, coverage.warnings(trace.images()), symbols.warnings].concat())
+    })
 }

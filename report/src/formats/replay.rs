@@ -2,11 +2,12 @@
 
 use std::io::{self, Write};
 
-use trace::read::{Event, Leaving, Trace, What};
+use trace::read::{Event, Image, Leaving, What};
 
-use super::Options;
 use super::jsonl::Fields;
-use crate::coverage::Coverage;
+use super::named::each_event;
+use super::{Options, Out};
+use crate::View;
 use crate::words::{duration, printable};
 
 /// Deeper calls are indented no further.
@@ -66,19 +67,11 @@ impl<W: Write> Story<'_, W> {
     }
 }
 
-/// Writes the story.
-pub fn write(trace: &Trace, options: &Options, out: &mut impl Write) -> io::Result<Vec<String>> {
+pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Vec<String>> {
     writeln!(out, "  duration  thread |")?;
-    let (mut story, mut coverage) = (Story { out, starts: Vec::new(), unwritten: None }, Coverage::default());
-    let gaps = trace.replay(|event| {
-        let image = &trace.images()[event.image];
-        coverage.observe(image, &event.what);
-        if options.thread.is_some_and(|tid| tid != event.tid) {
-            return Ok(());
-        }
-        story.tell(event, Fields::of(image, &event.what))
-    })?;
-    let mut warnings = [gaps, coverage.warnings(trace.images())].concat();
-    warnings.extend(options.thread.filter(|_| story.starts.is_empty()).map(|tid| format!("there is no thread {tid}")));
-    Ok(warnings)
+    let mut story = Story { out, starts: Vec::new(), unwritten: None };
+    let tell = |image: &Image, event: &Event<'_>, _: &mut _| {
+        story.tell(event, Fields::of(image, &event.what).filter(|_| view.filter.covers(event)))
+    };
+    each_event(view, options, tell)
 }

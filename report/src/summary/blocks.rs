@@ -12,7 +12,7 @@ const ALIGNMENT: u64 = 16;
 /// Larger blocks are too few to a page to be worth its array.
 const SMALL_BYTES: u64 = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Block {
     pub size: u64,
     pub stack: Stack,
@@ -78,9 +78,14 @@ impl Blocks {
         Some(block)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = Block> {
-        let small = self.pages.values().flat_map(|page| &page.slots).filter_map(|slot| slot.block());
-        small.chain(self.others.values().copied())
+    /// With their addresses.
+    pub fn all(&self) -> impl Iterator<Item = (u64, Block)> {
+        let small = self.pages.iter().flat_map(|(number, page)| {
+            (0..)
+                .zip(&page.slots)
+                .filter_map(move |(index, slot)| Some((number * PAGE_BYTES + index * ALIGNMENT, slot.block()?)))
+        });
+        small.chain(self.others.iter().map(|(&address, &block)| (address, block)))
     }
 }
 

@@ -3,8 +3,11 @@
 use trace::message::Function;
 use trace::read::{Callee, Event};
 
+use super::ledger::grown;
+
 /// The sums for a function. Within a recursion, only the outermost call adds to the total time and the bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 pub struct Usage {
     pub calls: u64,
     pub total_ns: u64,
@@ -15,7 +18,7 @@ pub struct Usage {
 
 impl Usage {
     pub fn add(&mut self, other: &Self) {
-        self.calls += other.calls;
+        self.calls = self.calls.saturating_add(other.calls);
         self.total_ns = self.total_ns.saturating_add(other.total_ns);
         self.self_ns = self.self_ns.saturating_add(other.self_ns);
         self.bytes_allocated = self.bytes_allocated.saturating_add(other.bytes_allocated);
@@ -46,14 +49,6 @@ pub struct Functions {
     /// By [`Event::track`]. A thread is here only while it has a call open.
     threads: Vec<Option<Box<Thread>>>,
     spare: Option<Box<Thread>>,
-}
-
-#[inline(always)]
-fn grown<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
-    if list.len() <= index {
-        list.resize_with(index + 1, T::default);
-    }
-    &mut list[index]
 }
 
 impl Functions {

@@ -1,8 +1,10 @@
-//! The ranges that an image has mapped for itself, as parts of them come and go.
+//! The ranges that an image has mapped, as parts of them come and go.
 
 use std::ops::Range;
 
 use rangemap::RangeMap;
+
+use trace::record::Owner;
 
 use crate::stacks::Stack;
 
@@ -11,34 +13,57 @@ pub fn extent(address: u64, size: u64, grain: u64) -> Range<u64> {
     address..address.saturating_add(size.checked_next_multiple_of(grain.max(1)).unwrap_or(u64::MAX))
 }
 
+/// What is known about a range.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Piece {
+    pub owner: Owner,
+    pub stack: Stack,
+    /// Whether it can be read, written or run.
+    pub is_open: bool,
+    /// That of the call which mapped it. It keeps neighbours from one stack apart.
+    pub serial: u64,
+}
+
 #[derive(Default)]
 pub struct Ranges {
-    /// With a serial number, which keeps neighbours from one stack apart.
-    owners: RangeMap<u64, (Stack, u64)>,
+    pieces: RangeMap<u64, Piece>,
     serial: u64,
 }
 
 impl Ranges {
     /// Adds a range that overlaps no other.
-    pub fn insert(&mut self, range: Range<u64>, stack: Stack) {
+    pub fn insert(&mut self, range: Range<u64>, owner: Owner, stack: Stack, is_open: bool) {
+        self.serial += 1;
+        self.put(range, Piece { owner, stack, is_open, serial: self.serial });
+    }
+
+    pub fn put(&mut self, range: Range<u64>, piece: Piece) {
         if !range.is_empty() {
-            self.serial += 1;
-            self.owners.insert(range, (stack, self.serial));
+            self.pieces.insert(range, piece);
         }
     }
 
-    /// Takes a range out, and shows `lost` how many bytes each mapping there loses.
-    pub fn remove(&mut self, range: Range<u64>, mut lost: impl FnMut(Stack, u64)) {
-        if !range.is_empty() {
-            for (held, &(stack, _)) in self.owners.overlapping(&range) {
-                lost(stack, held.end.min(range.end) - held.start.max(range.start));
-            }
-            self.owners.remove(range);
-        }
+    /// The parts of a range that are mapped.
+    pub fn within(&self, range: Range<u64>) -> Vec<(Range<u64>, Piece)> {
+        let all = self
+            .pieces
+            .overlapping(&range)
+            .map(|(held, &piece)| (held.start.max(range.start)..held.end.min(range.end), piece));
+        all.filter(|(part, _)| !part.is_empty()).collect()
     }
 
-    pub fn pieces(&self) -> impl Iterator<Item = (Stack, u64)> {
-        self.owners.iter().map(|(range, &(stack, _))| (stack, range.end - range.start))
+    /// Takes a range out, and returns the parts that were mapped.
+    pub fn remove(&mut self, range: Range<u64>) -> Vec<(Range<u64>, Piece)> {
+        let lost = self.within(range.clone());
+        if !lost.is_empty() {
+            self.pieces.remove(range);
+        }
+        lost
+    }
+
+    /// Those that the program has mapped for itself.
+    pub fn own(&self) -> impl Iterator<Item = (&Range<u64>, &Piece)> {
+        self.pieces.iter().filter(|(_, piece)| piece.owner == Owner::Program)
     }
 }
 
@@ -52,29 +77,31 @@ mod tests {
     const PAGE: u64 = 4096;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-        #[test]
-        fn ranges_agree_with_a_table_of_pages(
-            steps in prop::collection::vec((0..48u64, 0..16 * PAGE, prop::option::of(0..4u32)), 0..60),
-        ) {
-            let (mut ranges, mut pages, mut held) = (Ranges::default(), [None; 64], [0; 4]);
-            for (first, size, owner) in steps {
-                let range = extent(first * PAGE, size, PAGE);
-                ranges.remove(range.clone(), |stack, bytes| held[stack.0 as usize] -= bytes);
-                if let Some(owner) = owner {
-                    held[owner as usize] += range.end - range.start;
-                    ranges.insert(range, Stack(owner));
+            #[test]
+            fn ranges_agree_with_a_table_of_pages(
+                steps in prop::collection::vec((0..48u64, 0..16 * PAGE, prop::option::of(0..4u32)), 0..60),
+            ) {
+                let (mut ranges, mut pages, mut held) = (Ranges::default(), [None; 64], [0; 4]);
+                for (first, size, owner) in steps {
+                    let range = extent(first * PAGE, size, PAGE);
+                    for (part, piece) in ranges.remove(range.clone()) {
+    held[piece.stack.0 as usize] -= part.end - part.start;
+    }
+                    if let Some(owner) = owner {
+                        held[owner as usize] += range.end - range.start;
+                        ranges.insert(range, Owner::Program, Stack(owner), true);
+                    }
+                    pages[first as usize..][..size.div_ceil(PAGE) as usize].fill(owner);
                 }
-                pages[first as usize..][..size.div_ceil(PAGE) as usize].fill(owner);
-            }
-            for owner in 0..4 {
-                let expected = pages.iter().filter(|&&page| page == Some(owner)).count() as u64 * PAGE;
-                let left: u64 = ranges.pieces().filter(|piece| piece.0 == Stack(owner)).map(|piece| piece.1).sum();
-                prop_assert_eq!((held[owner as usize], left), (expected, expected));
+                for owner in 0..4 {
+                    let expected = pages.iter().filter(|&&page| page == Some(owner)).count() as u64 * PAGE;
+                    let left: u64 = ranges.own().filter(|(_, piece)| piece.stack == Stack(owner)).map(|(part, _)| part.end - part.start).sum();
+                    prop_assert_eq!((held[owner as usize], left), (expected, expected));
+                }
             }
         }
-    }
 
     #[test]
     fn an_extent_stops_at_the_last_address() {

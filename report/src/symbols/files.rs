@@ -15,7 +15,7 @@ use trace::message::Module;
 const DEBUG_ROOT: &str = "/usr/lib/debug";
 
 /// What an ELF file says about itself and its debug files.
-struct Facts {
+pub(super) struct Facts {
     build_id: Vec<u8>,
     has_debug_info: bool,
     /// The name and checksum of its debug file.
@@ -24,7 +24,7 @@ struct Facts {
     shared: Option<(PathBuf, Vec<u8>)>,
 }
 
-fn map(path: &Path) -> io::Result<Mmap> {
+pub(super) fn map(path: &Path) -> io::Result<Mmap> {
     // Opening a FIFO would wait for ever.
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is not a file"));
@@ -47,59 +47,80 @@ impl Facts {
     }
 }
 
-fn by_build_id(id: &[u8]) -> Option<PathBuf> {
-    let (first, rest) = id.split_first()?;
-    let rest: String = rest.iter().map(|byte| format!("{byte:02x}")).collect();
-    Some(format!("{DEBUG_ROOT}/.build-id/{first:02x}/{rest}.debug").into())
-}
-
 fn has_build_id(path: &Path, id: &[u8]) -> bool {
     !id.is_empty() && Facts::of(path).is_ok_and(|facts| facts.build_id == id)
 }
 
-/// The module's own file, if it is still the one that ran.
-fn original(module: &Module) -> Result<Facts, String> {
-    let facts = Facts::of(module.path()).map_err(|error| error.to_string())?;
+/// The file at a path, if it is still the one that ran.
+pub(super) fn original(module: &Module, path: &Path) -> Result<Facts, String> {
+    let facts = Facts::of(path).map_err(|error| error.to_string())?;
     if facts.build_id != module.build_id {
         return Err("it has been rebuilt since the run, and its build ID differs".into());
     }
     let modified_ns = |file: fs::Metadata| file.mtime().wrapping_mul(1_000_000_000).wrapping_add(file.mtime_nsec());
-    if module.build_id.is_empty()
-        && fs::metadata(module.path()).map(modified_ns).ok() != Some(module.modified_ns as i64)
-    {
+    if module.build_id.is_empty() && fs::metadata(path).map(modified_ns).ok() != Some(module.modified_ns as i64) {
         return Err("it has changed since the run, and has no build ID".into());
     }
     Ok(facts)
 }
 
-/// Looks where gdb does for the debug file that a module names.
-fn by_link(module: &Module, (name, crc): (PathBuf, u32)) -> Option<PathBuf> {
-    let real = fs::canonicalize(module.path()).ok()?;
-    let folder = real.parent()?;
-    let folders =
-        [folder.to_owned(), folder.join(".debug"), Path::new(DEBUG_ROOT).join(folder.strip_prefix("/").ok()?)];
-    let matches = |path: &PathBuf| {
-        has_build_id(path, &module.build_id) || map(path).is_ok_and(|file| crc32fast::hash(&file) == crc)
-    };
-    folders.into_iter().map(|folder| folder.join(&name)).filter(|path| *path != real).find(matches)
+/// Where to look besides a module's own path and the system's debug files.
+#[derive(Clone, Default)]
+pub struct Search {
+    /// Copies of other machines' root folders.
+    pub sysroots: Vec<PathBuf>,
+    /// Folders with files by build ID.
+    pub debug_folders: Vec<PathBuf>,
 }
 
-fn shared_part(debug_file: &Path) -> Option<PathBuf> {
-    let (name, id) = Facts::of(debug_file).ok()?.shared?;
-    let beside = fs::canonicalize(debug_file).ok()?.parent()?.join(name);
-    [Some(beside), by_build_id(&id)].into_iter().flatten().find(|path| has_build_id(path, &id))
-}
-
-/// Opens the best source of names for a module, or says why there is none.
-pub fn load(module: &Module) -> Result<Loader, String> {
-    if cfg!(fuzzing) {
-        return Err("a fuzzer's input must not lead to real files".into());
+impl Search {
+    /// A path on each machine, this one last.
+    fn rooted<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = PathBuf> + 'a {
+        self.sysroots.iter().map(move |root| root.join(path.strip_prefix("/").unwrap_or(path))).chain([path.to_owned()])
     }
-    let installed = || by_build_id(&module.build_id).filter(|path| has_build_id(path, &module.build_id));
-    let path = match original(module) {
-        Ok(facts) if facts.has_debug_info => module.path().to_owned(),
-        Ok(facts) => installed().or_else(|| by_link(module, facts.link?)).unwrap_or_else(|| module.path().to_owned()),
-        Err(why) => installed().ok_or(why)?,
-    };
-    Loader::new_with_sup(&path, shared_part(&path)).map_err(|error| format!("cannot read {}: {error}", path.display()))
+
+    fn by_build_id(&self, id: &[u8]) -> Option<PathBuf> {
+        let digits = String::from_iter(id.iter().map(|byte| format!("{byte:02x}")));
+        let (first, rest) = digits.split_at_checked(2)?;
+        // The first four are gdb's layout, and the last two are those of debuginfod's cache.
+        let names = [".build-id/", ""].map(|top| [".debug", ""].map(|end| format!("{top}{first}/{rest}{end}")));
+        let names =
+            [names.as_flattened(), &["debuginfo", "executable"].map(|name| format!("{digits}/{name}"))].concat();
+        let folders = self.debug_folders.iter().cloned().chain(self.rooted(DEBUG_ROOT.as_ref()));
+        folders.flat_map(|folder| names.iter().map(move |name| folder.join(name))).find(|path| has_build_id(path, id))
+    }
+
+    /// Looks where gdb does for the debug file that the module at `path` names.
+    fn by_link(&self, module: &Module, path: &Path, (name, crc): (PathBuf, u32)) -> Option<PathBuf> {
+        let real = fs::canonicalize(path).ok()?;
+        let (folder, own) = (real.parent()?, fs::canonicalize(module.path()).unwrap_or_else(|_| module.path().into()));
+        let central = Path::new(DEBUG_ROOT).join(own.parent()?.strip_prefix("/").ok()?);
+        let matches = |path: &PathBuf| {
+            has_build_id(path, &module.build_id) || map(path).is_ok_and(|file| crc32fast::hash(&file) == crc)
+        };
+        let folders = [folder.to_owned(), folder.join(".debug")].into_iter().chain(self.rooted(&central));
+        folders.map(|folder| folder.join(&name)).filter(|path| *path != real).find(matches)
+    }
+
+    fn shared_part(&self, debug_file: &Path) -> Option<PathBuf> {
+        let (name, id) = Facts::of(debug_file).ok()?.shared?;
+        let beside = fs::canonicalize(debug_file).ok()?.parent()?.join(name);
+        Some(beside).filter(|path| has_build_id(path, &id)).or_else(|| self.by_build_id(&id))
+    }
+
+    /// Opens the best source of names for a module, or says why there is none.
+    pub(super) fn load(&self, module: &Module) -> Result<Loader, String> {
+        if cfg!(fuzzing) {
+            return Err("a fuzzer's input must not lead to real files".into());
+        }
+        let tries = self.rooted(module.path()).map(|path| original(module, &path).map(|facts| (path, facts)));
+        let installed = || self.by_build_id(&module.build_id);
+        let path = match tries.reduce(Result::or).expect("there is the module's own path") {
+            Ok((path, facts)) if facts.has_debug_info => path,
+            Ok((path, facts)) => installed().or_else(|| self.by_link(module, &path, facts.link?)).unwrap_or(path),
+            Err(why) => installed().ok_or(why)?,
+        };
+        Loader::new_with_sup(&path, self.shared_part(&path))
+            .map_err(|error| format!("cannot read {}: {error}", path.display()))
+    }
 }

@@ -1,7 +1,9 @@
-//! Names the functions at an address. `files` finds what to read them from, and `runtime` tells the
+//! Names the functions at an address. `files` finds what to read them from, a few are `kept` in the trace, and
+//! `runtime` tells the
 //! user's code from the language's.
 
 mod files;
+pub mod kept;
 mod runtime;
 
 use std::borrow::Cow;
@@ -10,7 +12,10 @@ use std::rc::Rc;
 use addr2line::Loader;
 use foldhash::HashMap;
 use serde::Serialize;
+use trace::message::Module;
 
+pub use self::files::Search;
+pub use self::runtime::is_runtimes_own;
 use crate::stacks::{Address, Spot, Stack, Stacks};
 
 /// One function on a stack, inlined or not.
@@ -23,6 +28,8 @@ pub struct Frame {
     /// The file name of its program or library.
     #[serde(skip)]
     pub module: Option<String>,
+    #[serde(skip)]
+    pub module_path: Option<String>,
     /// Whether it belongs to the C, C++ or Rust runtime.
     #[serde(skip)]
     pub is_runtime: bool,
@@ -36,17 +43,24 @@ fn demangle(symbol: &str) -> String {
 /// Reads each module when it is first asked about.
 #[derive(Default)]
 pub struct Symbols {
-    loaders: HashMap<u32, Option<Loader>>,
+    search: Search,
+    pub kept: kept::Names,
+    loaders: HashMap<Module, Option<Loader>>,
     frames: HashMap<Spot, Vec<Rc<Frame>>>,
     /// Why some modules have no names.
     pub warnings: Vec<String>,
 }
 
 impl Symbols {
+    pub fn new(search: &Search) -> Self {
+        Self { search: search.clone(), ..Self::default() }
+    }
+
     /// The frames at a spot, innermost first. There is at least one.
     pub fn frames(&mut self, stacks: &Stacks, spot: Spot) -> &[Rc<Frame>] {
         if !self.frames.contains_key(&spot) {
-            let frames = self.look_up(stacks, stacks.address(spot));
+            let Address { module, offset } = stacks.address(spot);
+            let frames = self.look_up(module.map(|index| stacks.module(index)), offset);
             self.frames.insert(spot, frames.into_iter().map(Rc::new).collect());
         }
         &self.frames[&spot]
@@ -65,12 +79,19 @@ impl Symbols {
         !in_runtime && self.frames(stacks, spot).iter().any(|frame| !frame.is_runtime)
     }
 
-    fn look_up(&mut self, stacks: &Stacks, Address { module, offset }: Address) -> Vec<Frame> {
-        let Some(index) = module else {
+    /// The frames at an address in a module's file, or at a bare one.
+    pub fn look_up(&mut self, module: Option<&Module>, offset: u64) -> Vec<Frame> {
+        let Some(module) = module else {
             let function = format!("{offset:#x}");
-            return vec![Frame { function, file: None, line: None, module: None, is_runtime: false }];
+            return vec![Frame {
+                function,
+                file: None,
+                line: None,
+                module: None,
+                module_path: None,
+                is_runtime: false,
+            }];
         };
-        let module = stacks.module(index);
         let module_name = module.path().file_name().unwrap_or_default().to_string_lossy();
         let frame = |symbol: Option<Cow<'_, str>>, location: Option<addr2line::Location<'_>>| {
             let function = symbol.as_deref().map(demangle);
@@ -78,13 +99,25 @@ impl Symbols {
             let (file, line) = location.map_or((None, None), |location| (location.file, location.line));
             let is_runtime =
                 runtime::has_module(module) || runtime::has_function(&symbol.unwrap_or_default(), &function, file);
-            Frame { function, file: file.map(Into::into), line, module: Some(module_name.to_string()), is_runtime }
+            let module_path = Some(module.path().display().to_string());
+            Frame {
+                function,
+                file: file.map(Into::into),
+                line,
+                module: Some(module_name.to_string()),
+                module_path,
+                is_runtime,
+            }
         };
-        let loader = self.loaders.entry(index).or_insert_with(|| {
-            let warn = |why: &String| self.warnings.push(format!("no names for {}: {why}", module.path().display()));
-            module.path().is_absolute().then(|| files::load(module).inspect_err(warn).ok())?
+        let loader = self.loaders.entry(module.clone()).or_insert_with(|| {
+            let warn = |why: &String| {
+                self.warnings.extend(
+                    (!self.kept.has(module)).then(|| format!("no names for {}: {why}", module.path().display())),
+                )
+            };
+            module.path().is_absolute().then(|| self.search.load(module).inspect_err(warn).ok())?
         });
-        let Some(loader) = loader else { return vec![frame(None, None)] };
+        let Some(loader) = loader else { return vec![frame(self.kept.get(module, offset).map(Into::into), None)] };
         let mut found = Vec::new();
         if let Ok(mut frames) = loader.find_frames(offset) {
             while let Ok(Some(next)) = frames.next() {

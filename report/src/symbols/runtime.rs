@@ -47,3 +47,48 @@ pub fn has_function(symbol: &str, demangled: &str, file: Option<&str>) -> bool {
             }
         }
 }
+
+/// Parts of the names of the functions within which libc and libstdc++ allocate what they keep to the end.
+const KEEPERS: &[&str] = &[
+    "_doallocate",
+    "doallocbuf",
+    "setlocale",
+    "_nl_",
+    "gettext",
+    "textdomain",
+    "gconv",
+    "tzset",
+    "__tz",
+    "localtime",
+    "gmtime",
+    "mktime",
+    "ctime",
+    "strftime",
+    "nss",
+    "getpw",
+    "getgr",
+    "gethostby",
+    "__res",
+    "dlerror",
+    "atexit",
+    "on_exit",
+    "atfork",
+    "setenv",
+    "putenv",
+    "strerror",
+    "strsignal",
+    "pthread_setspecific",
+    "ios_base::",
+];
+
+/// Whether a block is one that the runtime keeps for itself, and that the program has no way to free.
+pub fn is_runtimes_own(frames: &[std::rc::Rc<super::Frame>]) -> bool {
+    let is_in = |frame: &super::Frame, names: &[&str]| {
+        frame.module.as_ref().is_some_and(|module| names.iter().any(|name| module.starts_with(name)))
+    };
+    let mut inner = frames.iter().take_while(|frame| {
+        is_in(frame, &["libc.so", "libc-2", "libpthread", "libdl", "libnss_", "libstdc++.so", "ld-linux", "ld-2"])
+    });
+    // The loader allocates for its modules and threads, and runs the constructor that sets aside memory for exceptions.
+    inner.any(|frame| is_in(frame, &["ld-"]) || KEEPERS.iter().any(|part| frame.function.contains(part)))
+}

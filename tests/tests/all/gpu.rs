@@ -44,7 +44,9 @@ fn agrees(sandbox: &Sandbox, mode: &str, words: &[&str]) -> BTreeSet<String> {
     let (events, text) = (gpu_events(sandbox), |value: &Value| value.as_str().unwrap().to_owned());
     let line = |event: &Value| match &*text(&event["kind"]) {
         "free" => format!("free {}\n", text(&event["addr"])),
-        _ => format!("alloc {} {} {} {}\n", text(&event["addr"]), text(&event["space"]), event["device"], event["size"]),
+        _ => {
+            format!("alloc {} {} {} {}\n", text(&event["addr"]), text(&event["space"]), event["device"], event["size"])
+        }
     };
     assert_eq!(events.iter().map(line).collect::<String>(), truth.stdout, "{mode}");
     events.iter().map(|event| text(&event["call"])).collect()
@@ -76,7 +78,12 @@ fn events_have_their_stream_and_stack_and_reports_have_each_device() {
     let row = |place: &Value| json!([place["space"], place["device"], place["peak_bytes"], place["leaked_bytes"]]);
     assert_eq!(
         Value::from_iter(items(&summary["gpu"]["devices"]).iter().map(row)),
-        json!([["device", 0, 5u64 << 30, 8005], ["device", 1, 6 << 20, 4008], ["managed", 0, 1001, 0], ["pinned", null, 4001, 0]])
+        json!([
+            ["device", 0, 5u64 << 30, 8005],
+            ["device", 1, 6 << 20, 4008],
+            ["managed", 0, 1001, 0],
+            ["pinned", null, 4001, 0]
+        ])
     );
     assert!(sandbox.report(&[]).contains("GPU, device 1, still held at the end"));
     sandbox.launch(&["--set", "CUDA_HOOK_MODE=none", "./driver_calls"]).run().quiet();
@@ -134,7 +141,8 @@ fn the_errors_of_nvidias_runtimes_pass_through() {
         let alone = sandbox.command(&["./exhaust"]).env("CUDA_VISIBLE_DEVICES", "").run().quiet();
         let mut traced = sandbox.launch(&["--set", "CUDA_HOOK_MODE=reloc", "./exhaust"]);
         assert_eq!(traced.env("CUDA_VISIBLE_DEVICES", "").run().quiet(), alone);
-        let [first, second] = [6u64 << 30, 3 << 30].map(|size| sandbox.marked("alloc_failed", size)[0]["error"].clone());
+        let [first, second] =
+            [6u64 << 30, 3 << 30].map(|size| sandbox.marked("alloc_failed", size)[0]["error"].clone());
         assert_eq!(format!("errors {first} {second}\n"), alone);
     }
 }

@@ -82,4 +82,3 @@ fn libraries_that_share_an_address_in_turn_keep_their_own_names() {
     }
     assert!(checked >= 2 && loaded.is_none());
 }
-

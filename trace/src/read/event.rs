@@ -1,11 +1,12 @@
 //! An event as readers see it.
 
 use crate::gpu::Memory;
-use crate::message::{Function, Hooked, Message, Module, Unhooked};
+use crate::message::{Crash, Function, Hooked, Message, Module, Unhooked};
 use crate::record::{CallId, Head, Kind, Mapping, StackId};
+use crate::residency::Residency;
 
 /// Something that happened.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Event<'a> {
     /// Which of the trace's images it happened in.
     pub image: usize,
@@ -20,7 +21,7 @@ pub struct Event<'a> {
 }
 
 /// The kinds of event. [`Kind`] says what each means.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum What<'a> {
     Alloc {
@@ -83,6 +84,9 @@ pub enum What<'a> {
     },
     Hooked(&'a Hooked),
     Unhooked(&'a Unhooked),
+    Crash(&'a Crash),
+    /// The kernel has been asked what is in memory.
+    Residency(&'a Residency),
     /// The image has no more events.
     End,
 }
@@ -122,6 +126,7 @@ pub enum Leaving {
 
 /// An entry or exit, as it was recorded.
 #[derive(Clone, Copy)]
+#[allow(missing_docs)]
 pub struct Mark {
     pub number: u32,
     pub stack_pointer: u64,
@@ -130,6 +135,7 @@ pub struct Mark {
 }
 
 /// A record, understood.
+#[allow(missing_docs)]
 pub enum Parsed<'a> {
     Thread(u32),
     Call(Mark),
@@ -176,9 +182,27 @@ impl Message {
             Self::Unload(module) => What::Unload(module),
             Self::Hooked(hooked) => What::Hooked(hooked),
             Self::Unhooked(unhooked) => What::Unhooked(unhooked),
+            Self::Crash(crash) => What::Crash(crash),
             _ => return None,
         })
     }
+}
+
+/// The whole records at the end of `words`, which may start within one. Only a true start leads through known kinds,
+/// with stamps in order, to the very end.
+pub fn last_records(words: &[u64]) -> Vec<Parsed<'_>> {
+    let from = |start: usize| {
+        let (mut rest, mut records, mut last_stamp) = (&words[start..], Vec::new(), 1);
+        while !rest.is_empty() {
+            let (head, stamp, operands) = split_record(&mut rest)?;
+            records.push(
+                parse(head, operands).filter(|_| stamp.saturating_add(1 << 20) >= last_stamp && stamp >> 20 != 0)?,
+            );
+            last_stamp = stamp;
+        }
+        Some(records)
+    };
+    (0..words.len()).find_map(from).unwrap_or_default()
 }
 
 /// Splits the first record off `words`: its head, stamp and operands.

@@ -15,9 +15,11 @@ use crate::folder::{Folder, ImageName};
 use crate::live::{MappedSlot, RING_WORDS, SLOT_BYTES};
 use crate::message::{Ending, Info, Seal};
 use crate::record::CallId;
+use crate::residency::Residency;
 
 /// One process, from its start, fork or exec to its end or next exec.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Image {
     /// Its files' name.
     pub name: ImageName,
@@ -37,6 +39,21 @@ impl Image {
     pub(super) fn new(name: ImageName, info: Option<Info>) -> Self {
         let info = info.unwrap_or_else(|| Info { pid: name.pid, ..Info::default() });
         Self { name, info, start_ns: 0, ending: Ending::Unknown, sealed: false, lost_events: 0 }
+    }
+
+    /// Takes note of how it has ended, and returns the reasons why events may be missing.
+    pub(super) fn close(&mut self, seal: Option<&Seal>) -> Vec<String> {
+        let mut warnings =
+            Vec::from_iter(self.info.untraced.as_ref().map(|reason| format!("{self} ran untraced: {reason}")));
+        if let Some(&Seal { ending, lost_events, loss_errno, .. }) = seal {
+            (self.ending, self.lost_events) = (Ending::from_bits(ending), lost_events);
+            let cause = io::Error::from_raw_os_error(loss_errno);
+            warnings.extend(
+                (lost_events > 0)
+                    .then(|| format!("{self} lost {lost_events} events that could not be written: {cause}")),
+            );
+        }
+        warnings
     }
 
     /// The name of the function or system call behind an event.
@@ -70,6 +87,8 @@ pub struct Source {
     pub events: CString,
     /// For each ring, its pieces by position, and the position at which it ends.
     pub rings: Vec<(Vec<Piece>, u64)>,
+    /// With their stamps. Only the last and the largest keep their areas.
+    pub readings: Vec<(u64, Residency)>,
     /// The last reading of the image's clocks.
     pub latest: Sample,
     pub scale: Scale,
@@ -86,6 +105,7 @@ struct Stock {
     info: Option<Info>,
     seal: Option<Seal>,
     pieces: BTreeMap<u32, Vec<Piece>>,
+    readings: Vec<(u64, Residency)>,
     latest: Sample,
     damaged: bool,
     newer: Option<u16>,
@@ -121,6 +141,8 @@ impl Stock {
         loop {
             let start = offset;
             match scanner.next(&mut offset)? {
+                // The process ID may be running another program by then.
+                Found::Chunk(header) if header.content == Content::Residency && self.seal.is_some() => {}
                 Found::Chunk(header) => {
                     self.latest = self.latest.max(header.written);
                     let payload = &scanner.payload[..];
@@ -128,6 +150,10 @@ impl Stock {
                         Content::Info => self.info = Info::decode(payload).ok(),
                         // The process and the launcher may both have sealed it; the second may know less.
                         Content::Seal => self.seal = self.seal.take().or_else(|| Seal::decode(payload).ok()),
+
+                        Content::Residency => self
+                            .readings
+                            .extend(Residency::decode(payload).map(|reading| (header.written.stamp, reading))),
                         Content::Records => {
                             let piece = Piece { span: header.span, store: Store::Chunk(start) };
                             self.pieces.entry(header.span.ring).or_default().push(piece);
@@ -149,8 +175,8 @@ impl Stock {
     }
 }
 
-/// Reads an image's files once through, and adds to `warnings` whatever may have cost events.
-pub fn read(folder: &Folder, name: ImageName, warnings: &mut Vec<String>) -> Result<(Image, Source), OpenError> {
+/// Reads an image's files once through. Also returns whatever may have cost events.
+pub fn read(folder: &Folder, name: ImageName) -> Result<(Image, Source, Vec<String>), OpenError> {
     let (files, mut stock) = (folder.image(name), Stock::default());
     // The rings come first: what leaves them meanwhile is in the events file by then.
     let so_far = stock.take_rings(&files.rings);
@@ -160,14 +186,12 @@ pub fn read(folder: &Folder, name: ImageName, warnings: &mut Vec<String>) -> Res
     }
     let damaged = stock.damaged || stock.info.is_none();
     let mut image = Image { sealed: stock.seal.is_some(), ..Image::new(name, stock.info) };
+    let mut warnings = Vec::new();
     let mut warn = |text: String| warnings.push(format!("{image} {text}"));
     match scanned {
         Err(error) => warn(format!("cannot be read from {name}.events: {error}")),
         Ok(()) if damaged => warn(format!("has damaged or missing bytes in {name}.events")),
         Ok(()) => {}
-    }
-    if let Some(reason) = &image.info.untraced {
-        warn(format!("ran untraced: {reason}"));
     }
     match (&stock.seal, &so_far) {
         (Some(_), _) => {}
@@ -175,9 +199,7 @@ pub fn read(folder: &Folder, name: ImageName, warnings: &mut Vec<String>) -> Res
         (None, None) => warn("has lost the end of its record".into()),
     }
     let seal = stock.seal.or(so_far);
-    if let Some(Seal { lost_events: lost @ 1.., loss_errno, .. }) = seal {
-        warn(format!("lost {lost} events that could not be written: {}", io::Error::from_raw_os_error(loss_errno)));
-    }
+    warnings.extend(image.close(seal.as_ref()));
     let mut pieces = stock.pieces;
     let rings = match &seal {
         Some(seal) => {
@@ -185,10 +207,14 @@ pub fn read(folder: &Folder, name: ImageName, warnings: &mut Vec<String>) -> Res
         }
         None => pieces.into_values().map(|pieces| (pieces, u64::MAX)).collect(),
     };
-    let mut source = Source { events: files.events, rings, latest: stock.latest, scale: Scale::default() };
+    let mut readings = stock.readings;
+    readings.sort_by_key(|&(stamp, _)| stamp);
+    let detailed = || (0..readings.len()).filter(|&index| !readings[index].1.areas.is_empty());
+    let kept = [detailed().next_back(), detailed().max_by_key(|&index| readings[index].1.resident_bytes)];
+    (0..readings.len())
+        .filter(|&index| !kept.contains(&Some(index)))
+        .for_each(|index| readings[index].1.areas = Vec::new());
+    let mut source = Source { events: files.events, rings, readings, latest: stock.latest, scale: Scale::default() };
     source.rings.iter_mut().for_each(|(pieces, _)| pieces.sort_by_key(|piece| piece.span.position));
-    if let Some(seal) = seal {
-        (image.ending, image.lost_events) = (Ending::from_bits(seal.ending), seal.lost_events);
-    }
-    Ok((image, source))
+    Ok((image, source, warnings))
 }

@@ -2,10 +2,12 @@
 //! missing becomes a warning, and the rest is still read.
 //!
 //! `scan` finds the chunks of a file, `index` sorts them into rings, `timeline` turns stamps into
-//! times, `fetch` decodes them, `merge` interleaves the rings, and `calls` pairs exits with entries.
+//! times, `fetch` decodes them, `merge` interleaves the rings, `dispatch` makes events of the records, and `calls`
+//! pairs exits with entries.
 //! [`Tail`] follows a trace while it is written.
 
 mod calls;
+mod dispatch;
 mod event;
 mod fetch;
 mod index;
@@ -15,15 +17,17 @@ mod tail;
 mod timeline;
 
 use std::convert::Infallible;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
-pub use self::event::{Callee, Event, Leaving, Operands, What};
+pub use self::event::{Callee, Event, Leaving, Mark, Operands, Parsed, What, last_records};
 pub use self::index::Image;
 pub use self::tail::Tail;
 use crate::FORMAT_VERSION;
-use crate::folder::{Folder, Manifest};
+use crate::folder::{Folder, ImageName, Manifest};
 
 /// Why a path cannot be read as a trace.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -43,32 +47,89 @@ pub enum OpenError {
 pub struct Trace {
     images: Vec<Image>,
     sources: Vec<index::Source>,
-    warnings: Vec<String>,
+    /// For each image, and for the trace as a whole.
+    warnings: Vec<(Option<ImageName>, String)>,
+    remarks: Vec<String>,
+    totals: Vec<PathBuf>,
+    words_read: AtomicU64,
 }
 
 impl Trace {
     /// Indexes the trace in a folder.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
+        Self::open_some(path, |_| true)
+    }
+
+    /// Indexes those of its images that are `wanted`.
+    pub fn open_some(path: &Path, wanted: impl Fn(&ImageName) -> bool) -> Result<Self, OpenError> {
         let folder = Folder::new(path).map_err(OpenError::System)?;
         let manifest = folder.manifest();
-        let names = folder.images().map_err(|error| match error {
+        let mut names = folder.images().map_err(|error| match error {
             Errno::NOTDIR => OpenError::NotATrace,
             other => OpenError::System(other),
         })?;
-        let mut warnings = Vec::new();
+        let (mut warnings, totals) = (Vec::new(), folder.totals());
         match manifest {
             Ok(Manifest::Sound { version, .. }) if version > FORMAT_VERSION => return Err(OpenError::Newer(version)),
             Ok(Manifest::Sound { .. }) => {}
             Ok(Manifest::Foreign) | Err(_) if names.is_empty() => return Err(OpenError::NotATrace),
-            _ => warnings.push("the trace's manifest is damaged or missing".into()),
+            _ => warnings.push((None, "the trace's manifest is damaged or missing".into())),
         }
-        if names.is_empty() {
-            warnings.push("no process was recorded".into());
+        if names.is_empty() && totals.is_empty() {
+            warnings.push((None, "no process was recorded".into()));
         }
-        let indexed = names.into_iter().map(|name| index::read(&folder, name, &mut warnings));
-        let (mut images, mut sources): (Vec<_>, Vec<_>) = indexed.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
-        timeline::calibrate(&mut images, &mut sources);
-        Ok(Self { images, sources, warnings })
+        names.retain(wanted);
+        let (share, folder) =
+            (names.len().div_ceil(std::thread::available_parallelism().map_or(1, Into::into)), &folder);
+        let read = |names: &[ImageName]| Vec::from_iter(names.iter().map(|&name| index::read(folder, name)));
+        let indexed = std::thread::scope(|scope| {
+            let mut parts = names.chunks(share.max(1));
+            let (first, others) =
+                (parts.next().unwrap_or_default(), Vec::from_iter(parts.map(|part| scope.spawn(move || read(part)))));
+            Vec::from_iter(
+                read(first)
+                    .into_iter()
+                    .chain(others.into_iter().flat_map(|thread| thread.join().expect("it has panicked"))),
+            )
+        });
+        let (mut images, mut sources) = (Vec::new(), Vec::new());
+        for one in indexed {
+            let (image, source, gaps) = one?;
+            warnings.extend(gaps.into_iter().map(|gap| (Some(image.name), gap)));
+            images.push(image);
+            sources.push(source);
+        }
+        let remarks = timeline::calibrate(&mut images, &mut sources).into_iter().collect();
+        Ok(Self { images, sources, warnings, remarks, totals, words_read: AtomicU64::new(0) })
+    }
+
+    /// Leaves out the records of the images that are not `wanted`. Times stay as they are.
+    pub fn retain(&mut self, wanted: impl Fn(&Image) -> bool) {
+        let all = std::mem::take(&mut self.images).into_iter().zip(std::mem::take(&mut self.sources));
+        let (kept, dropped): (Vec<_>, Vec<_>) = all.partition(|(image, _)| wanted(image));
+        self.warnings.retain(|(name, _)| dropped.iter().all(|(image, _)| Some(image.name) != *name));
+        (self.images, self.sources) = kept.into_iter().unzip();
+    }
+
+    /// The same for its files of totals.
+    pub fn retain_totals(&mut self, wanted: impl Fn(&Path) -> bool) {
+        self.totals.retain(|path| wanted(path));
+    }
+
+    /// What the user should know, though no event is missing for it.
+    pub fn remarks(&self) -> &[String] {
+        &self.remarks
+    }
+
+    /// The files in which launchers have added events up, in place of keeping them.
+    pub fn totals(&self) -> &[PathBuf] {
+        &self.totals
+    }
+
+    /// How many words of records have been replayed, and how many there are.
+    pub fn progress(&self) -> (u64, u64) {
+        let pieces = self.sources.iter().flat_map(|source| &source.rings).flat_map(|(pieces, _)| pieces);
+        (self.words_read.load(Relaxed), pieces.map(|piece| u64::from(piece.span.words)).sum())
     }
 
     /// Its images. Those of one process ID are adjacent, in the order in which they ran.
@@ -94,12 +155,13 @@ impl Trace {
     }
 
     fn replay_rings<E>(&self, rings: usize, visit: impl FnMut(&Event<'_>) -> Result<(), E>) -> Result<Vec<String>, E> {
-        let mut warnings = self.warnings.clone();
+        let mut dispatch = dispatch::Dispatch::default();
+        dispatch.warnings.extend(self.warnings.iter().map(|(_, warning)| warning.clone()));
         std::thread::scope(|scope| {
-            merge::replay(&self.images, &self.sources, &fetch::Fetcher::start(scope), rings, &mut warnings, visit)
+            let count = self.sources.iter().map(|source| source.rings.len()).sum();
+            let fetcher = fetch::Fetcher::start(scope, count, &self.words_read);
+            merge::replay(&self.images, &self.sources, &fetcher, rings, &mut dispatch, visit)
         })?;
-        let mut seen = std::collections::HashSet::new();
-        warnings.retain(|warning| seen.insert(warning.clone()));
-        Ok(warnings)
+        Ok(dispatch.gaps(&self.images))
     }
 }

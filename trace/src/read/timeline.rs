@@ -3,10 +3,11 @@
 //! All the images of one boot share one scale, so their order is exact. Across machines it is as good
 //! as their wall clocks.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::index::{Image, Source};
 use crate::clock::Sample;
+use crate::message::Info;
 
 /// Times are compared in sixteenths of a nanosecond, which keeps any two stamps apart and lasts 36 years.
 const FRACTION_BITS: u32 = 4;
@@ -44,7 +45,35 @@ pub fn nanoseconds(fine: u64) -> u64 {
     fine >> FRACTION_BITS
 }
 
-pub fn calibrate(images: &mut [Image], sources: &mut [Source]) {
+/// A pair of clocks is read within about this long.
+const SAMPLE_ERROR_NS: f64 = 200.0;
+
+/// The scale for an image: by the rate that it states, unless the samples contradict that, which is a remark.
+pub fn scale_for(info: &Info, (first, last): (Sample, Sample), first_ns: u64, remarks: &mut BTreeSet<String>) -> Scale {
+    let measured = Scale::between(first, last, first_ns);
+    let (stated, elapsed_ns) = (info.stated_hertz as f64, last.monotonic_ns.saturating_sub(first.monotonic_ns) as f64);
+    let hertz = last.stamp.saturating_sub(first.stamp) as f64 / elapsed_ns * 1e9;
+    match () {
+        () if info.stated_hertz == 0 => {}
+        () if !info.counter => {
+            _ = remarks.insert("TSC_RATE has no effect: the stamps are from the system clock".into())
+        }
+        () if (stated / hertz - 1.0).abs() <= info.rate_tolerance + SAMPLE_ERROR_NS / elapsed_ns => {
+            return Scale { rate: (1e9 / stated * (1u64 << (FRACTION_BITS + RATE_BITS)) as f64) as u64, ..measured };
+        }
+        () => {
+            _ = remarks.insert(format!(
+                "TSC_RATE gives {stated} Hz, which the system clock contradicts; times use the measured {:.1} MHz",
+                hertz / 1e6
+            ))
+        }
+    }
+    measured
+}
+
+/// Gives each image its scale and start, and returns remarks on the rates that they state.
+pub fn calibrate(images: &mut [Image], sources: &mut [Source]) -> BTreeSet<String> {
+    let mut remarks = BTreeSet::new();
     let mut clocks: HashMap<_, (Sample, u64, Sample)> = HashMap::new();
     // An image whose description is lost has no clock.
     for (Image { info, .. }, source) in images.iter().zip(&*sources).filter(|(image, _)| image.info.wall_ns != 0) {
@@ -56,10 +85,11 @@ pub fn calibrate(images: &mut [Image], sources: &mut [Source]) {
     let origin = clocks.values().map(|&(_, wall_ns, _)| wall_ns).min().unwrap_or(0);
     for (image, source) in images.iter_mut().zip(sources) {
         source.scale = match clocks.get(&(image.info.boot, image.info.counter)) {
-            Some(&(first, wall_ns, last)) => Scale::between(first, last, wall_ns - origin),
+            Some(&(first, wall_ns, last)) => scale_for(&image.info, (first, last), wall_ns - origin, &mut remarks),
             // Its events at least keep their order.
             None => Scale { first_stamp: source.first_stamp(), first: 0, rate: 1 << RATE_BITS },
         };
         image.start_ns = nanoseconds(source.scale.fine(image.info.start.stamp));
     }
+    remarks
 }

@@ -1,45 +1,24 @@
 //! The one table of settings. The agent reads them from `INJECT_<NAME>`; the launcher also from its flags.
+//!
+//! The `table` has a row for each, which reads `values` of several `kinds`. `explain` puts settings into words.
 
+mod explain;
 mod glob;
+mod kinds;
 mod table;
 mod values;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+pub use self::explain::{SettingError, describe, strangers};
 pub use self::glob::Glob;
-pub use self::table::{Setting, TABLE};
-use self::values::choice;
-pub use self::values::join_paths;
+pub use self::kinds::{Backtracer, Events, Level, MmapHookMode, Pinning, Rate};
+pub use self::table::{Flag, Setting, TABLE};
+pub use self::values::{duration_ns, join_paths, size};
 
 /// What comes before a setting's name in the environment.
 pub const PREFIX: &str = "INJECT_";
-
-/// A set of families of events.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Events(pub u32);
-
-impl Events {
-    /// Allocations and frees.
-    pub const HEAP: Self = Self(1);
-    /// Changes to the address space.
-    pub const MAP: Self = Self(2);
-    /// Libraries loaded and unloaded.
-    pub const MODULE: Self = Self(4);
-    /// Allocations on a GPU.
-    pub const GPU: Self = Self(8);
-    const ALL: Self = Self(15);
-
-    /// Whether `family` is in the set.
-    pub fn contains(self, family: Self) -> bool {
-        self.0 & family.0 != 0
-    }
-
-    fn parse(value: &[u8]) -> Option<Self> {
-        let names = [("heap", Self::HEAP), ("map", Self::MAP), ("module", Self::MODULE), ("gpu", Self::GPU)];
-        choice(value, &[("none", Self(0)), ("all", Self::ALL)])
-            .or_else(|| values::bits(value, &names.map(|(name, family)| (name, family.0))).map(Self))
-    }
-}
 
 /// What a library of VampirTrace hooks may define, after its prefix and an underscore.
 pub const VT_HOOK_NAMES: [&str; 10] = [
@@ -55,25 +34,21 @@ pub const VT_HOOK_NAMES: [&str; 10] = [
     "vt_trace_off",
 ];
 
-/// How mapping calls are caught.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MmapHookMode {
-    /// At the system-call instruction.
-    Patch,
-    /// At each module's imports.
-    Reloc,
-    /// Not at all.
-    None,
-}
-
 /// The value of every setting. [`TABLE`] describes them.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[allow(missing_docs)]
-pub struct Settings {
+pub struct Values {
     pub output: Option<PathBuf>,
     pub overwrite: bool,
     pub events: Events,
+    /// `EVENTS=no`.
+    pub is_off: bool,
     pub stack_depth: usize,
+    pub sample_bytes: u64,
+    pub sample_seed: usize,
+    pub aggregate: bool,
+    pub residency: bool,
+    pub ring_budget_bytes: u64,
     pub functions: Vec<Glob>,
     pub not_functions: Vec<Glob>,
     pub call_depth: usize,
@@ -83,65 +58,56 @@ pub struct Settings {
     pub vt_hooks: Option<PathBuf>,
     pub vt_hooks_prefix: String,
     pub mmap_hook_mode: MmapHookMode,
+    pub scan_all_syscalls: bool,
+    pub malloc_hooks: bool,
+    pub malloc_reloc: bool,
     pub cuda_patch: bool,
     pub cuda_reloc: bool,
-    pub scan_all_syscalls: bool,
-    pub system_clock: bool,
+    pub dlopen_process_rpath: bool,
+    pub alloc_align: usize,
+    pub dynamic_mmap_threshold: bool,
     pub subscribers: Vec<PathBuf>,
+    pub pinning: Pinning,
+    pub system_clock: bool,
+    pub counter_rate: Rate,
+    pub counter_tolerance: f64,
+    pub log_level: Level,
+    pub verbose_env: bool,
+    pub backtrace: bool,
+    pub backtrace_types: Vec<Backtracer>,
+    pub backtrace_signal: Option<i32>,
+    pub freeze_on_error: bool,
+    pub freeze_signal: Option<i32>,
+    /// A bit for each, from 1.
+    pub uncaught_signals: u64,
     pub callback_timeout_s: usize,
-    /// The values that were set, as they were typed, in the table's order.
-    given: [Option<Vec<u8>>; TABLE.len()],
+    pub temporary_folder: Option<PathBuf>,
 }
 
-/// The table, for people.
-pub fn describe() -> String {
-    let rows = TABLE.map(|row| {
-        let default = if row.default.is_empty() { String::new() } else { format!(" [default: {}]", row.default) };
-        format!("  {:<18}{}\n{:20}Takes {}{default}\n", row.name, row.help, "", row.allowed)
-    });
-    format!("Settings, read from {PREFIX}NAME:\n{}", rows.concat())
+/// The [`Values`], and how they were given.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    values: Values,
+    /// By their places in the table: the values that were set, as they were typed, and whether by a variable.
+    given: BTreeMap<usize, (Vec<u8>, bool)>,
 }
 
-/// A setting that cannot be taken.
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum SettingError {
-    /// No setting has this name.
-    #[error("there is no setting {0:?}; the settings are {names}", names = TABLE.map(|row| row.name).join(", "))]
-    Unknown(String),
-    /// The value is not one that the setting takes.
-    #[error("{name} cannot be {value:?}: it takes {allowed}")]
-    #[allow(missing_docs)]
-    BadValue { name: &'static str, value: String, allowed: &'static str },
+impl std::ops::Deref for Settings {
+    type Target = Values;
+
+    #[inline(always)]
+    fn deref(&self) -> &Values {
+        &self.values
+    }
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        let mut settings = Self {
-            output: None,
-            overwrite: false,
-            events: Events(0),
-            stack_depth: 0,
-            functions: Vec::new(),
-            not_functions: Vec::new(),
-            call_depth: 0,
-            min_duration_ns: 0,
-            record_calls: false,
-            toggle_signal: None,
-            vt_hooks: None,
-            vt_hooks_prefix: String::new(),
-            mmap_hook_mode: MmapHookMode::None,
-            cuda_patch: false,
-            cuda_reloc: false,
-            scan_all_syscalls: false,
-            system_clock: false,
-            subscribers: Vec::new(),
-            callback_timeout_s: 0,
-            given: [const { None }; _],
-        };
-        for row in &TABLE {
-            (row.apply)(&mut settings, row.default.as_bytes()).expect("a default is a valid value");
+        let mut values = Values::default();
+        for row in TABLE {
+            (row.apply)(&mut values, row.default.as_bytes()).expect("a default is a valid value");
         }
-        settings
+        Self { values, given: BTreeMap::new() }
     }
 }
 
@@ -150,30 +116,53 @@ impl Settings {
     pub fn set(&mut self, name: &str, value: &[u8]) -> Result<(), SettingError> {
         let spelling = name.trim().to_ascii_uppercase().replace('-', "_");
         let spelling = spelling.strip_prefix(PREFIX).unwrap_or(&spelling);
-        let index =
-            TABLE.iter().position(|row| row.name == spelling).ok_or_else(|| SettingError::Unknown(name.into()))?;
+        let index = TABLE.iter().position(|row| row.name == spelling);
+        self.take(index.ok_or_else(|| SettingError::Unknown(name.into()))?, value, false)
+    }
+
+    /// One that is set again keeps its origin.
+    fn take(&mut self, index: usize, value: &[u8], by_variable: bool) -> Result<(), SettingError> {
         let Setting { name, allowed, apply, .. } = TABLE[index];
         let refusal = || SettingError::BadValue { name, value: String::from_utf8_lossy(value).into(), allowed };
-        apply(self, value).ok_or_else(refusal)?;
-        self.given[index] = Some(value.to_vec());
+        apply(&mut self.values, value).ok_or_else(refusal)?;
+        self.given.entry(index).or_insert((Vec::new(), by_variable)).0 = value.to_vec();
         Ok(())
     }
 
     /// Takes each setting that has no value yet from the environment, where an empty variable counts
     /// as unset. Returns the values that it had to leave out.
     pub fn fill_from<'a>(&mut self, variable: impl Fn(&str) -> Option<&'a [u8]>) -> Vec<SettingError> {
-        let unset: Vec<_> =
-            TABLE.iter().zip(&self.given).filter(|(_, given)| given.is_none()).map(|(row, _)| row).collect();
-        let mut take = |row: &Setting| {
+        let take = |(index, row): (usize, &Setting)| {
             let value = variable(&format!("{PREFIX}{}", row.name)).filter(|value| !value.trim_ascii().is_empty())?;
-            self.set(row.name, value).err()
+            (!self.given.contains_key(&index)).then(|| self.take(index, value, true).err())?
         };
-        unset.into_iter().filter_map(&mut take).collect()
+        TABLE.iter().enumerate().filter_map(take).collect()
+    }
+
+    /// Turns off what is only for a process that is recorded.
+    pub fn without_trace(self) -> Self {
+        let (events, subscribers, vt_hooks, toggle_signal, sample_bytes) = Default::default();
+        let (backtrace, backtrace_signal, freeze_on_error, freeze_signal) = Default::default();
+        let values = Values {
+            events,
+            subscribers,
+            vt_hooks,
+            toggle_signal,
+            sample_bytes,
+            backtrace,
+            backtrace_signal,
+            freeze_on_error,
+            freeze_signal,
+            alloc_align: 0,
+            ..self.values
+        };
+        Self { values, ..self }
     }
 
     /// The families that are asked for, and that some mechanism catches.
     pub fn caught_events(&self) -> Events {
         let missed = [
+            (Events::HEAP, !self.malloc_hooks && !self.malloc_reloc),
             (Events::MAP, self.mmap_hook_mode == MmapHookMode::None),
             (Events::GPU, !self.cuda_patch && !self.cuda_reloc),
         ];
@@ -184,7 +173,7 @@ impl Settings {
 
     /// The names and values that were set.
     pub(crate) fn given(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        TABLE.iter().zip(&self.given).filter_map(|(row, value)| Some((row.name, value.as_deref()?)))
+        self.given.iter().map(|(&index, (value, _))| (TABLE[index].name, &value[..]))
     }
 }
 

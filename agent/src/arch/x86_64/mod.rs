@@ -11,3 +11,27 @@ pub use unwind::{Frame, Step};
 
 /// The calls that start a process besides `clone` and `clone3`, with the flags that they stand for.
 pub const FORKS: &[(i64, i32)] = &[(libc::SYS_fork, 0), (libc::SYS_vfork, libc::CLONE_VM | libc::CLONE_VFORK)];
+
+/// The calls that wait, and that a signal with a handler cuts short whatever its flags.
+pub const WAITS: &[i64] = &[
+    libc::SYS_nanosleep,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_pause,
+    libc::SYS_rt_sigsuspend,
+    libc::SYS_poll,
+    libc::SYS_ppoll,
+    libc::SYS_select,
+    libc::SYS_pselect6,
+    libc::SYS_epoll_wait,
+    libc::SYS_epoll_pwait,
+];
+
+/// Has a system call that a signal has cut short made again, if `number_at` knows its site. The registers no longer do.
+pub fn restart(context: &mut libc::ucontext_t, number_at: impl FnOnce(usize) -> Option<i64>) {
+    let (registers, [rip, rax]) = (&mut context.uc_mcontext.gregs, [libc::REG_RIP as usize, libc::REG_RAX as usize]);
+    if registers[rax] == -i64::from(libc::EINTR)
+        && let Some(number) = number_at((registers[rip] as usize).wrapping_sub(2))
+    {
+        (registers[rip], registers[rax]) = (registers[rip] - 2, number);
+    }
+}

@@ -32,6 +32,8 @@ pub struct Step(pub u64);
 
 impl Step {
     pub const END: Self = Self::new(Base::End, 0, 0);
+    /// At the first instruction of a function.
+    pub const ENTRY: Self = Self::new(Base::Stack, 8, 0);
     pub const THUNK: Self = Self::new(Base::Thunk, 0, 0);
 
     /// `saved_rbp` is where the caller's `rbp` is, from its stack pointer; 0 if it is still in the register.
@@ -99,6 +101,13 @@ impl Frame {
             rsp: registers.stack_pointer,
             rbp_slot: registers.frame_pointer_slot,
         }
+    }
+
+    /// Where a signal has come.
+    pub fn interrupted(context: &libc::ucontext_t) -> Self {
+        let [rip, rsp, rbp] =
+            [libc::REG_RIP, libc::REG_RSP, libc::REG_RBP].map(|index| &context.uc_mcontext.gregs[index as usize]);
+        Self { address: *rip as usize, rsp: *rsp as usize, rbp_slot: std::ptr::from_ref(rbp) as usize }
     }
 
     pub fn stack_pointer(self) -> usize {

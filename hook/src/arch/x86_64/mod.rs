@@ -11,7 +11,7 @@ mod usage;
 use std::arch::asm;
 
 pub use approach::{Approach, SYSTEM_CALL_BYTES, possible_sites, sites};
-pub use assemble::{jump, listener_relay, pad};
+pub use assemble::{far_jump, jump, listener_relay, pad};
 pub use entry::{Call, Registers, SystemCall, forward};
 pub use pool::{THUNK_BYTES, THUNK_RETURN_OFFSET, THUNKS, pool, thunk_code, thunk_pushed_bytes};
 pub use prologue::{

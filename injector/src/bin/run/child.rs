@@ -12,6 +12,7 @@ use inject_run::launch::watch::Watch;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use trace::message::Ending;
 
+use crate::resources::Resources;
 use crate::signals::{Inherited, Relay};
 
 pub struct Child {
@@ -40,10 +41,11 @@ fn release_descriptors() -> io::Result<()> {
 }
 
 impl Child {
-    pub fn spawn(exec: Exec) -> io::Result<Self> {
+    pub fn spawn(exec: Exec, resources: Resources) -> io::Result<Self> {
         let inherited = Inherited::take_over();
         let become_program = move || {
             inherited.restore();
+            resources.apply()?;
             Err(exec.run())
         };
         // SAFETY: the closure only makes system calls. It never gets as far as the name.

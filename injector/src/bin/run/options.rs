@@ -1,61 +1,93 @@
 //! The command line and the environment, and the settings that they add up to.
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use clap::{Arg, ArgAction, ArgMatches};
+use inject_run::cli::{Environment, Gate, Manuals};
 use object::{Object, ObjectSymbol};
-use trace::settings::{self, Settings, VT_HOOK_NAMES};
+use trace::settings::{self, Flag, Setting, Settings, TABLE, VT_HOOK_NAMES};
+
+use crate::resources::Resources;
 
 /// Runs a program, records what it does with memory, and sums that up on stderr.
 #[derive(clap::Parser)]
-#[command(name = "inject-run", version, args_override_self = true, after_help = settings::describe())]
+#[command(name = "inject-run", version, args_override_self = true, after_long_help = settings::describe())]
 #[command(override_usage = "inject-run [OPTIONS] [--] PROGRAM [ARGS]...")]
 pub struct Options {
-    /// The trace, a folder [default: inject.PROGRAM.PID]
-    #[arg(short, long, value_name = "DIR")]
-    output: Option<OsString>,
+    #[command(flatten)]
+    flags: Flags,
     /// No summary; warnings stay
     #[arg(short, long)]
     pub quiet: bool,
-    /// Replace another run's trace in that folder
-    #[arg(long)]
-    overwrite: bool,
-    /// Any of heap,map,module,gpu, or none [default: all four]
-    #[arg(long, value_name = "LIST")]
-    events: Option<OsString>,
-    /// Frames kept for each allocation and mapping; 0 keeps none [default: 64]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    stack_depth: Option<OsString>,
-    /// Record entry and exit of the program's functions and library calls, or with MODULE!GLOB a library's; repeatable
-    #[arg(short = 'F', long, value_name = "GLOB")]
-    function: Vec<String>,
-    /// Leave these functions out; repeatable
-    #[arg(short = 'N', long, value_name = "GLOB")]
-    not_function: Vec<String>,
-    /// Leave out calls that are within this many recorded ones
-    #[arg(long, value_name = "N")]
-    call_depth: Option<OsString>,
-    /// Leave out calls that are shorter than this, such as 10us
-    #[arg(long, value_name = "TIME")]
-    min_duration: Option<OsString>,
     /// Also show events on stderr as they happen
     #[arg(long)]
     pub print: bool,
-    /// Load a Rust or C subscriber into the program; repeatable
-    #[arg(long, value_name = "LIB")]
-    subscriber: Vec<PathBuf>,
-    /// Any of the settings below; repeatable
+    #[command(flatten)]
+    pub gate: Gate,
+    #[command(flatten)]
+    pub resources: Resources,
+    /// Any of the settings, which --help lists; repeatable
     #[arg(long, value_name = "NAME=VALUE")]
     set: Vec<OsString>,
     /// Print the path of libagent.so, for LD_PRELOAD, and exit
     #[arg(long, conflicts_with = "command")]
     pub agent_path: bool,
+    #[command(flatten)]
+    pub manuals: Manuals,
     /// The program and its arguments
-    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present = "agent_path")]
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    #[arg(required_unless_present_any = ["agent_path", "man", "completions"])]
     pub command: Vec<OsString>,
+}
+
+/// The settings that were given by their own flags.
+struct Flags(Vec<(&'static str, Vec<u8>)>);
+
+fn flag_of(row: &Setting) -> Option<Arg> {
+    let flag = Arg::new(row.name).long(row.name.to_lowercase().replace('_', "-"));
+    let (help, with_value) = (row.help.trim_end_matches('.'), flag.clone().value_parser(clap::value_parser!(OsString)));
+    let repeatable = with_value.clone().action(ArgAction::Append).help(format!("{help}; repeatable"));
+    Some(match row.flag {
+        Flag::None => return None,
+        Flag::Switch => flag.action(ArgAction::SetTrue).help(help),
+        Flag::Value(letter, name) => {
+            let default = if row.default.is_empty() { String::new() } else { format!(" [default: {}]", row.default) };
+            with_value.short(letter).value_name(name).allow_negative_numbers(true).help(format!("{help}{default}"))
+        }
+        Flag::Globs(letter) => repeatable.short(letter).value_name("GLOB"),
+        Flag::Paths => repeatable.value_name("LIB"),
+    })
+}
+
+impl clap::Args for Flags {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command.args(TABLE.iter().filter_map(flag_of))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let value = |row: &Setting| match row.flag {
+            Flag::None => None,
+            Flag::Switch => matches.get_flag(row.name).then(|| b"yes".into()),
+            Flag::Paths => Some(settings::join_paths(&Vec::from_iter(matches.get_raw(row.name)?.map(PathBuf::from)))),
+            Flag::Value(..) | Flag::Globs(_) => {
+                Some(Vec::from_iter(matches.get_raw(row.name)?.map(OsStrExt::as_bytes)).join(&b';'))
+            }
+        };
+        Ok(Self(TABLE.iter().filter_map(|row| Some((row.name, value(row)?))).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|new| *self = new)
+    }
 }
 
 impl Options {
@@ -68,23 +100,7 @@ impl Options {
                 parts.next().zip(parts.next()).with_context(|| format!("--set takes NAME=VALUE, not {pair:?}"))?;
             settings.set(&String::from_utf8_lossy(name), value)?;
         }
-        let overwrite = self.overwrite.then(|| "yes".into());
-        let list = |globs: &[String]| (!globs.is_empty()).then(|| globs.join(";").into());
-        for (name, value) in [
-            ("FUNCTION", &list(&self.function)),
-            ("NOT_FUNCTION", &list(&self.not_function)),
-            ("CALL_DEPTH", &self.call_depth),
-            ("MIN_DURATION", &self.min_duration),
-            ("OUTPUT", &self.output),
-            ("OVERWRITE", &overwrite),
-            ("EVENTS", &self.events),
-            ("STACK_DEPTH", &self.stack_depth),
-        ] {
-            value.as_ref().map_or(Ok(()), |value| settings.set(name, value.as_bytes()))?;
-        }
-        if !self.subscriber.is_empty() {
-            settings.set("SUBSCRIBER", &settings::join_paths(&self.subscriber))?;
-        }
+        self.flags.0.iter().try_for_each(|(name, value)| settings.set(name, value))?;
         settings
             .fill_from(|name| environment.get(name))
             .into_iter()
@@ -102,7 +118,9 @@ impl Options {
         let find =
             |path: &PathBuf| find_library(path, &entry, &entry[0]).with_context(|| format!("cannot load {path:?}"));
         let found = settings.subscribers.iter().map(find);
-        settings.set("SUBSCRIBER", &settings::join_paths(&found.collect::<Result<Vec<_>, _>>()?))?;
+        if let found @ [_, ..] = &found.collect::<Result<Vec<_>, _>>()?[..] {
+            settings.set("SUBSCRIBER", &settings::join_paths(found))?;
+        }
         Ok(settings)
     }
 }
@@ -117,17 +135,4 @@ fn find_library(path: &Path, functions: &[String], lack: &str) -> anyhow::Result
     };
     ensure!(library.dynamic_symbols().any(is_entry), "it does not define {lack}");
     Ok(std::path::absolute(path)?)
-}
-
-/// The launcher's variables. Of two with one name the later counts, as for the loader.
-pub struct Environment(HashMap<OsString, OsString>);
-
-impl Environment {
-    pub fn current() -> Self {
-        Self(std::env::vars_os().collect())
-    }
-
-    pub fn get(&self, name: &str) -> Option<&[u8]> {
-        self.0.get(OsStr::new(name)).map(|value| value.as_bytes())
-    }
 }

@@ -1,0 +1,140 @@
+//! Finds out whether to record, with which settings and where, and begins the process's first image.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use hook::symbols::Exports;
+use trace::clock::{self, Clock};
+use trace::folder::{ClaimError, Folder, Place};
+use trace::handoff::Sender;
+use trace::job::Job;
+use trace::message::Info;
+use trace::settings::{self, Level, Rate, Settings};
+
+use crate::environment::Environment;
+use crate::log::{self, say};
+use crate::recording::Recorder;
+use crate::state::State;
+use crate::{calls, modules, process};
+
+/// Whether an earlier module is the agent too, as when the launcher runs under a bare preload.
+fn is_second_copy() -> bool {
+    // SAFETY: no constructor has run, so no thread is loading anything.
+    let mut agents =
+        unsafe { hook::modules(|_| true) }.filter(|module| Exports::of(module).soname() == Some(b"libagent.so"));
+    agents.next().is_some_and(|first| !modules::holds_agent(&first))
+}
+
+/// A program that only links `libagent.so`, to subscribe, gets no trace.
+fn is_asked_to_record(environment: &Environment) -> bool {
+    // SAFETY: as in `is_second_copy`.
+    let own = unsafe { hook::modules(|_| true) }.find(modules::holds_agent);
+    let name = |path: &[u8]| Path::new(OsStr::from_bytes(path)).file_name().map(OsStr::to_owned);
+    let mut preloaded = environment.variable("LD_PRELOAD").unwrap_or_default().split(|byte| b" :".contains(byte));
+    preloaded.any(|path| own.is_some_and(|own| name(own.name().to_bytes()) == name(path)))
+        || environment.variable("INJECT_OUTPUT").is_some()
+}
+
+fn settings_from(environment: &Environment, job: Job) -> Settings {
+    let mut settings = Settings::default();
+    let errors = settings.fill_from(|name| environment.variable(name));
+    let mut warnings = Vec::from_iter(errors.iter().map(|error| format!("{error}; using the default")));
+    warnings.extend(settings::strangers(
+        environment.entries().filter_map(|entry| entry.split(|&byte| byte == b'=').next()),
+    ));
+    warnings.extend(settings.remarks());
+    if settings.aggregate {
+        warnings.push("AGGREGATE needs inject-run; every event is kept".into());
+        let _ = settings.set("AGGREGATE", b"no");
+    }
+    warnings.retain(|_| settings.log_level >= Level::Warn);
+    warnings.iter().chain(&settings.listing(job.rank)).for_each(|line| say(format_args!("{line}")));
+    // The run's later programs may start elsewhere.
+    let absolute = settings.subscribers.iter().filter_map(|path| Some(Folder::new(path).ok()?.path().to_owned()));
+    let _ = settings.set("SUBSCRIBER", &settings::join_paths(&Vec::from_iter(absolute)));
+    if let Some(Ok(library)) =
+        settings.vt_hooks.as_deref().filter(|path| rustix::fs::stat(*path).is_ok()).map(Folder::new)
+    {
+        let _ = settings.set("VT_HOOKS", library.path().as_os_str().as_bytes());
+    }
+    settings
+}
+
+/// With a bare preload: reads the settings from the environment, and claims a folder.
+fn first_of_run(environment: &Environment, job: Job) -> Option<(Settings, Folder)> {
+    let settings = Some(settings_from(environment, job)).filter(|settings| !settings.is_off)?;
+    let program = OsStr::from_bytes(environment.arguments().next().unwrap_or_default());
+    let path = settings.output.clone().unwrap_or_else(|| Folder::default_name(program, job));
+    let claim = |folder: Folder| folder.claim(job, settings.overwrite).map(|()| folder);
+    match Folder::new(&path).map_err(ClaimError::from).and_then(claim) {
+        Ok(folder) => {
+            if settings.output.is_none() && settings.log_level >= Level::Warn && job.rank.unwrap_or(0) == 0 {
+                say(format_args!("recording into {path:?}"));
+            }
+            Some((settings, folder))
+        }
+        Err(error) => {
+            let way_out = if error == ClaimError::Taken { "; set INJECT_OVERWRITE=yes to replace it" } else { "" };
+            say(format_args!("not recording: cannot use {path:?}: {error}{way_out}"));
+            None
+        }
+    }
+}
+
+fn describe(environment: &Environment, settings: &Settings, place: Place) -> Info {
+    // The counter's rate is known only afterwards.
+    let needs_durations = settings.min_duration_ns != 0;
+    let clock = if settings.system_clock || needs_durations || !clock::counter_is_reliable() {
+        Clock::System
+    } else {
+        Clock::Counter
+    };
+    let stated_hertz = match settings.counter_rate {
+        Rate::Measured => 0,
+        Rate::CpuInfo => clock::cpuinfo_hertz().unwrap_or(1),
+        Rate::Hertz(hertz) => hertz,
+    };
+    Info {
+        page_size: hook::page_size() as u64,
+        calls: calls::names(),
+        events: settings.caught_events().0,
+        function_globs: settings.functions.iter().map(ToString::to_string).collect(),
+        sample_bytes: settings.sample_bytes,
+        stated_hertz,
+        rate_tolerance: settings.counter_tolerance,
+        ..Info::of_this_process(place, clock, environment.arguments())
+    }
+}
+
+/// The state of an agent that records, if this process is to be recorded. Its settings go into `settled`.
+pub fn create(settled: &OnceLock<Settings>) -> Option<State> {
+    // SAFETY: it only reads what the kernel passed to the process.
+    if is_second_copy() || unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+        return None;
+    }
+    let mut environment = Environment::initial();
+    let job = Job::of(|name| environment.variable(name));
+    let (sender, settings, folder) = match environment.take_handoff() {
+        Some((sender, settings)) => {
+            let folder = Folder::new(settings.output.as_ref()?).ok()?;
+            (Some(sender), settings, folder)
+        }
+        None if !is_asked_to_record(&environment) => return None,
+        None => first_of_run(&environment, job).map(|(settings, folder)| (None, settings, folder))?,
+    };
+    let (place, followed) = (Place::here(), sender.is_some_and(|sender| sender != Sender::Launcher));
+    let is_launched = sender.is_some_and(|sender| sender != Sender::Agent);
+    let info = Info { rank: job.rank, followed, ..describe(&environment, &settings, place) };
+    let recorder = Recorder::begin(folder.clone(), place, info).inspect_err(|error| {
+        // Otherwise the trace tells of it, and the program's stderr is best left alone.
+        if !followed {
+            say(format_args!("not recording: cannot write in {:?}: {error}", folder.path()));
+        }
+    });
+    let (recorder, handoff) = (recorder.ok()?, process::Handoff::new(&settings, &folder, is_launched));
+    settled.set(settings).ok()?;
+    log::at(Level::Info, format_args!("process {} is recorded into {:?}", recorder.info.pid, folder.path()));
+    Some(State::new(recorder, Some(handoff)))
+}

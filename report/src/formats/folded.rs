@@ -1,0 +1,23 @@
+//! A line for each stack: its functions from the outermost, with semicolons between them, and its amount.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use super::Out;
+use crate::sums::{Measure, Sums};
+use crate::words::printable;
+
+pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    let (measure, mut lines) = (sums.options.by.unwrap_or(Measure::Allocated), BTreeMap::<String, u64>::new());
+    for (space, ledger) in sums.summary.spaces() {
+        for (stack, totals) in sums.rows(ledger, measure) {
+            let mut names = Vec::from_iter(
+                sums.frames(stack).iter().rev().map(|frame| printable(&frame.function).replace(';', ",")),
+            );
+            names.extend((space != "heap" || names.is_empty()).then(|| format!("[{space}]")));
+            let sum = lines.entry(names.join(";")).or_default();
+            *sum = sum.saturating_add(measure.of(&totals));
+        }
+    }
+    lines.iter().try_for_each(|(names, amount)| writeln!(out, "{names} {amount}"))
+}

@@ -1,0 +1,58 @@
+//! One page that needs no network. It holds the JSON summary, the stacks, and the script that draws them.
+
+use std::io::{self, Write};
+
+use indexmap::{IndexMap, IndexSet};
+use serde_json::{Value, json};
+
+use super::text::describe;
+use super::{Out, json};
+use crate::summary::Ledger;
+use crate::sums::{Measure, Sums};
+
+/// For each measure. The rest are one row.
+const MAX_STACKS: usize = 5000;
+const PAGE: &str = include_str!("page.html");
+const STYLES: [&str; 2] = [include_str!("vendor/uPlot.min.css"), include_str!("page.css")];
+const SCRIPTS: [&str; 4] = [
+    include_str!("vendor/uPlot.iife.min.js"),
+    include_str!("vendor/d3-selection.min.js"),
+    include_str!("vendor/d3-flamegraph.min.js"),
+    include_str!("page.js"),
+];
+
+/// A row for each stack: its amounts, and its frames from the outermost.
+fn flames(sums: &Sums<'_>, ledger: &Ledger, frames: &mut IndexSet<(String, String, bool)>) -> Value {
+    let tops =
+        Measure::ALL.into_iter().flat_map(|(_, measure)| sums.rows(ledger, measure).into_iter().take(MAX_STACKS));
+    let (mut rest, mut rows) = (Measure::ALL.map(|(_, measure)| measure.of(&ledger.whole())), Vec::new());
+    for (stack, totals) in IndexMap::<_, _>::from_iter(tops) {
+        let amounts = Measure::ALL.map(|(_, measure)| measure.of(&totals));
+        let all = sums.frames(stack);
+        let outermost = all.iter().rposition(|frame| !frame.is_runtime).map_or(all.len(), |last| last + 1);
+        let path = all[..outermost]
+            .iter()
+            .rev()
+            .map(|frame| frames.insert_full((frame.function.clone(), describe(frame), frame.is_runtime)).0);
+        rows.push(json!([amounts, Vec::from_iter(path)]));
+        rest = std::array::from_fn(|index| rest[index].saturating_sub(amounts[index]));
+    }
+    rows.push(json!([rest, [frames.insert_full(("(others)".into(), "smaller or suppressed stacks".into(), true)).0]]));
+    rows.into()
+}
+
+pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    let mut frames = IndexSet::new();
+    let flames =
+        Value::from_iter(sums.summary.spaces().map(|(space, ledger)| (space, flames(sums, ledger, &mut frames))));
+    let parts = crate::summary::Resident::default().parts().map(|(heading, key, _)| [heading, key]);
+    let data = json!({"flames": flames, "frames": frames, "rssParts": parts, "rankFigures": crate::ranks::FIGURES, "summary": json::object(sums)});
+    // Without that character, no name can end the element or begin a comment in it.
+    let data = data.to_string().replace('<', "\\u003c");
+    let scripts = SCRIPTS.map(|script| format!("<script>{script}</script>\n")).concat();
+    write!(
+        out,
+        "{PAGE}<style>{}</style>\n<script id=\"data\" type=\"application/json\">{data}</script>\n{scripts}",
+        STYLES.concat()
+    )
+}

@@ -1,0 +1,199 @@
+//! Perfetto's `trace.proto`: a track of slices for each thread, and counters of memory for each process.
+
+use std::io::{self, Write};
+
+use foldhash::{HashMap, HashSet};
+use prost::Message;
+use trace::read::{Event, Image, What};
+
+use super::named::each_event;
+use super::{Options, Out};
+use crate::View;
+use crate::summary::{Adder, SERIES};
+
+/// Above every process ID, so that those of two hosts can be kept apart.
+const PID_LIMIT: u64 = 1 << 22;
+const SLICE_BEGIN: u64 = 1;
+const SLICE_END: u64 = 2;
+const COUNTER: u64 = 4;
+const UNIT_BYTES: u64 = 3;
+
+/// A trace is any number of these, one after another.
+#[derive(Message)]
+struct Envelope(#[prost(message, required, tag = "1")] Packet);
+
+#[derive(Message)]
+struct Packet {
+    #[prost(uint64, optional, tag = "8")]
+    time_ns: Option<u64>,
+    #[prost(uint32, tag = "10")]
+    sequence: u32,
+    #[prost(message, optional, tag = "11")]
+    event: Option<TrackEvent>,
+    #[prost(message, optional, tag = "60")]
+    track: Option<Track>,
+}
+
+#[derive(Message)]
+struct TrackEvent {
+    #[prost(uint64, tag = "9")]
+    kind: u64,
+    #[prost(uint64, tag = "11")]
+    track: u64,
+    #[prost(string, tag = "23")]
+    name: String,
+    #[prost(uint64, optional, tag = "30")]
+    value: Option<u64>,
+}
+
+#[derive(Message)]
+struct Track {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(string, tag = "2")]
+    name: String,
+    #[prost(message, optional, tag = "3")]
+    process: Option<Task>,
+    #[prost(message, optional, tag = "4")]
+    thread: Option<Task>,
+    #[prost(uint64, tag = "5")]
+    parent: u64,
+    #[prost(message, optional, tag = "8")]
+    counter: Option<Counter>,
+}
+
+/// A process, which has a name, or a thread, which has an ID.
+#[derive(Message)]
+struct Task {
+    #[prost(uint64, tag = "1")]
+    pid: u64,
+    #[prost(uint64, tag = "2")]
+    tid: u64,
+    #[prost(string, tag = "6")]
+    name: String,
+}
+
+#[derive(Message)]
+struct Counter(#[prost(uint64, tag = "3")] u64);
+
+/// One of a process's counters. A value is written when it has moved by a hundredth, and at each new peak that ends.
+#[derive(Clone, Copy, Default)]
+struct Level {
+    track: u64,
+    written: u64,
+    highest_written: u64,
+    /// The latest value, and its time.
+    latest: (u64, u64),
+}
+
+struct Process {
+    track: u64,
+    pid: u64,
+    levels: [Level; SERIES.len()],
+}
+
+struct Writer<'a, 'o> {
+    out: &'a mut Out<'o>,
+    tracks: u64,
+    pids: HashSet<u64>,
+    /// By space and process ID.
+    processes: HashMap<(u32, u32), Process>,
+    threads: HashMap<(u64, u32), u64>,
+}
+
+impl Writer<'_, '_> {
+    fn packet(&mut self, packet: Packet) -> io::Result<()> {
+        self.out.write_all(&Envelope(Packet { sequence: 1, ..packet }).encode_to_vec())
+    }
+
+    fn track(&mut self, track: Track) -> io::Result<u64> {
+        self.tracks += 1;
+        self.packet(Packet { track: Some(Track { id: self.tracks, ..track }), ..Packet::default() })
+            .map(|()| self.tracks)
+    }
+
+    fn event(&mut self, time_ns: u64, event: TrackEvent) -> io::Result<()> {
+        self.packet(Packet { time_ns: Some(time_ns), event: Some(event), ..Packet::default() })
+    }
+
+    fn begin(&mut self, Image { info, .. }: &Image) -> io::Result<Process> {
+        let pid = (u64::from(info.pid)..).step_by(PID_LIMIT as usize).find(|&pid| self.pids.insert(pid)).unwrap_or(0);
+        let rank = info.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
+        let name = rank + &String::from_utf8_lossy(&info.command.join(&b' '));
+        let track = self.track(Track { process: Some(Task { pid, tid: 0, name }), ..Track::default() })?;
+        Ok(Process { track, pid, levels: Default::default() })
+    }
+
+    fn thread(&mut self, process: &Process, tid: u32) -> io::Result<u64> {
+        let (pid, key) = (process.pid, (process.track, tid));
+        let thread = || Some(Task { pid, tid: pid / PID_LIMIT * PID_LIMIT + u64::from(tid), name: String::new() });
+        let track = self
+            .threads
+            .get(&key)
+            .copied()
+            .map_or_else(|| self.track(Track { thread: thread(), ..Track::default() }), Ok)?;
+        Ok(*self.threads.entry(key).or_insert(track))
+    }
+
+    fn level(
+        &mut self,
+        process: &mut Process,
+        series: usize,
+        (value, time_ns): (u64, u64),
+        is_last: bool,
+    ) -> io::Result<()> {
+        let level = &mut process.levels[series];
+        let before = std::mem::replace(&mut level.latest, (value, time_ns));
+        let ended_peak = (value < before.0 && before.0 > level.highest_written).then_some(before);
+        let has_moved = value.abs_diff(level.written) > if is_last { 0 } else { level.written / 100 };
+        for (value, time_ns) in ended_peak.into_iter().chain(has_moved.then_some(level.latest)) {
+            if level.track == 0 {
+                let (name, counter) = (SERIES[series].into(), Some(Counter(UNIT_BYTES)));
+                level.track = self.track(Track { name, parent: process.track, counter, ..Track::default() })?;
+            }
+            (level.written, level.highest_written) = (value, level.highest_written.max(value));
+            self.event(
+                time_ns,
+                TrackEvent { kind: COUNTER, track: level.track, name: String::new(), value: Some(value) },
+            )?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, process: &mut Process, event: &Event<'_>, held: Option<[u64; 3]>) -> io::Result<()> {
+        let (kind, name) = match event.what {
+            What::Enter { callee, .. } => (SLICE_BEGIN, callee.function.name.clone()),
+            What::Leave { .. } => (SLICE_END, String::new()),
+            What::Residency(reading) => return self.level(process, 3, (reading.resident_bytes, event.time_ns), true),
+            _ => {
+                self.thread(process, event.tid)?;
+                let mut levels = held.into_iter().flatten().enumerate();
+                return levels.try_for_each(|(series, bytes)| {
+                    self.level(process, series, (bytes, event.time_ns), matches!(event.what, What::End))
+                });
+            }
+        };
+        let track = self.thread(process, event.tid)?;
+        self.event(event.time_ns, TrackEvent { kind, track, name, value: None })
+    }
+}
+
+pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Vec<String>> {
+    let (pids, processes, threads, mut adder) =
+        (HashSet::default(), HashMap::default(), HashMap::default(), Adder::new(false));
+    let mut writer = Writer { out, tracks: 0, pids, processes, threads };
+    each_event(view, options, |image, event, _| {
+        let held = |adder: &Adder| {
+            adder
+                .process_of(event.image)
+                .map(|process| adder.summary.spaces().map(|(_, ledger)| ledger.held_by(process)))
+        };
+        // At the end, what is shown is what was still held.
+        let (key, at_end) = ((image.name.space, image.name.pid), matches!(event.what, What::End).then(|| held(&adder)));
+        adder.add(view.images(), event);
+        let mut process = writer.processes.remove(&key).map_or_else(|| writer.begin(image), Ok)?;
+        writer.write(&mut process, event, at_end.unwrap_or_else(|| held(&adder)))?;
+        writer.processes.insert(key, process);
+        Ok(())
+    })
+}

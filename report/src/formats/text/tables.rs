@@ -1,0 +1,181 @@
+//! The text report's tables: RSS, ranks, processes and functions.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use trace::settings::Events;
+
+use super::{MAX_WIDTH, Page, command, describe};
+use crate::ranks::{self, FIGURES};
+use crate::stacks::Stack;
+use crate::summary::{Process, Resident, Summary};
+use crate::words::{self, count, duration, number, printable, shortened, size};
+
+impl Page<'_, '_> {
+    /// The rows that a table may have. With the default of five, a job of 100 ranks is shown whole.
+    fn most_rows(&self) -> usize {
+        self.sums.options.top.saturating_mul(20).max(20)
+    }
+
+    fn by_stack(&mut self, rows: &[(Stack, u64)], what: &str) -> io::Result<()> {
+        for &(stack, bytes) in rows.iter().take(self.sums.options.top) {
+            let frame = self.sums.culprit(stack).map_or("(no call stack)".into(), |frame| describe(&frame));
+            writeln!(self.out, "  {:>10}         {what}{frame}", size(bytes))?;
+        }
+        Ok(())
+    }
+
+    fn reading(&mut self, process: &Process, resident: &Resident, when: &str) -> io::Result<()> {
+        let (name, seconds) = (printable(process.to_string()), resident.time_ns as f64 / 1e9);
+        writeln!(self.out, "\nRSS of {name}: {} {when}, after {seconds:.3} s\n", size(resident.total))?;
+        for (heading, key, bytes) in
+            resident.parts().into_iter().filter(|&(_, key, bytes)| bytes > 0 || key == "unexplained_bytes")
+        {
+            let is_unknown = key == "free_heap_bytes" && !Events(process.image.info.events).contains(Events::HEAP);
+            let share = 100.0 * bytes as f64 / resident.total as f64;
+            writeln!(
+                self.out,
+                "  {:>10} {share:5.1}%  {}",
+                size(bytes),
+                if is_unknown { "heap, live or free" } else { heading }
+            )?;
+            if key == "mapped_bytes" {
+                self.by_stack(&resident.mappings, "  ")?;
+            }
+        }
+        let has_heap = resident.untouched_heap > resident.total / 100;
+        if has_heap || !resident.untouched.is_empty() {
+            writeln!(self.out, "\n  Reserved and not resident:")?;
+            self.by_stack(&resident.untouched, "mapped by ")?;
+        }
+        has_heap
+            .then(|| writeln!(self.out, "  {:>10}         live heap", size(resident.untouched_heap)))
+            .unwrap_or(Ok(()))
+    }
+
+    /// Explains the process that had the most.
+    pub(super) fn resident(&mut self) -> io::Result<()> {
+        let all = self.summary.processes.iter().filter_map(|process| Some((process, process.resident.as_ref()?)));
+        let Some((process, last)) = all.max_by_key(|(process, _)| process.peak_resident_bytes) else { return Ok(()) };
+        let most = process.most_resident.as_ref().filter(|most| most.total / 5 * 4 > last.total);
+        most.map_or(Ok(()), |most| self.reading(process, most, "at its highest reading"))?;
+        self.reading(process, last, "at its last reading")
+    }
+
+    pub(super) fn ranks(&mut self) -> io::Result<()> {
+        let (all, most) = (ranks::of(self.summary), self.most_rows());
+        let spreads = (0..FIGURES.len()).filter_map(|figure| Some((figure, ranks::spread(&all, figure)?)));
+        let spreads = Vec::from_iter(spreads.filter(|(figure, spread)| *figure == 0 || spread.most > 0));
+        if all.is_empty() {
+            return Ok(());
+        }
+        writeln!(self.out, "\nRANKS\n")?;
+        let show = |figure: usize, value: u64| if figure == FIGURES.len() - 1 { duration(value) } else { size(value) };
+        let mut row = |first: &str, cell: &dyn Fn(usize, &ranks::Spread) -> String, last: &str| {
+            let cells =
+                String::from_iter(spreads.iter().map(|(figure, spread)| format!("{:>13}", cell(*figure, spread))));
+            writeln!(self.out, "{}", format!("  {first:>7}{cells}  {last}").trim_end())
+        };
+        row("rank", &|figure, _| FIGURES[figure].0.into(), "host")?;
+        for rank in all.iter().take(most) {
+            row(&rank.number.to_string(), &|figure, _| show(figure, rank.figures[figure]), &printable(&rank.host))?;
+        }
+        row(
+            "",
+            &|_, _| String::new(),
+            &if all.len() > most {
+                format!("and {}", count((all.len() - most) as u64, "other rank"))
+            } else {
+                String::new()
+            },
+        )?;
+        row("minimum", &|figure, spread| show(figure, spread.least), "")?;
+        row("median", &|figure, spread| show(figure, spread.median), "")?;
+        row("maximum", &|figure, spread| show(figure, spread.most), "")?;
+        row("outlier", &|_, spread| spread.outlier.map_or("-".into(), |rank| format!("rank {rank}")), "")
+    }
+
+    pub(super) fn processes(&mut self) -> io::Result<()> {
+        writeln!(self.out, "\nPROCESSES\n")?;
+        let mut shown = Vec::from_iter(self.summary.processes.iter().enumerate());
+        shown.sort_by_key(|(index, process)| {
+            (!process.image.ending.is_sudden(), std::cmp::Reverse(self.summary.heap.process(*index).peak_bytes))
+        });
+        let rest = shown.drain(self.most_rows().min(shown.len())..).count();
+        shown.sort_by_key(|&(index, _)| index);
+        let mut row = |[pid, ended, peak, held, allocations, command]: [&str; 6]| {
+            writeln!(self.out, "  {pid:>7}  {ended:<17}  {peak:>10}  {held:>10}  {allocations:>13}  {command}")
+        };
+        row(["pid", "ended", "heap peak", "still held", "allocations", "command"])?;
+        for (index, process) in shown {
+            let (image, heap) = (&process.image, self.summary.heap.process(index));
+            let figures = [size(heap.peak_bytes), size(heap.leaked_bytes), number(heap.allocations)];
+            let recorded = Events(image.info.events).contains(Events::HEAP);
+            let [peak, held, allocations] = figures.each_ref().map(|figure| if recorded { figure } else { "-" });
+            let rank = image.info.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
+            let ended = words::ending(image.ending, image.sealed);
+            row([&image.info.pid.to_string(), &ended, peak, held, allocations, &(rank + &command(process))])?;
+        }
+        (rest > 0).then(|| writeln!(self.out, "\n  and {} with less", number(rest as u64))).unwrap_or(Ok(()))
+    }
+
+    pub(super) fn open_calls(&mut self, Process { open_calls, .. }: &Process) -> io::Result<()> {
+        for (tid, calls) in open_calls {
+            writeln!(self.out, "\n  thread {tid}")?;
+            for run in calls.chunk_by(|inner, outer| inner.0 == outer.0) {
+                let (function, elapsed_ns) = &run[run.len() - 1];
+                let times = if run.len() > 1 { format!(", {} deep", number(run.len() as u64)) } else { String::new() };
+                writeln!(
+                    self.out,
+                    "      {:>10}  {}{times}",
+                    duration(*elapsed_ns),
+                    shortened(&function.name, MAX_WIDTH)
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn functions(&mut self) -> io::Result<()> {
+        let (rows, most) = (Summary::functions(&self.summary.processes), self.sums.options.top.saturating_mul(4));
+        if rows.is_empty() {
+            return Ok(());
+        }
+        writeln!(self.out, "\nFUNCTIONS by total time\n")?;
+        let mut row = |[calls, total, own, bytes, name]: [String; 5]| {
+            writeln!(self.out, "  {calls:>13}  {total:>10}  {own:>10}  {bytes:>10}  {name}")
+        };
+        row(["calls", "total", "self", "allocated", "function"].map(Into::into))?;
+        for (function, usage) in rows.iter().take(most) {
+            let (total, own, name) =
+                (duration(usage.total_ns), duration(usage.self_ns), shortened(&function.name, MAX_WIDTH));
+            row([number(usage.calls), total, own, size(usage.bytes_allocated), name])?;
+        }
+        if rows.len() > most {
+            writeln!(self.out, "\n  and {}", count((rows.len() - most) as u64, "other function"))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn unhooked(&mut self) -> io::Result<()> {
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+        for unhooked in &self.summary.coverage.unhooked {
+            by_reason.entry(&unhooked.reason).or_default().push(&unhooked.function);
+        }
+        if !by_reason.is_empty() {
+            writeln!(self.out, "\nFUNCTIONS that could not be hooked")?;
+        }
+        for (reason, functions) in by_reason {
+            writeln!(self.out, "\n  {}:", printable(reason))?;
+            for function in functions {
+                writeln!(
+                    self.out,
+                    "      {} in {}",
+                    shortened(&function.name, MAX_WIDTH),
+                    printable(&function.module)
+                )?;
+            }
+        }
+        Ok(())
+    }
+}

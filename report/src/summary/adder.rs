@@ -1,0 +1,379 @@
+//! Makes a [`Summary`] of events as they come.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use trace::gpu::Memory;
+use trace::message::Ending;
+use trace::read::{Event, Image, Leaving, What};
+use trace::record::{Kind, Owner};
+use trace::residency::Residency;
+
+use super::functions::Functions;
+use super::gpu::{self, Place};
+use super::ledger::{Amount, grown};
+use super::ranges::{Piece, Ranges, extent};
+use super::{Account, Block, Blocks, Failure, Ledger, Process, Resident, Summary, Usage, Weights};
+use crate::stacks::Stack;
+
+/// How many blocks are listed for a process that was killed, and how many of its last GPU failures.
+const LARGEST_BLOCKS: usize = 5;
+const MAX_FAILURES: usize = 3;
+
+/// What an image holds at the moment.
+#[derive(Default)]
+pub struct Holdings {
+    process: usize,
+    pub weights: Weights,
+    pub blocks: Blocks,
+    pub ranges: Ranges,
+    /// Whether the range that an `mremap` has just taken was accessible.
+    moving: Option<bool>,
+    gpu: gpu::Blocks,
+    usage: Vec<Usage>,
+    resident_bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Adder {
+    pub summary: Summary,
+    /// By image, while it runs.
+    holdings: Vec<Option<Box<Holdings>>>,
+    /// By space and process ID: the latest image, and its process.
+    latest: HashMap<(u32, u32), (usize, usize)>,
+    functions: Functions,
+    /// By track: the block that it allocated last.
+    last_blocks: Vec<u64>,
+    keeps_accounts: bool,
+    /// When the curve was last brought up to date, and when it must be again.
+    curve_ns: (u64, u64),
+    /// The most that has been resident since then, and what is now.
+    resident_bytes: [u64; 2],
+}
+
+impl Summary {
+    /// Changes a process's account, if it has one.
+    #[inline(always)]
+    fn charge(&mut self, process: usize, stack: Stack, change: impl FnOnce(&mut Ledger, Stack)) {
+        if let Some(account) = &mut self.processes[process].account {
+            let own = account.number(stack);
+            change(&mut account.ledger, own);
+        }
+    }
+
+    #[inline(always)]
+    fn free(&mut self, held: &Holdings, block: Block, short_lived: u64) {
+        let bytes = held.weights.bytes(block.size);
+        self.heap.release(held.process, block.stack, bytes, short_lived);
+        self.charge(held.process, block.stack, |account, stack| account.release(0, stack, bytes, 0));
+    }
+
+    /// Counts a range of the program's as accessible from now on, or as no longer so.
+    fn open(&mut self, process: usize, range: &Range<u64>, stack: Stack, opens: bool) {
+        let bytes = range.end - range.start;
+        self.charge(process, stack, |account, stack| {
+            if opens { account.gain(0, stack, Amount::one(bytes), 0) } else { account.release(0, stack, bytes, 0) }
+        });
+    }
+
+    fn unmap(&mut self, held: &mut Holdings, range: Range<u64>) {
+        for (part, piece) in held.ranges.remove(range).into_iter().filter(|(_, piece)| piece.owner == Owner::Program) {
+            self.mapped.release(held.process, piece.stack, part.end - part.start, 0);
+            piece.is_open.then(|| self.open(held.process, &part, piece.stack, false));
+        }
+    }
+
+    fn use_gpu(
+        &mut self,
+        held: &mut Holdings,
+        (kind, call, memory): (Kind, &str, &Memory),
+        stack: Stack,
+        time_ns: u64,
+    ) {
+        let (process, amount) = (&mut self.processes[held.process], Amount::one(memory.size));
+        if kind == Kind::GpuFailed {
+            process.gpu_calls.failures += 1;
+            process.gpu_failures.push_back(Failure::new(&held.gpu, call, memory, stack, time_ns));
+            process.gpu_failures.drain(..process.gpu_failures.len().saturating_sub(MAX_FAILURES));
+        } else if kind == Kind::GpuAlloc {
+            held.gpu.insert(memory.serial, (Place::of(memory), stack, memory.size));
+            self.gpu
+                .ledgers(Place::of(memory))
+                .into_iter()
+                .for_each(|ledger| ledger.gain(held.process, stack, amount, time_ns));
+            self.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, time_ns));
+        } else if let Some((place, stack, size)) = held.gpu.remove(&memory.serial) {
+            process.gpu_calls.frees += 1;
+            self.gpu.ledgers(place).into_iter().for_each(|ledger| ledger.release(held.process, stack, size, 0));
+            self.charge(held.process, stack, |account, stack| account.release(0, stack, size, 0));
+        }
+    }
+
+    /// Settles what an image still holds.
+    fn end(&mut self, image: &Image, held: &Holdings, functions: &Functions) {
+        // An exec gives everything back, and the process goes on.
+        let (process, leaks, mut weights) = (held.process, image.ending != Ending::Exec, held.weights);
+        let charge = |summary: &mut Self, stack, amount| {
+            summary.charge(process, stack, |account, stack| account.close(0, stack, amount, leaks))
+        };
+        for (_, block) in held.blocks.all() {
+            let amount = weights.amount(block.size);
+            self.heap.close(process, block.stack, amount, leaks);
+            charge(self, block.stack, amount);
+        }
+        let mut last = None;
+        for (range, piece) in held.ranges.own() {
+            let is_new = last.replace((range.end, piece.serial)) != Some((range.start, piece.serial));
+            self.mapped.close(
+                process,
+                piece.stack,
+                Amount { blocks: is_new.into(), bytes: range.end - range.start },
+                leaks,
+            );
+            piece.is_open.then(|| charge(self, piece.stack, Amount::one(range.end - range.start)));
+        }
+        for &(place, stack, size) in held.gpu.values() {
+            self.gpu
+                .ledgers(place)
+                .into_iter()
+                .for_each(|ledger| ledger.close(process, stack, Amount::one(size), leaks));
+            charge(self, stack, Amount::one(size));
+        }
+        let process = &mut self.processes[process];
+        for (function, usage) in functions.names.iter().zip(&held.usage).filter(|(_, usage)| usage.calls > 0) {
+            process.usage.entry(function.clone()).or_default().add(usage);
+        }
+        if image.ending.is_sudden() {
+            let mut blocks = Vec::from_iter(held.blocks.all().map(|(_, block)| block));
+            blocks.sort_unstable_by_key(|block| (Reverse(block.size), block.stack));
+            process.largest_blocks = blocks.into_iter().take(LARGEST_BLOCKS).collect();
+        }
+        if process.image.name == image.name {
+            (process.image.ending, process.image.sealed) = (image.ending, image.sealed);
+        }
+        self.lost_events = self.lost_events.saturating_add(image.lost_events);
+    }
+}
+
+impl Adder {
+    pub fn new(keeps_accounts: bool) -> Self {
+        Self { keeps_accounts, ..Self::default() }
+    }
+
+    /// The place of an image's process, while that image runs.
+    pub fn process_of(&self, image: usize) -> Option<usize> {
+        Some(self.holdings.get(image)?.as_ref()?.process)
+    }
+
+    #[cold]
+    fn begin(&mut self, images: &[Image], index: usize) -> Box<Holdings> {
+        let (mut image, processes) = (images[index].clone(), &mut self.summary.processes);
+        let (key, weights) = ((image.name.space, image.name.pid), Weights::new(image.info.sample_bytes));
+        if processes.is_empty() {
+            self.summary.wall_ns = image.info.wall_ns.saturating_sub(image.start_ns);
+        }
+        image.info.calls = Vec::new();
+        let process = match self.latest.get(&key) {
+            Some(&(before, process)) if images[before].ending == Ending::Exec && !image.info.forked => {
+                processes[process].image = image;
+                process
+            }
+            _ => {
+                let (calls, gpu_calls, gpu_failures, largest_blocks, open_calls, crash, usage, peak_resident_bytes) =
+                    Default::default();
+                let (account, resident, most_resident) = (self.keeps_accounts.then(Account::default), None, None);
+                processes.push(Process {
+                    image,
+                    calls,
+                    gpu_calls,
+                    gpu_failures,
+                    largest_blocks,
+                    open_calls,
+                    crash,
+                    usage,
+                    peak_resident_bytes,
+                    resident,
+                    most_resident,
+                    account,
+                });
+                processes.len() - 1
+            }
+        };
+        self.latest.insert(key, (index, process));
+        Box::new(Holdings { process, weights, ..Holdings::default() })
+    }
+
+    #[cold]
+    fn plot(&mut self, time_ns: u64) {
+        let Summary { heap, mapped, gpu, curve, .. } = &mut self.summary;
+        let series = [heap.take_high(), mapped.take_high(), gpu.all.take_high(), self.resident_bytes];
+        self.resident_bytes[0] = self.resident_bytes[1];
+        self.curve_ns =
+            (time_ns, curve.note(self.curve_ns.0, [0, 1].map(|which| series.map(|pair| pair[which])), time_ns));
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, images: &[Image], event: &Event<'_>) {
+        if event.time_ns >= self.curve_ns.1 {
+            self.plot(event.time_ns);
+        }
+        let (Some(Some(held)), summary) = (self.holdings.get_mut(event.image), &mut self.summary) else {
+            return self.add_rare(images, event);
+        };
+        match event.what {
+            What::Alloc { address, size, stack, .. } => {
+                let (stack, amount) = (summary.stacks.find(event.image, stack), held.weights.amount(size));
+                // An allocator can drop a whole arena without a call for each block.
+                if let Some(old) = held.blocks.insert(address, Block { size, stack }) {
+                    summary.free(held, old, 0);
+                }
+                summary.heap.gain(held.process, stack, amount, event.time_ns);
+                summary.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, event.time_ns));
+                *grown(&mut self.last_blocks, event.track) = address;
+                self.functions.allocated(event.track, amount.bytes);
+            }
+            What::Free { address, .. } => match held.blocks.remove(address) {
+                Some(block) => {
+                    let (calls, blocks) =
+                        (&mut summary.processes[held.process].calls, held.weights.amount(block.size).blocks);
+                    calls.frees = calls.frees.wrapping_add(blocks);
+                    let is_short_lived = self.last_blocks.get(event.track) == Some(&address) && held.weights.is_exact();
+                    summary.free(held, block, is_short_lived.into());
+                }
+                None if images[event.image].info.forked => {}
+                None => summary.processes[held.process].calls.unmatched_frees += 1,
+            },
+            What::Enter { callee, resumed } => self.functions.enter(&mut held.usage, event, callee, resumed),
+            What::Leave { callee, how } => {
+                let elapsed_ns = self.functions.leave(&mut held.usage, event).unwrap_or(0);
+                if how == Leaving::Ended && images[event.image].ending.is_sudden() {
+                    let open = summary.processes[held.process].open_calls.entry(event.tid).or_default();
+                    open.push((callee.function.clone(), elapsed_ns));
+                }
+            }
+            _ => self.add_rare(images, event),
+        }
+    }
+
+    fn change_ranges(&mut self, image: &Image, held: &mut Holdings, event: &Event<'_>) {
+        let (summary, moving) = (&mut self.summary, held.moving.take());
+        let pages = |call, address: u64, size: u64| {
+            extent(address, size, if image.call_name(call) == "brk" { 1 } else { image.info.page_size })
+        };
+        let is_open_at = |held: &Holdings, address: u64| {
+            held.ranges.within(address..address.saturating_add(1)).first().is_none_or(|(_, piece)| piece.is_open)
+        };
+        match event.what {
+            What::Map { call, address, size, stack, mapping } => {
+                let (range, stack) = (pages(call, address, size), summary.stacks.find(event.image, stack));
+                let is_open = if mapping.remapped {
+                    moving.unwrap_or_else(|| is_open_at(held, address.wrapping_sub(1)))
+                } else {
+                    mapping.prot != 0
+                };
+                summary.unmap(held, range.clone());
+                if mapping.owner == Owner::Program {
+                    summary.mapped.gain(held.process, stack, Amount::one(range.end - range.start), event.time_ns);
+                    is_open.then(|| summary.open(held.process, &range, stack, true));
+                }
+                held.ranges.insert(range, mapping.owner, stack, is_open);
+            }
+            What::Unmap { call, address, size, stays_mapped } => {
+                held.moving = (image.call_name(call) == "mremap").then(|| is_open_at(held, address));
+                (!stays_mapped).then(|| summary.unmap(held, pages(call, address, size)));
+            }
+            What::Protect { call, address, size, prot } => {
+                for (part, piece) in held.ranges.within(pages(call, address, size)) {
+                    if piece.owner == Owner::Program && piece.is_open != (prot != 0) {
+                        summary.open(held.process, &part, piece.stack, prot != 0);
+                        held.ranges.put(part, Piece { is_open: prot != 0, ..piece });
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn set_resident(&mut self, held: &mut Holdings, bytes: u64) {
+        let now = self.resident_bytes[1]
+            .saturating_sub(std::mem::replace(&mut held.resident_bytes, bytes))
+            .saturating_add(bytes);
+        self.resident_bytes = [self.resident_bytes[0].max(now), now];
+    }
+
+    fn explain(&mut self, image: &Image, held: &Holdings, event: &Event<'_>, reading: &Residency) {
+        let Summary { processes, stacks, .. } = &mut self.summary;
+        let process = &mut processes[held.process];
+        process.peak_resident_bytes = process.peak_resident_bytes.max(reading.resident_bytes);
+        if !reading.areas.is_empty() {
+            let before = process.resident.replace(Resident::of(
+                reading,
+                &image.info,
+                held,
+                stacks.loaded(event.image),
+                event.time_ns,
+            ));
+            let most = process.most_resident.take().into_iter().chain(before).max_by_key(|resident| resident.total);
+            process.most_resident = most.filter(|most| most.total > reading.resident_bytes);
+        }
+    }
+
+    #[inline(never)]
+    fn add_rare(&mut self, images: &[Image], event: &Event<'_>) {
+        let Some(mut held) = grown(&mut self.holdings, event.image).take() else {
+            self.holdings[event.image] = Some(self.begin(images, event.image));
+            return self.add(images, event);
+        };
+        let (image, summary) = (&images[event.image], &mut self.summary);
+        summary.duration_ns = event.time_ns;
+        match event.what {
+            What::AllocFailed { .. } => summary.processes[held.process].calls.failures += 1,
+            What::Map { .. } | What::Unmap { .. } | What::Protect { .. } => self.change_ranges(image, &mut held, event),
+            What::Gpu { kind, call, memory, stack } => {
+                summary.use_gpu(
+                    &mut held,
+                    (kind, image.call_name(call), &memory.get()),
+                    summary.stacks.find(event.image, stack),
+                    event.time_ns,
+                );
+            }
+            What::Residency(reading) => {
+                self.set_resident(&mut held, reading.resident_bytes);
+                self.explain(image, &held, event, reading);
+            }
+            What::Crash(crash) => {
+                summary.processes[held.process].crash =
+                    Some((event.tid, summary.stacks.find(event.image, trace::record::StackId(crash.stack))))
+            }
+            What::Hooked(_) | What::Unhooked(_) => summary.coverage.observe(image, &event.what),
+            What::End => {
+                summary.end(image, &held, &self.functions);
+                summary.stacks.observe(event);
+                return self.set_resident(&mut held, 0);
+            }
+            _ => summary.stacks.observe(event),
+        }
+        self.holdings[event.image] = Some(held);
+    }
+
+    fn settle(&self, mut summary: Summary, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
+        images
+            .iter()
+            .zip(&self.holdings)
+            .for_each(|(image, held)| _ = held.as_ref().map(|held| summary.end(image, held, &self.functions)));
+        Summary { gaps, remarks: [remarks, summary.coverage.warnings(images)].concat(), ..summary }
+    }
+
+    /// The summary, as if the images that are running had ended now.
+    pub fn so_far(&mut self, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
+        self.plot(self.summary.duration_ns.max(self.curve_ns.0));
+        self.settle(self.summary.clone(), images, gaps, remarks)
+    }
+
+    pub fn finish(mut self, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
+        self.plot(self.summary.duration_ns.max(self.curve_ns.0));
+        let summary = std::mem::take(&mut self.summary);
+        self.settle(summary, images, gaps, remarks)
+    }
+}

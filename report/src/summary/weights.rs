@@ -1,0 +1,43 @@
+//! What a sampled block stands for: itself, divided by its chance to be sampled.
+
+use super::ledger::Amount;
+
+/// An image's way to weigh its blocks.
+#[derive(Clone, Copy, Default)]
+pub struct Weights {
+    /// 0 if every block is recorded.
+    interval_bytes: u64,
+    /// What rounding has added to the counts so far, to be taken from the next.
+    excess: f64,
+}
+
+impl Weights {
+    pub fn new(interval_bytes: u64) -> Self {
+        Self { interval_bytes, excess: 0.0 }
+    }
+
+    #[inline(always)]
+    pub fn is_exact(self) -> bool {
+        self.interval_bytes == 0
+    }
+
+    fn factor(self, size: u64) -> f64 {
+        -1.0 / (-(size.max(1) as f64) / self.interval_bytes as f64).exp_m1()
+    }
+
+    #[inline(always)]
+    pub fn bytes(self, size: u64) -> u64 {
+        if self.interval_bytes == 0 { size } else { (size as f64 * self.factor(size)).round() as u64 }
+    }
+
+    #[inline(always)]
+    pub fn amount(&mut self, size: u64) -> Amount {
+        if self.interval_bytes == 0 {
+            return Amount::one(size);
+        }
+        let exact = self.factor(size) - self.excess;
+        let blocks = exact.round().max(1.0);
+        self.excess = blocks - exact;
+        Amount { blocks: blocks as u64, bytes: self.bytes(size) }
+    }
+}

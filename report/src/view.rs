@@ -1,0 +1,203 @@
+//! Narrows a trace to some processes, a thread, a time or a function.
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+
+use foldhash::{HashMap, HashSet};
+use trace::read::{Event, Image, OpenError, Trace, What};
+use trace::record::{Kind, StackId};
+use trace::settings::Glob;
+
+use crate::formats::Options;
+use crate::stacks::{Stack, Stacks};
+use crate::summary::{Adder, Summary};
+use crate::symbols::{Search, Symbols};
+
+/// What to look at. The default is everything. The last four pick allocations and calls; the frees of those come along.
+#[derive(Clone, Default)]
+#[allow(missing_docs)]
+pub struct Filter {
+    pub pids: Vec<u32>,
+    pub ranks: Vec<u32>,
+    pub thread: Option<u32>,
+    pub from_ns: Option<u64>,
+    /// The trace is taken to end here.
+    pub to_ns: Option<u64>,
+    /// One of these must be on the stack.
+    pub functions: Vec<Glob>,
+}
+
+impl Filter {
+    /// Whether it leaves out part of a process.
+    fn is_fine(&self) -> bool {
+        self.thread.is_some() || self.from_ns.or(self.to_ns).is_some() || !self.functions.is_empty()
+    }
+
+    fn has_image(&self, Image { info, .. }: &Image) -> bool {
+        (self.pids.is_empty() || self.pids.contains(&info.pid))
+            && (self.ranks.is_empty() || info.rank.is_some_and(|rank| self.ranks.contains(&rank)))
+    }
+
+    /// Whether an event is of its thread and time.
+    pub(crate) fn covers(&self, event: &Event<'_>) -> bool {
+        self.thread.is_none_or(|tid| tid == event.tid) && event.time_ns >= self.from_ns.unwrap_or(0)
+    }
+
+    fn names(&self, function: &str) -> bool {
+        self.functions
+            .iter()
+            .any(|glob| glob.matches(function) || glob.matches(function.split('(').next().unwrap_or(function)))
+    }
+}
+
+/// Applies the last four of a filter to events.
+struct Sieve<'a> {
+    filter: &'a Filter,
+    stacks: Stacks,
+    symbols: Symbols,
+    verdicts: HashMap<Stack, bool>,
+    /// The blocks that it has let through, by image.
+    blocks: HashSet<(usize, u64)>,
+    /// For each track, whether it has let each open call through.
+    calls: HashMap<usize, Vec<bool>>,
+    has_passed_any: bool,
+}
+
+impl Sieve<'_> {
+    fn picks(&mut self, event: &Event<'_>, stack: StackId) -> bool {
+        let (stack, filter) = (self.stacks.find(event.image, stack), self.filter);
+        let judge = || self.symbols.of_stack(&self.stacks, stack).iter().any(|frame| filter.names(&frame.function));
+        let picks =
+            filter.covers(event) && (filter.functions.is_empty() || *self.verdicts.entry(stack).or_insert_with(judge));
+        self.has_passed_any |= picks;
+        picks
+    }
+
+    fn passes(&mut self, event: &Event<'_>) -> bool {
+        let is_over = self.filter.to_ns.is_some_and(|to_ns| event.time_ns > to_ns);
+        self.stacks.observe(event);
+        match event.what {
+            What::Enter { callee, .. } => {
+                let open = self.calls.entry(event.track).or_default();
+                let is_named = self.filter.functions.is_empty()
+                    || open.last() == Some(&true)
+                    || self.filter.names(&callee.function.name);
+                open.push(!is_over && self.filter.covers(event) && is_named);
+                self.has_passed_any |= open[open.len() - 1];
+                open[open.len() - 1]
+            }
+            What::Leave { .. } => self.calls.get_mut(&event.track).and_then(Vec::pop) == Some(true),
+            What::End => true,
+            // It is of a whole process.
+            What::Residency(_) => {
+                !is_over
+                    && self.filter.thread.is_none()
+                    && self.filter.functions.is_empty()
+                    && self.filter.from_ns.is_none()
+            }
+            _ if is_over => false,
+            What::Alloc { address, stack, .. } => {
+                self.picks(event, stack) && (self.blocks.insert((event.image, address)), true).1
+            }
+            What::Free { address, .. } => self.blocks.remove(&(event.image, address)),
+            What::Gpu { kind: Kind::GpuFree, .. } => true,
+            What::AllocFailed { stack, .. } | What::Map { stack, .. } | What::Gpu { stack, .. } => {
+                self.picks(event, stack)
+            }
+            _ => true,
+        }
+    }
+}
+
+/// A trace, through a filter.
+pub struct View {
+    pub(crate) trace: Trace,
+    pub(crate) filter: Filter,
+    pub(crate) path: PathBuf,
+}
+
+impl View {
+    /// Opens the trace in a folder.
+    pub fn open(path: &Path, filter: Filter) -> Result<Self, OpenError> {
+        Ok(Self::of(Trace::open(path)?, path, filter))
+    }
+
+    /// Narrows the trace in a folder.
+    pub fn of(mut trace: Trace, path: &Path, filter: Filter) -> Self {
+        trace.retain(|image| filter.has_image(image));
+        Self { trace, filter, path: path.into() }
+    }
+
+    /// How far it has been read, as a part and a whole.
+    pub fn progress(&self) -> (u64, u64) {
+        self.trace.progress()
+    }
+
+    /// Why it cannot be shown, if it has only totals and something needs more. `needs_events` is about the format.
+    pub fn obstacle(&self, needs_events: bool) -> Option<&'static str> {
+        let is_narrowed = self.filter.is_fine() || !self.filter.pids.is_empty() || !self.filter.ranks.is_empty();
+        (!self.trace.totals().is_empty() && (needs_events || is_narrowed))
+            .then_some("it was recorded with --aggregate, so it has totals and no events to list or narrow")
+    }
+
+    pub(crate) fn images(&self) -> &[Image] {
+        self.trace.images()
+    }
+
+    /// Shows `visit` the events. Returns the reasons why some may be missing, and other remarks.
+    pub(crate) fn replay<E>(
+        &self,
+        search: &Search,
+        visit: &mut dyn FnMut(&Event<'_>) -> Result<(), E>,
+    ) -> Result<[Vec<String>; 2], E> {
+        if !self.filter.is_fine() {
+            return Ok([self.trace.replay(visit)?, self.remarks()]);
+        }
+        let (stacks, verdicts, blocks, calls, has_passed_any) = Default::default();
+        let mut sieve = Sieve {
+            filter: &self.filter,
+            stacks,
+            symbols: Symbols::new(search),
+            verdicts,
+            blocks,
+            calls,
+            has_passed_any,
+        };
+        let end_ns = self.filter.to_ns.unwrap_or(u64::MAX);
+        let gaps = self.trace.replay(|event| {
+            if sieve.passes(event) { visit(&Event { time_ns: event.time_ns.min(end_ns), ..*event }) } else { Ok(()) }
+        })?;
+        let nothing =
+            (!sieve.has_passed_any).then(|| "no allocation or call is of that thread, time and function".to_owned());
+        Ok([gaps, self.remarks().into_iter().chain(nothing).collect()])
+    }
+
+    pub(crate) fn remarks(&self) -> Vec<String> {
+        let is_missed = self.images().is_empty() && !(self.filter.pids.is_empty() && self.filter.ranks.is_empty());
+        let missed = is_missed.then(|| "no process has that ID and rank".to_owned());
+        self.trace.remarks().iter().cloned().chain(missed).collect()
+    }
+
+    pub(crate) fn summary(&self, options: &Options) -> Summary {
+        let (mut adder, images) = (Adder::new(options.budget.is_set()), self.images());
+        let Ok([gaps, remarks]) = if self.filter.is_fine() {
+            self.replay(&options.search, &mut |event| {
+                adder.add(images, event);
+                Ok::<_, Infallible>(())
+            })
+        } else {
+            self.trace
+                .replay(
+                    #[inline(always)]
+                    |event| {
+                        adder.add(images, event);
+                        Ok(())
+                    },
+                )
+                .map(|gaps| [gaps, self.remarks()])
+        };
+        let mut summary = adder.finish(images, gaps, remarks);
+        summary.add_files(self.trace.totals());
+        summary
+    }
+}
