@@ -8,9 +8,11 @@ use std::ffi::{CString, OsStr};
 use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hook::symbols::Exports;
-use hook::{Module, Threads};
+use hook::{Call, Hook, Module, Preserve, Threads};
 use trace::message::{self, Message};
 use trace::record::Owner;
 use trace::settings::{Level, MmapHookMode};
@@ -23,6 +25,9 @@ use crate::start::settings;
 use crate::state::{self, State};
 use crate::thread::Thread;
 use crate::{functions, gpu, heap, log, mapping, neighbours, plugins, process, system_calls};
+
+/// Whether none of the loader's system calls could be patched.
+pub static MISSES_LOADER: AtomicBool = AtomicBool::new(false);
 
 /// A module that the agent has met.
 #[derive(Clone)]
@@ -44,6 +49,8 @@ pub struct Loaded {
     hooked: Hooks,
     /// Whether a mapping system call could not be patched.
     pub misses_mappings: bool,
+    /// Whether none could be in libc.
+    pub misses_libc: bool,
 }
 
 /// Which families of hooks.
@@ -163,13 +170,21 @@ fn hook(state: &mut State, modules: &[Known], hooks: Hooks, threads: Threads) {
             heap::patch(state, known, threads);
         }
     }
-    let by_relocation = hooks.system_calls && settings.mmap_hook_mode == MmapHookMode::Reloc;
+    let mode = settings.mmap_hook_mode;
+    let by_relocation =
+        hooks.system_calls && (mode == MmapHookMode::Reloc || mode == MmapHookMode::Patch && state.modules.misses_libc);
+    let for_loader = hooks.system_calls && MISSES_LOADER.load(Relaxed);
     let for_gpu = hooks.system_calls && state.gpu.want_imports();
-    for known in modules.iter().filter(|_| hooks.heap || by_relocation || for_gpu) {
+    for known in modules.iter().filter(|_| hooks.heap || by_relocation || for_gpu || for_loader) {
         for import in known.module.imports() {
             let for_heap = state.heap.for_import(&import).filter(|_| hooks.heap);
             let hook = for_heap.or_else(|| by_relocation.then(|| mapping::hook_for(&import))?);
             let hook = hook.or_else(|| for_gpu.then(|| state.gpu.for_import(&import))?);
+            let hook = hook.or((for_loader && import.name == b"dlclose").then_some(Hook {
+                handler: close,
+                context: 0,
+                preserve: Preserve::Convention,
+            }));
             // SAFETY: the module is relocated, and the hook was chosen by the function's name.
             if let Some(Err(refusal)) = hook.map(|hook| unsafe { state.patcher.hook_import(&import, hook) }) {
                 let function = String::from_utf8_lossy(import.name);
@@ -252,9 +267,32 @@ pub fn loader_has_relocated(range: Range<usize>) {
     announce(abi::LOAD, state::with(|state| unsafe { meet(state, Threads::Absent, overlaps) }));
 }
 
+/// Where the loader gives no sign: looks for the modules that have gone.
+fn forget_unloaded() {
+    hook::with_modules(|modules| {
+        let find = |state: &mut State| {
+            let present = Vec::from_iter(modules.map(|module| module.range().start));
+            Vec::from_iter(state.modules.known.keys().copied().filter(|start| !present.contains(start)))
+        };
+        let gone = state::with(find).unwrap_or_default();
+        gone.iter().for_each(|&start| loader_unmaps(start..start + 1));
+        state::exclusive(|| drop(gone));
+    });
+}
+
+unsafe extern "C-unwind" fn close(call: &Call) -> usize {
+    // SAFETY: the program made this call.
+    let result = unsafe { call.forward() };
+    forget_unloaded();
+    result
+}
+
 /// Catches modules that have no data to make read-only.
 pub fn before_constructors() {
-    if Thread::current().loading.take() {
+    if MISSES_LOADER.load(Relaxed) {
+        forget_unloaded();
+    }
+    if Thread::current().loading.take() || MISSES_LOADER.load(Relaxed) {
         // One of them could be left from an earlier `dlopen`, and be running.
         // SAFETY: this thread is in `dlopen`, which relocates every module before it runs a constructor.
         announce(abi::LOAD, state::with(|state| unsafe { meet(state, threads(), |_| true) }));
@@ -265,10 +303,12 @@ pub fn before_constructors() {
 pub fn loader_unmaps(range: Range<usize>) {
     let forget = |state: &mut State| {
         let gone = state.modules.known.extract_if(range, |_, _| true).filter_map(|(_, known)| {
-            state.patcher.forget(&known.module.range());
-            state.gpu.forget(&known.module.range());
-            state.functions.forget(&known.module.range());
-            state.stacks.forget_code(&known.module.range(), &mut state.tables);
+            // It may be gone already.
+            let range = known.described.start as usize..known.described.end as usize;
+            state.patcher.forget(&range);
+            state.gpu.forget(&range);
+            state.functions.forget(&range);
+            state.stacks.forget_code(&range, &mut state.tables);
             state.recorder.message(Message::Unload(known.described.clone()));
             CString::new(known.described.path).ok()
         });

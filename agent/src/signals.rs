@@ -54,9 +54,14 @@ fn is_caught(signal: usize) -> bool {
 }
 
 fn ours() -> Action {
-    let flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART | SA_RESTORER;
-    let (handler, restorer) = (arrived as *const () as usize, crate::arch::return_from_signal as *const () as usize);
-    Action { handler, flags: flags as usize, restorer, mask: u64::MAX }
+    let restorer = arch::signal_restorer();
+    let flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART | restorer.map_or(0, |_| SA_RESTORER);
+    Action {
+        handler: arrived as *const () as usize,
+        flags: flags as usize,
+        restorer: restorer.unwrap_or(0),
+        mask: u64::MAX,
+    }
 }
 
 fn swap(signal: usize, new: Option<&Action>) -> Action {

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use hook::symbols::Exports;
-use hook::{Numbers, SystemCall, Threads, Watch, system_call};
+use hook::{Numbers, Refusal, SystemCall, Threads, Watch, system_call};
 use trace::record::Owner;
 use trace::settings::MmapHookMode;
 
@@ -51,19 +51,38 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
         && watch.numbers.contains(libc::SYS_mmap)
         && sites.iter().all(|site| site.number != Some(libc::SYS_mmap))
     {
-        state.modules.misses_mappings = true;
-        state.recorder.blind(format!("cannot find the mmap system call in {}", known.name()));
+        return fall_back(state, known, "its mmap is not where it is looked for".into());
     }
-    for site in sites {
+    for (index, site) in sites.into_iter().enumerate() {
         let (offset, maps) = (site.address - module.bias(), site.number.is_none_or(|number| caught().contains(number)));
         // SAFETY: the site is the module's, and each module comes here once.
-        if let Err(refusal) = unsafe { state.patcher.watch(module, site, watch, threads) } {
-            state.modules.misses_mappings |= maps;
-            state
-                .recorder
-                .blind(format!("cannot patch the system call at {offset:#x} in {}, because {refusal}", known.name()));
+        match unsafe { state.patcher.watch(module, site, watch, threads) } {
+            Ok(()) => {}
+            Err(refusal @ Refusal::System(_)) if index == 0 && maps_memory => {
+                return fall_back(state, known, refusal.to_string());
+            }
+            Err(refusal) => {
+                state.modules.misses_mappings |= maps;
+                state.recorder.blind(format!(
+                    "cannot patch the system call at {offset:#x} in {}, because {refusal}",
+                    known.name()
+                ));
+            }
         }
     }
+}
+
+/// Goes over to imports, since none of the sites in libc or the loader can be patched.
+fn fall_back(state: &mut State, known: &Known, cause: String) {
+    state.modules.misses_mappings |= catches_mappings();
+    let missed = if known.owner == Owner::Loader {
+        modules::MISSES_LOADER.store(true, std::sync::atomic::Ordering::Relaxed);
+        "its mappings are missed, and libraries are hooked only as their constructors run"
+    } else {
+        state.modules.misses_libc = true;
+        "mapping calls are caught by relocation, which misses libc's own, and the programs that are run are not followed"
+    };
+    state.recorder.blind(format!("cannot patch the system calls in {}, because {cause}: {missed}", known.name()));
 }
 
 /// A thread that ends drops the pages of its stack from a little below its own frame. The agent's frames

@@ -2,14 +2,20 @@
 
 use std::ops::Range;
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::{Refusal, Threads, arch, page_size, system_call};
+use crate::{Listener, Preserve, Refusal, Threads, arch, page_size, system_call};
 
 const ARENA_BYTES: usize = 64 << 10;
+/// How many listeners can be reached where no code may be written.
+pub const FIXED_RELAYS: usize = 1024;
+/// For each of those, the listener and its entry.
+pub static FIXED: [[AtomicUsize; 2]; FIXED_RELAYS] = [const { [const { AtomicUsize::new(0) }; 2] }; _];
 pub const CODE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);
 
 /// Whether the word at `address` can be read, found out without touching it.
@@ -60,7 +66,10 @@ pub unsafe fn redirect(
     let write = || match threads {
         Threads::Absent => {
             // SAFETY: the bytes are writable, and nothing is running them.
-            unsafe { ptr::write_unaligned(address as *mut _, jump) };
+            unsafe {
+                ptr::write_unaligned(address as *mut _, jump);
+                arch::flush(address..address + jump.len());
+            }
             Ok(())
         }
         Threads::Running => {
@@ -81,6 +90,7 @@ pub fn own_page(code: &[u8]) -> rustix::io::Result<usize> {
         let page =
             mm::mmap_anonymous(ptr::null_mut(), code.len(), ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE)?;
         ptr::copy_nonoverlapping(code.as_ptr(), page.cast(), code.len());
+        arch::flush(page as usize..page as usize + code.len());
         mm::mprotect(page, code.len(), CODE).map(|()| page as usize)
     }
 }
@@ -95,6 +105,22 @@ pub struct Relays {
 impl Relays {
     pub const fn new() -> Self {
         Self { free: Vec::new() }
+    }
+
+    /// A relay to a listener, for a slot or a pointer. Unlike one for a patch, it can be had under any policy.
+    pub fn add_for(
+        &mut self,
+        module: &Range<usize>,
+        listener: &'static Listener,
+        preserve: Preserve,
+    ) -> Result<usize, Refusal> {
+        self.add(module, |_| Ok(arch::listener_relay(listener, preserve))).or_else(|refusal| {
+            let (index, [own, entry]) =
+                FIXED.iter().enumerate().find(|(_, [own, _])| own.load(Relaxed) == 0).ok_or(refusal)?;
+            own.store(ptr::from_ref(listener) as usize, Release);
+            entry.store(arch::entry_for(preserve), Release);
+            Ok(arch::fixed_relays as *const () as usize + index * arch::FIXED_RELAY_BYTES)
+        })
     }
 
     /// Stores the code that `assemble` makes for a given address, within reach of all of `module`.
@@ -119,6 +145,7 @@ impl Relays {
         unsafe {
             let copy = || ptr::copy_nonoverlapping(code.as_ptr(), address as *mut u8, code.len());
             unprotected(address..address + code.len(), CODE, copy)?;
+            arch::flush(address..address + code.len());
         }
         self.free[index].start += code.len().next_multiple_of(16);
         Ok(address)

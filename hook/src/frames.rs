@@ -27,7 +27,8 @@ impl<'a> Entry<'a> {
         let index = EhFrameHdr::new(module.bytes_from(index_address), NativeEndian).parse(&bases, 8).ok()?;
         let section_address = index.eh_frame_ptr().direct().ok()?;
         let bases = bases.set_eh_frame(section_address);
-        let section = EhFrame::new(module.bytes_from(section_address as usize), NativeEndian);
+        let mut section = EhFrame::new(module.bytes_from(section_address as usize), NativeEndian);
+        section.set_vendor(crate::arch::UNWIND_VENDOR);
         let description =
             index.table()?.fde_for_address(&section, &bases, address as u64, EhFrame::cie_from_offset).ok()?;
         Some(Self { description, section, bases })

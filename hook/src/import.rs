@@ -123,7 +123,10 @@ impl Patcher {
             Some(&relay) if !maybe_unbound => relay,
             _ => {
                 let listener = Listener::leak(hook, target);
-                let relay = self.relays.add(&module.range(), |_| Ok(arch::listener_relay(listener, hook.preserve)))?;
+                // SAFETY: a slot outside the module is the first field of an earlier listener.
+                let earlier = (!module.range().contains(&address)).then(|| unsafe { &*(address as *const Listener) });
+                listener.slot.store(earlier.map_or(address, |earlier| earlier.slot.load(Acquire)), Release);
+                let relay = self.relays.add_for(&module.range(), listener, hook.preserve)?;
                 if maybe_unbound {
                     // At the first call the loader stores what it has found. Have it go to the listener.
                     store(&import.relocation.offset, (listener.next.as_ptr() as usize).wrapping_sub(module.bias()))?;

@@ -91,8 +91,7 @@ impl Module {
 impl Patcher {
     /// An address that calls `function` through `hook`. The function itself is left as it is.
     pub fn wrap(&mut self, module: &Module, function: Function, hook: Hook) -> Result<usize, Refusal> {
-        self.relays
-            .add(&module.range(), |_| Ok(arch::listener_relay(Listener::leak(hook, function.address), hook.preserve)))
+        self.relays.add_for(&module.range(), Listener::leak(hook, function.address), hook.preserve)
     }
 
     /// Code for another patcher to take for a function that is patched here. Every call passes it after the listeners.
@@ -165,6 +164,7 @@ impl Patcher {
             if threads == Threads::Running && !prologue.is_one_instruction() {
                 return Err(Refusal::Live);
             }
+            let relay = [prologue.preamble(), relay].concat();
             let address = self.relays.add(&module.range(), |address| {
                 let trampoline = address + relay.len();
                 listener.next.store(trampoline, Release);

@@ -14,6 +14,7 @@
 //! `arch` plans each change as a pure function from bytes to bytes; `code` writes it.
 
 mod arch;
+mod call;
 mod code;
 pub mod frames;
 mod import;
@@ -27,7 +28,8 @@ mod thunk;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub use arch::{Call, Registers, SystemCall, jump_buffer_stack_pointer, system_call};
+pub use arch::{Call, SystemCall, jump_buffer_stack_pointer, system_call};
+pub use call::Registers;
 pub use code::is_readable;
 pub use import::Import;
 pub use inline::{Landings, obstacle_in};

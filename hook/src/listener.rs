@@ -44,12 +44,19 @@ pub struct Listener {
     pub(crate) next: AtomicUsize,
     pub(crate) handler: AtomicUsize,
     pub(crate) context: usize,
+    /// For an import, its slot. That is how aarch64's loader tells which function to look up.
+    pub(crate) slot: AtomicUsize,
 }
 
 impl Listener {
     /// One for [`Thunk`](crate::Thunk)s to lead to. The handler must return [`Call::result`].
     pub fn for_returns(handler: Handler, context: usize) -> Self {
-        Self { next: AtomicUsize::new(0), handler: AtomicUsize::new(handler as usize), context }
+        Self {
+            next: AtomicUsize::new(0),
+            handler: AtomicUsize::new(handler as usize),
+            context,
+            slot: AtomicUsize::new(0),
+        }
     }
 
     /// Its [`Hook::context`].
@@ -75,7 +82,12 @@ impl Listener {
 
     pub(crate) fn leak(hook: Hook, next: usize) -> &'static Self {
         let handler = AtomicUsize::new(hook.handler as usize);
-        Box::leak(Box::new(Self { next: AtomicUsize::new(next), handler, context: hook.context }))
+        Box::leak(Box::new(Self {
+            next: AtomicUsize::new(next),
+            handler,
+            context: hook.context,
+            slot: AtomicUsize::new(0),
+        }))
     }
 
     /// Lets later calls pass by a handler that forwards. No bytes are restored: they may no longer be ours.

@@ -125,7 +125,10 @@ impl Patcher {
                 unsafe { ptr::copy_nonoverlapping(arch::thunk_code(address)?.as_ptr(), address as _, THUNK_BYTES) };
             }
             // SAFETY: it holds only the code that was written above.
-            unsafe { rustix::mm::mprotect(thunk.0 as _, page_size(), code::CODE) }.map_err(Refusal::System)?;
+            unsafe {
+                arch::flush(thunk.0..thunk.0 + page_size());
+                rustix::mm::mprotect(thunk.0 as _, page_size(), code::CODE).map_err(Refusal::System)?;
+            }
         }
         let (data, bucket) = (thunk.data(), bucket(return_address, listener));
         data.return_address.store(return_address, Relaxed);

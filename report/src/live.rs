@@ -93,7 +93,7 @@ pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Pa
         let mut own = Summary::default();
         let gaps = view.trace.check(|event| {
             own.coverage.observe(&view.images()[event.image], &event.what);
-            keep_in.map(|_| own.stacks.observe(event));
+            own.stacks.observe(event);
         });
         keep(&own.stacks);
         return Epilogue {

@@ -42,7 +42,8 @@ impl Sandbox {
     #[track_caller]
     fn build_into(&self, file: &Path, folder: &Path, flags: &[&str]) {
         fs::create_dir_all(self.path(folder)).unwrap();
-        let (name, compiler) = (file.file_stem().unwrap(), if file.extension().unwrap() == "c" { "cc" } else { "c++" });
+        let (name, compiler) =
+            (file.file_stem().unwrap(), &*self.1.compilers[usize::from(file.extension().unwrap() != "c")]);
         let mut command = self.command(&[compiler, "-O2", "-g", "-pthread", "-Wall", "-Werror", "-I"]);
         command.arg(source("programs")).arg("-I").arg(source("../agent/include")).arg(file).arg("-o");
         if name.as_encoded_bytes().starts_with(b"lib") {
@@ -54,6 +55,11 @@ impl Sandbox {
         if own.split_whitespace().any(|flag| flag.starts_with("-l")) {
             command.args(["-L.", "-Wl,--no-as-needed,-rpath,$ORIGIN"]);
         }
-        command.args(own.split_whitespace()).args(flags).run().success();
+        command.args(own.split_whitespace()).args(flags);
+        // A static program must have no loader.
+        command
+            .args(self.1.flags.iter().filter(|_| !flags.iter().any(|flag| flag.starts_with("-static"))))
+            .run()
+            .success();
     }
 }

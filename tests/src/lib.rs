@@ -1,8 +1,9 @@
 //! Runs real programs under the release build, each test in a [`Sandbox`] of its own.
 //!
-//! `compile` builds the C and C++ programs, and `process` runs commands with a time limit.
+//! `compile` builds the C and C++ programs for a `platform`, and `process` runs commands with a time limit.
 
 mod compile;
+mod platform;
 mod process;
 
 use std::ffi::OsStr;
@@ -15,6 +16,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub use self::compile::directives;
+use self::platform::Platform;
+pub use self::platform::{emulated, libraries_of, loader};
 pub use self::process::{Outcome, Run, Running, wait_until};
 
 /// A path in the `tests` folder.
@@ -32,6 +35,9 @@ pub fn python(path: &str) -> String {
 /// A file of the release build, which is brought up to date first.
 pub fn release(name: &str) -> PathBuf {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        if let Some(arch) = emulated() {
+            return source("../target").join(arch).join("bin");
+        }
         let cargo = |arguments: &[&str]| {
             let output = Command::new(env!("CARGO")).args(arguments).current_dir(source("..")).output().unwrap();
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -57,11 +63,11 @@ pub enum Mode {
 pub const MODES: [Mode; 2] = [Mode::Launcher, Mode::Preload];
 
 /// A temporary folder that commands run in. Their trace is its subfolder `trace`.
-pub struct Sandbox(TempDir);
+pub struct Sandbox(TempDir, Platform);
 
 impl Default for Sandbox {
     fn default() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self(tempfile::tempdir().unwrap(), Platform::default())
     }
 }
 
@@ -71,6 +77,11 @@ impl Sandbox {
         let sandbox = Self::default();
         sources.iter().for_each(|path| sandbox.build(path, &[]));
         sandbox
+    }
+
+    /// One whose programs run on another version of glibc.
+    pub fn on_glibc(version: &str) -> Self {
+        Self(tempfile::tempdir().unwrap(), Platform::of_glibc(version))
     }
 
     /// A path within it.

@@ -75,6 +75,13 @@ impl Running {
         contents(&self.stdout)
     }
 
+    /// The same for its stderr.
+    #[track_caller]
+    pub fn wait_for_error(&self, text: &str) -> String {
+        wait_until(|| contents(&self.stderr).contains(text));
+        contents(&self.stderr)
+    }
+
     /// The process that was started.
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)

@@ -79,9 +79,9 @@ pub fn guard(state: &mut State, threads: Threads) {
 pub fn functions(state: &mut State, known: &Known, wanted: &[(&[u8], Function)], threads: Threads) -> Vec<Outcome> {
     let module = &known.module;
     let landings = Landings::survey(module, wanted.iter().map(|&(_, function)| function));
-    // With `-finstrument-functions` every function looks at its caller, only to tell the profiler.
+    // With `-finstrument-functions`, and on aarch64 with `-pg`, every function looks at its caller, only to tell the profiler.
     let is_instrumented = || {
-        let mut found = module.imports().any(|import| import.name == b"__cyg_profile_func_enter");
+        let mut found = module.imports().any(|import| is_among(import.name, "__cyg_profile_func_enter _mcount"));
         hook::symbols::each_in_file(module, |symbol| found |= symbol.name == b"__cyg_profile_func_enter");
         found && known.owner != Owner::Libc
     };

@@ -136,9 +136,9 @@ impl Installer<'_> {
                 outcome.and_then(|outcome| outcome.ok().or_else(|| only_forwards().then_some(function.address)));
             if let (Some(Err(refusal)), None) = (outcome, unseen) {
                 let rest = if by_import { "; only calls through imports are seen" } else { "" };
-                state
-                    .recorder
-                    .blind(format!("cannot patch {symbol} in {}, because {refusal}{rest}", self.known.name()));
+                // A policy holds for them all, and is said once.
+                let what = if matches!(refusal, hook::Refusal::System(_)) { "the heap functions" } else { symbol };
+                state.recorder.blind(format!("cannot patch {what} in {}, because {refusal}{rest}", self.known.name()));
             }
             let seen = unseen.is_none().then(|| state.patcher.wrap(module, function, hook).ok()).flatten();
             let [seen, past] = [seen, unseen].map(|address| address.unwrap_or(function.address));

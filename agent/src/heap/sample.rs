@@ -40,13 +40,17 @@ fn chain_of(block: usize) -> usize {
     (block >> 4 ^ block >> 19) % BUCKETS
 }
 
-/// The natural logarithm, to five digits. libm may not be loaded, and is not for hooks.
-fn logarithm(value: f64) -> f64 {
-    let (exponent, mantissa) =
-        ((value.to_bits() >> 52) as i32 - 1023, f64::from_bits(value.to_bits() << 12 >> 12 | 1023 << 52));
-    let ratio = (mantissa - 1.0) / (mantissa + 1.0);
-    let series = [9.0, 7.0, 5.0, 3.0, 1.0].into_iter().fold(0.0, |sum, odd| sum * ratio * ratio + 1.0 / odd);
-    f64::from(exponent) * std::f64::consts::LN_2 + 2.0 * ratio * series
+/// Minus the natural logarithm of `fraction` / 2⁶⁴, with 24 binary places. Floating point would change the program's flags.
+fn minus_logarithm(fraction: u64) -> u64 {
+    const LN_2: u64 = 11_629_080;
+    let whole = (fraction | 1).leading_zeros();
+    // Each squaring of the mantissa gives a binary place of its logarithm.
+    let step = |(places, mantissa): (u64, u64), _| {
+        let square = (mantissa * mantissa) >> 31;
+        (places << 1 | square >> 32, square >> (square >> 32))
+    };
+    let (places, _) = (0..24).fold((0, (fraction | 1) << whole >> 32), step);
+    (((u64::from(whole + 1) << 24) - places) * LN_2) >> 24
 }
 
 impl Sampler {
@@ -58,9 +62,8 @@ impl Sampler {
             self.random.set(mix(seed, THREADS.fetch_add(1, Relaxed)) | 1);
         }
         self.random.update(|state| state.wrapping_add(0x9e37_79b9_7f4a_7c16));
-        let uniform =
-            ((mix(self.random.get(), self.random.get().rotate_left(32)) >> 11) + 1) as f64 / (1u64 << 53) as f64;
-        self.bytes_left.set((-logarithm(uniform) * settings.sample_bytes as f64) as usize + 1);
+        let means = minus_logarithm(mix(self.random.get(), self.random.get().rotate_left(32)));
+        self.bytes_left.set(((u128::from(means) * u128::from(settings.sample_bytes)) >> 24) as usize + 1);
     }
 
     /// Has a forked child choose for itself.
@@ -183,8 +186,9 @@ unsafe extern "C-unwind" fn free(block: usize) -> usize {
 mod tests {
     #[test]
     fn the_logarithm_has_five_digits() {
-        for value in [1e-16, 0.001, 0.3, 0.499, 0.5, 0.999, 1.0] {
-            assert!((super::logarithm(value) - f64::ln(value)).abs() < 1e-5, "{value}");
+        for value in [1e-12, 0.001, 0.3, 0.499, 0.5, 0.999, 1.0] {
+            let ours = super::minus_logarithm((value * u64::MAX as f64) as u64) as f64 / f64::from(1 << 24);
+            assert!((ours + f64::ln(value)).abs() < 1e-5, "{value}");
         }
     }
 }

@@ -117,7 +117,8 @@ impl Memo {
         let checks = self.arena.get(at + HEADER_WORDS + first..at + HEADER_WORDS + count)?;
         checks.iter().enumerate().find_map(|(index, &check)| {
             // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
-            let value = unsafe { (base as *const u64).add(check as u16 as usize).read_volatile() };
+            let value =
+                crate::arch::plain(unsafe { (base as *const usize).add(check as u16 as usize).read_volatile() }) as u64;
             (value != check >> 16).then_some((first + index, value))
         })
     }

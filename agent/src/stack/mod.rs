@@ -13,7 +13,7 @@ use trace::record::{MAX_STACK_DEPTH, Owner, StackId};
 use self::memo::Memo;
 use self::store::{Rule, generation};
 pub use self::store::{Store, name};
-use crate::arch::{Frame, Step};
+use crate::arch::{Frame, Step, plain};
 
 /// A call stack.
 #[derive(Clone, Copy)]
@@ -59,7 +59,7 @@ pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
         (address.is_multiple_of(8) && (address >> 12 == readable_page || hook::is_readable(address))).then_some(())?;
         readable_page = address >> 12;
         // SAFETY: the word is aligned and readable.
-        (readable_page != 0).then(|| unsafe { std::ptr::read_volatile(address as *const usize) })
+        (readable_page != 0).then(|| plain(unsafe { std::ptr::read_volatile(address as *const usize) }))
     };
     let all = std::iter::successors(Some(first), move |frame| {
         // A call through a wild pointer has not begun a frame.
@@ -104,7 +104,7 @@ impl Unwinder {
             }
             *known = page;
             // SAFETY: the word is aligned and readable.
-            Some(draft.note(address, unsafe { std::ptr::read_volatile(address as *const usize) }))
+            Some(draft.note(address, plain(unsafe { std::ptr::read_volatile(address as *const usize) })))
         };
         let (mut frame, mut count, mut caller) = (Frame::of(registers), 0, None);
         // The bound also ends a walk that goes round in circles through frames that are not kept.

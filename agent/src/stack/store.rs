@@ -78,10 +78,10 @@ impl Rule {
     #[cold]
     fn learn(address: usize) -> Self {
         let learn = |state: &mut State| {
-            let rule = state.modules.at(address).map_or(Self::UNKNOWN, |known| {
-                let step = Entry::at(&known.module, address).and_then(|entry| Step::of(&entry, address));
-                Self::new(step.unwrap_or(Step::END), known)
-            });
+            let known = state.modules.at(address);
+            let by_table = || Step::of(&Entry::at(&known?.module, address)?, address);
+            let step = Step::of_kernel(address).or_else(by_table).unwrap_or(Step::END);
+            let rule = known.map_or(Self(step.0 | Self::UNKNOWN.0), |known| Self::new(step, known));
             RULES.set(address as u64, rule.0, &mut state.tables);
             state.stacks.visited.insert(address / Store::GRAIN);
             rule

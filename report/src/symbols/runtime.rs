@@ -74,6 +74,7 @@ const KEEPERS: &[&str] = &[
     "on_exit",
     "atfork",
     "setenv",
+    "environ",
     "putenv",
     "strerror",
     "strsignal",

@@ -1,6 +1,5 @@
 /* Calls functions whose first five bytes are hard to move: a loop target, a short branch, a
- * relative load, a call, a one-byte body. A tool must relocate or refuse them (x86-64; plain C
- * elsewhere). */
+ * relative load, a call, a one-byte body. A tool must relocate or refuse them. */
 // expect: malloc 756401
 #include "common.h"
 
@@ -10,10 +9,10 @@ void one_byte(void);
 void *jumps_to_malloc(size_t size);
 int stored = 77;
 
-#ifdef __x86_64__
 #define FN(name, body) \
-    ".globl " #name "\n.type " #name ",@function\n" #name ":\n.cfi_startproc\n" body \
+    ".globl " #name "\n.type " #name ",%function\n" #name ":\n.cfi_startproc\n" body \
     "\n.cfi_endproc\n.size " #name ",.-" #name "\n"
+#ifdef __x86_64__
 __asm__(".pushsection .text\n"
         FN(loops_back, "xor %eax,%eax; 1: add %edi,%eax; dec %edi; jg 1b; ret")
         FN(branches, "test %edi,%edi; je 1f; mov $5,%eax; ret; 1: mov $6,%eax; ret")
@@ -25,14 +24,17 @@ __asm__(".pushsection .text\n"
         FN(jumps_to_malloc, "jmp malloc@PLT")
         ".popsection");
 #else
-int loops_back(int n) { return n * (n + 1) / 2; }
-int branches(int n) { return n ? 5 : 6; }
-int loads(void) { return stored; }
-int calls_first(void) { return loads() + 1; }
-void one_byte(void) {}
-int neighbour(void) { return 10; }
-int enters_late(int n) { return n + 110; }
-void *jumps_to_malloc(size_t size) { return malloc(size); }
+__asm__(".pushsection .text\n .balign 4\n"
+        FN(loops_back, "mov w1, w0; mov w0, 0; b .Lsums")
+        FN(sums, ".Lsums: add w0, w0, w1; subs w1, w1, 1; b.gt .Lsums; ret")
+        FN(branches, "cbz w0, 1f; mov w0, 5; ret; 1: mov w0, 6; ret")
+        FN(loads, "ldr x0, 1f; adr x1, 1f; ldr w0, [x1, x0]; ret; 1: .quad stored - 1b")
+        FN(calls_first, "hint 25; stp x29, x30, [sp, -16]!; bl loads; ldp x29, x30, [sp], 16; add w0, w0, 1; hint 29; ret")
+        FN(one_byte, "ret")
+        FN(neighbour, "hint 34; mov w0, 0; .Lshared_tail: add w0, w0, 10; ret")
+        FN(enters_late, "add w0, w0, 100; b .Lshared_tail")
+        FN(jumps_to_malloc, "b malloc")
+        ".popsection");
 #endif
 
 int main(void)

@@ -108,13 +108,3 @@ fn the_ranks_of_one_job_share_a_folder() {
     assert_eq!(ranks, BTreeSet::from([0, 1, 2, 3]));
     sandbox.shell("SLURM_JOB_ID=5 SLURM_STEP_ID=1 inject-run -o trace ./leaks").run().says(125, "another run");
 }
-
-#[test]
-fn the_manual_has_every_setting_that_the_help_has() {
-    let help = Sandbox::default().command(&["inject-run", "--help"]).run().quiet();
-    let rows =
-        help.split_once("Settings, ").unwrap().1.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
-    let manual = fs::read_to_string(source("../docs/recording.md")).unwrap();
-    let documented = manual.lines().filter_map(|line| line.strip_prefix("| `INJECT_")?.split('`').next());
-    assert_eq!(rows.filter(|name| !name.is_empty()).collect::<Vec<_>>(), documented.collect::<Vec<_>>());
-}

@@ -12,8 +12,8 @@ pub fn has_loss(sandbox: &Sandbox, lost: u64) -> bool {
     })
 }
 
-fn missed_ways(mode: Mode, settings: &[(&str, &str)]) -> Vec<String> {
-    let sandbox = Sandbox::with(&["workloads/unmaps.c"]);
+pub fn missed_ways(sandbox: Sandbox, mode: Mode, settings: &[(&str, &str)]) -> Vec<String> {
+    sandbox.build("workloads/unmaps.c", &[]);
     let ways = sandbox.command(&["./unmaps"]).run().quiet();
     assert_eq!(ways.lines().count(), 26);
     let is_missed = |way: &&str| {
@@ -25,8 +25,8 @@ fn missed_ways(mode: Mode, settings: &[(&str, &str)]) -> Vec<String> {
 
 #[test]
 fn patching_sees_all_26_ways_to_lose_memory() {
-    assert_eq!(missed_ways(Mode::Launcher, &[("INJECT_SCAN_SYSCALLS", "all")]), [""; 0]);
-    assert_eq!(missed_ways(Mode::Preload, &[]), ["inline_syscall"]);
+    assert_eq!(missed_ways(Sandbox::default(), Mode::Launcher, &[("INJECT_SCAN_SYSCALLS", "all")]), [""; 0]);
+    assert_eq!(missed_ways(Sandbox::default(), Mode::Preload, &[]), ["inline_syscall"]);
 }
 
 #[test]
@@ -34,7 +34,10 @@ fn the_manual_lists_what_relocation_misses() {
     let manual = std::fs::read_to_string(source("../docs/limits.md")).unwrap();
     let section = manual.split("## What `reloc` misses").nth(1).unwrap().split("\n## ").next().unwrap();
     let rows = section.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
-    assert_eq!(missed_ways(Mode::Launcher, &[("INJECT_MMAP_HOOK_MODE", "reloc")]), rows.collect::<Vec<_>>());
+    assert_eq!(
+        missed_ways(Sandbox::default(), Mode::Launcher, &[("INJECT_MMAP_HOOK_MODE", "reloc")]),
+        rows.collect::<Vec<_>>()
+    );
 }
 
 #[test]

@@ -7,13 +7,12 @@ use std::path::Path;
 
 use inject_tests::*;
 
-fn check(probe: &Path) {
-    let sandbox = Sandbox::default();
+fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)]) {
     sandbox.build_folder(probe, "".as_ref());
     let main = ["main.c", "main.cpp"].map(|name| probe.join(name)).into_iter().find(|path| path.exists()).unwrap();
     let markers = directives(&main, "expect");
     assert!(!markers.is_empty());
-    for (mode, functions) in [(Mode::Launcher, ""), (Mode::Preload, ""), (Mode::Launcher, "*")] {
+    for &(mode, functions) in ways {
         let mut command = sandbox.traced(mode, &[sandbox.path("main").to_str().unwrap()]);
         assert_eq!(command.env("INJECT_FUNCTION", functions).run().quiet(), "ok\n", "{mode:?} {functions}");
         for (call, size) in markers.iter().map(|marker| marker.split_once(' ').unwrap()) {
@@ -24,13 +23,27 @@ fn check(probe: &Path) {
     }
 }
 
-#[test]
-fn every_probe_runs_unharmed_and_leaves_its_markers() {
-    let probes: Vec<_> = fs::read_dir(source("probes")).unwrap().map(|entry| entry.unwrap().path()).collect();
+/// Runs each probe in these ways: a mode, and the functions to trace.
+pub fn check_all(new_sandbox: impl Fn() -> Sandbox + std::panic::RefUnwindSafe, ways: &[(Mode, &str)]) {
+    let mut probes: Vec<_> = fs::read_dir(source("probes")).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(probes.len() > 40);
+    let left_out = fs::read_to_string(source("not-emulated.txt")).unwrap();
+    probes.retain(|probe| {
+        emulated().is_none() || !left_out.contains(&format!("\nprobes/{} ", probe.file_name().unwrap().display()))
+    });
     let fails = |probe: &&std::path::PathBuf| {
         eprintln!("{}", probe.display());
-        catch_unwind(|| check(probe)).is_err()
+        catch_unwind(|| check(new_sandbox(), probe, ways)).is_err()
     };
     assert_eq!(probes.iter().filter(fails).collect::<Vec<_>>(), Vec::<&Path>::new());
+}
+
+#[test]
+fn every_probe_runs_unharmed_and_leaves_its_markers() {
+    check_all(Sandbox::default, &[(Mode::Launcher, ""), (Mode::Preload, "")]);
+}
+
+#[test]
+fn so_it_does_with_every_function_traced() {
+    check_all(Sandbox::default, &[(Mode::Launcher, "*")]);
 }

@@ -61,8 +61,13 @@ pub fn keeping_vectors(work: &mut dyn FnMut()) {
     unsafe { asm!("xrstor64 [rdi]", in("rdi") &raw const saved, in("eax") COMPONENTS, in("edx") 0, clobber_abi("C")) };
 }
 
-/// Where a signal handler returns to. Unwinders know these very instructions.
+/// Where a signal handler returns to.
+pub fn signal_restorer() -> Option<usize> {
+    Some(return_from_signal as *const () as usize)
+}
+
+/// Unwinders know these very instructions.
 #[unsafe(naked)]
-pub unsafe extern "C" fn return_from_signal() {
+unsafe extern "C" fn return_from_signal() {
     naked_asm!("mov rax, {}", "syscall", const libc::SYS_rt_sigreturn)
 }

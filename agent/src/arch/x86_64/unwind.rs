@@ -9,6 +9,12 @@ const SIGNAL_RBP: usize = 120;
 const SIGNAL_RSP: usize = 160;
 const SIGNAL_RIP: usize = 168;
 
+/// A word of the stack. No return address has a signature here.
+#[inline(always)]
+pub fn plain(word: usize) -> usize {
+    word
+}
+
 /// How to find the caller's stack pointer.
 #[derive(Clone, Copy)]
 enum Base {
@@ -39,6 +45,15 @@ impl Step {
     /// `saved_rbp` is where the caller's `rbp` is, from its stack pointer; 0 if it is still in the register.
     const fn new(base: Base, offset: i32, saved_rbp: i16) -> Self {
         Self(offset as u32 as u64 | (saved_rbp as u16 as u64) << 32 | (base as u64) << 48)
+    }
+
+    /// The step at the way back from a signal handler, where that has no unwind entry, if it follows `address`.
+    pub fn of_kernel(address: usize) -> Option<Self> {
+        const SIGNAL_RETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05];
+        let next =
+            Some(address.wrapping_add(1)).filter(|&next| hook::is_readable(next) && hook::is_readable(next + 8))?;
+        // SAFETY: the bytes are readable.
+        (unsafe { *(next as *const [u8; 9]) } == SIGNAL_RETURN).then_some(Self::new(Base::Signal, 0, 0))
     }
 
     /// The step for `address`, within the function of `entry`.

@@ -21,17 +21,12 @@ pub fn jump(from: usize, to: usize) -> Result<[u8; JUMP_BYTES], Refusal> {
 
 /// Code, at any address, that enters `listener`'s handler and disturbs no register on the way.
 pub fn listener_relay(listener: &'static Listener, preserve: Preserve) -> Vec<u8> {
-    let entry = match preserve {
-        Preserve::Convention => entry::enter,
-        Preserve::Everything => entry::enter_preserving,
-        Preserve::Frame => entry::enter_ahead,
-    };
     let mut out = Assembler::new(0);
     out.bytes(&[0xff, 0x35, 10, 0, 0, 0]); // push [the first word]
     out.bytes(&[0xff, 0x25, 12, 0, 0, 0]); // jmp [the second]
     out.bytes(&[0xcc; 4]);
     out.word(std::ptr::from_ref(listener) as usize);
-    out.word(entry as usize);
+    out.word(entry::entry_for(preserve));
     out.code
 }
 

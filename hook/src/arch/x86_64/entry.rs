@@ -6,75 +6,28 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::Acquire;
 
 use crate::listener::personality;
-use crate::{Listener, Numbers, Thunk, Watch};
+use crate::{Listener, Numbers, Preserve, Registers, Watch};
 
 /// The call in [`forward`] returns within this many bytes of its start.
-const FORWARD_BYTES: usize = 48;
-
-/// Where the program was when it entered a hook: what it takes to unwind its stack.
-#[derive(Clone, Copy, Debug)]
-pub struct Registers {
-    /// The address that it goes on at.
-    pub return_address: usize,
-    /// Its stack pointer there.
-    pub stack_pointer: usize,
-    /// Where its frame pointer is saved: on the same stack, further in.
-    pub frame_pointer_slot: usize,
-}
+pub const FORWARD_BYTES: usize = 48;
 
 /// A call that a listener has caught.
+#[derive(Clone)]
 #[repr(C)]
 pub struct Call {
     /// The arguments that came in registers.
     pub arguments: [usize; 6],
     rax: usize,
-    rbp: usize,
-    listener: &'static Listener,
-    return_address: Cell<usize>,
+    pub(crate) frame_pointer: usize,
+    pub(crate) listener: &'static Listener,
+    pub(crate) return_address: Cell<usize>,
 }
 
 impl Call {
-    /// The [`Hook::context`](crate::Hook::context).
-    #[inline(always)]
-    pub fn context(&self) -> usize {
-        self.listener.context
-    }
-
-    /// Where the call came from.
-    #[inline(always)]
-    pub fn caller(&self) -> Registers {
-        let stack_pointer = std::ptr::from_ref(self) as usize + size_of::<Self>();
-        Registers {
-            return_address: self.return_address.get(),
-            stack_pointer,
-            frame_pointer_slot: &raw const self.rbp as usize,
-        }
-    }
-
-    /// The address in the program that it will return to, through whatever listeners and thunks.
-    pub fn origin(&self) -> usize {
-        let Registers { mut return_address, stack_pointer, .. } = self.caller();
-        if return_address.wrapping_sub(forward as *const () as usize) < FORWARD_BYTES {
-            // SAFETY: it comes from `forward`, which keeps a copy there.
-            return_address = unsafe { *((stack_pointer + 8) as *const usize) };
-        }
-        Thunk::returned_to(return_address).map_or(return_address, Thunk::return_address)
-    }
-
-    /// What the function has returned, for the listener of a [`Thunk`].
+    /// What the function has returned, for the listener of a [`Thunk`](crate::Thunk).
     #[inline(always)]
     pub fn result(&self) -> usize {
         self.rax
-    }
-
-    /// Has the function return elsewhere.
-    ///
-    /// # Safety
-    ///
-    /// The code there must go on as the caller would.
-    #[inline(always)]
-    pub unsafe fn return_to(&self, address: usize) {
-        self.return_address.set(address);
     }
 
     /// Whether the caller named `function` itself, and did not go through a slot or a pointer.
@@ -88,27 +41,6 @@ impl Call {
         // SAFETY: the caller's promise.
         let [opcode, distance @ ..] = unsafe { *((after - 5) as *const [u8; 5]) };
         opcode == 0xe8 && after.wrapping_add_signed(i32::from_le_bytes(distance) as isize) == function
-    }
-
-    /// Makes the call, with the same arguments.
-    ///
-    /// # Safety
-    ///
-    /// It does whatever the function does, and the function must take at most six arguments.
-    #[inline(always)]
-    pub unsafe fn forward(&self) -> usize {
-        // SAFETY: the caller's promise.
-        unsafe { forward(self) }
-    }
-
-    /// Makes the call, with other arguments.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Call::forward`], and the function must be able to take them.
-    pub unsafe fn forward_with(&self, arguments: [usize; 6]) -> usize {
-        // SAFETY: the caller's promise.
-        unsafe { forward(&Self { arguments, return_address: self.return_address.clone(), ..*self }) }
     }
 
     /// The seventh argument, or whatever lies in its place.
@@ -225,6 +157,31 @@ macro_rules! call_handler_preserving {
     };
 }
 
+/// Where a relay goes.
+pub fn entry_for(preserve: Preserve) -> usize {
+    let entry = match preserve {
+        Preserve::Convention => enter,
+        Preserve::Everything => enter_preserving,
+        Preserve::Frame => enter_ahead,
+    };
+    entry as usize
+}
+
+/// Relays that need no code to be written: each takes its listener and entry from a row of `code::FIXED`.
+#[unsafe(naked)]
+pub unsafe extern "C" fn fixed_relays() {
+    naked_asm!(
+        ".set .Lrow, 0",
+        ".rept {count}",
+        "push qword ptr [rip + {rows} + 16 * .Lrow]",
+        "jmp qword ptr [rip + {rows} + 16 * .Lrow + 8]",
+        ".set .Lrow, .Lrow + 1",
+        ".endr",
+        count = const crate::code::FIXED_RELAYS,
+        rows = sym crate::code::FIXED,
+    )
+}
+
 /// Entered from a relay that has pushed its [`Listener`].
 #[unsafe(naked)]
 pub unsafe extern "C-unwind" fn enter() {
@@ -330,7 +287,7 @@ pub unsafe extern "C-unwind" fn forward(call: &Call) -> usize {
         "ret",
         ".cfi_endproc",
         return_address = const offset_of!(Call, return_address),
-        rbp = const offset_of!(Call, rbp),
+        rbp = const offset_of!(Call, frame_pointer),
         listener = const offset_of!(Call, listener),
         next = const offset_of!(Listener, next),
     )

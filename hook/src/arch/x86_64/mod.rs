@@ -12,7 +12,7 @@ use std::arch::asm;
 
 pub use approach::{Approach, SYSTEM_CALL_BYTES, possible_sites, sites};
 pub use assemble::{far_jump, jump, listener_relay, pad};
-pub use entry::{Call, Registers, SystemCall, forward};
+pub use entry::{Call, FORWARD_BYTES, SystemCall, entry_for, fixed_relays, forward};
 pub use pool::{THUNK_BYTES, THUNK_RETURN_OFFSET, THUNKS, pool, thunk_code, thunk_pushed_bytes};
 pub use prologue::{
     MAX_MOVED_BYTES, MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, far_jump_targets, jump_targets, only_jump,
@@ -28,6 +28,16 @@ pub const MAX_RELAY_BYTES: usize = 1024;
 pub const CALL_RELOCATION: u32 = 7;
 /// `R_X86_64_64` and `R_X86_64_GLOB_DAT`.
 pub const ADDRESS_RELOCATIONS: [u32; 2] = [1, 6];
+
+pub const UNWIND_VENDOR: gimli::Vendor = gimli::Vendor::Default;
+pub const FIXED_RELAY_BYTES: usize = 12;
+
+/// Makes code that has been written reach every core's instruction cache, which here it does by itself.
+///
+/// # Safety
+///
+/// The range must be readable.
+pub unsafe fn flush(_range: std::ops::Range<usize>) {}
 
 /// Makes a system call that no hook sees. A failure is a negated error number.
 ///

@@ -117,6 +117,11 @@ impl Prologue {
         self.count == 1
     }
 
+    /// Code that undoes what stays before the patch. An `endbr64` does nothing.
+    pub fn preamble(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
     /// Code for `address` that does what the unpatched function does.
     pub fn trampoline(&self, address: usize) -> Result<Vec<u8>, Refusal> {
         let mut out = Assembler::new(address);

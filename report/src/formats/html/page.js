@@ -73,7 +73,7 @@ function drawResident() {
   const rss = process.rss_highest?.bytes > process.rss.bytes * 1.25 ? process.rss_highest : process.rss;
   find("rss-note").textContent = `${size(rss.bytes)} in process ${process.pid}, after ${time(rss.time_ns)}`;
   /** @param {string} before @returns {(row: any) => any[]} */
-  const byStack = (before) => (row) => [make("small", {}, before + (row.stack[0]?.function ?? "(no call stack)")), row.bytes, null];
+  const byStack = (before) => (row) => [make("small", {}, before + (row.stack.slice(0, 2).map((/** @type {any} */ frame) => frame.function).join(", from ") || "(no call stack)")), row.bytes, null];
   const rows = rssParts.flatMap((/** @type {string[]} */ [heading, key], /** @type {number} */ index) => {
     const style = `background: ${COLOURS[index]}`;
     find("rss-bar").append(make("div", { style: `${style}; flex: ${rss[key]}`, title: heading }));

@@ -102,9 +102,10 @@ impl Page<'_, '_> {
         }
         let suppressed =
             summary.spaces().iter().fold(0, |sum, (_, ledger)| self.sums.suppressed_bytes(ledger).saturating_add(sum));
-        (suppressed > 0)
-            .then(|| writeln!(self.out, "{} of what is still held is suppressed", size(suppressed)))
-            .unwrap_or(Ok(()))
+        if suppressed > 0 {
+            writeln!(self.out, "{} of what is still held is suppressed", size(suppressed))?;
+        }
+        Ok(())
     }
 
     /// What a process that was killed was doing and holding.

@@ -20,7 +20,12 @@ impl Page<'_, '_> {
     fn by_stack(&mut self, rows: &[(Stack, u64)], what: &str) -> io::Result<()> {
         for &(stack, bytes) in rows.iter().take(self.sums.options.top) {
             let frame = self.sums.culprit(stack).map_or("(no call stack)".into(), |frame| describe(&frame));
-            writeln!(self.out, "  {:>10}         {what}{frame}", size(bytes))?;
+            // The first is often only a wrapper.
+            let caller = self.sums.frames(stack).into_iter().filter(|frame| !frame.is_runtime).nth(1);
+            let from = caller
+                .map(|caller| format!(", from {}", shortened(&caller.function, MAX_WIDTH / 2)))
+                .unwrap_or_default();
+            writeln!(self.out, "  {:>10}         {what}{frame}{from}", size(bytes))?;
         }
         Ok(())
     }
@@ -48,9 +53,10 @@ impl Page<'_, '_> {
             writeln!(self.out, "\n  Reserved and not resident:")?;
             self.by_stack(&resident.untouched, "mapped by ")?;
         }
-        has_heap
-            .then(|| writeln!(self.out, "  {:>10}         live heap", size(resident.untouched_heap)))
-            .unwrap_or(Ok(()))
+        if has_heap {
+            writeln!(self.out, "  {:>10}         live heap", size(resident.untouched_heap))?;
+        }
+        Ok(())
     }
 
     /// Explains the process that had the most.
@@ -116,7 +122,10 @@ impl Page<'_, '_> {
             let ended = words::ending(image.ending, image.sealed);
             row([&image.info.pid.to_string(), &ended, peak, held, allocations, &(rank + &command(process))])?;
         }
-        (rest > 0).then(|| writeln!(self.out, "\n  and {} with less", number(rest as u64))).unwrap_or(Ok(()))
+        if rest > 0 {
+            writeln!(self.out, "\n  and {} with less", number(rest as u64))?;
+        }
+        Ok(())
     }
 
     pub(super) fn open_calls(&mut self, Process { open_calls, .. }: &Process) -> io::Result<()> {

@@ -1,0 +1,19 @@
+//! aarch64: thread-local storage, switching stacks, and stepping from a frame to its caller.
+
+mod strings;
+mod switch;
+mod tls;
+mod unwind;
+
+pub use switch::{keeping_vectors, on_stack, signal_restorer};
+pub use tls::thread_block;
+pub use unwind::{Frame, Step, plain};
+
+/// The calls that start a process besides `clone` and `clone3`.
+pub const FORKS: &[(i64, i32)] = &[];
+
+/// The calls that wait, and that [`restart`] can make again.
+pub const WAITS: &[i64] = &[];
+
+/// A system call that a signal has cut short cannot be made again here: its result has replaced its first argument.
+pub fn restart(_context: &mut libc::ucontext_t, _number_at: impl FnOnce(usize) -> Option<i64>) {}

@@ -1,0 +1,60 @@
+//! Which architecture and glibc a test's programs are built for.
+
+use std::path::Path;
+
+use crate::source;
+
+/// The architecture that `scripts/test --target` has the tests emulate, if any.
+pub fn emulated() -> Option<String> {
+    std::env::var("TEST_TARGET").ok()
+}
+
+/// The compilers for C and C++, and the flags that make a program run where it was built for.
+pub(crate) struct Platform {
+    pub compilers: [String; 2],
+    pub flags: Vec<String>,
+}
+
+impl Default for Platform {
+    fn default() -> Self {
+        let Some(arch) = emulated() else {
+            return Self { compilers: ["cc", "c++"].map(Into::into), flags: Vec::new() };
+        };
+        let libraries = format!("/usr/{arch}-linux-gnu/lib");
+        // The trace then has the paths that this machine knows the libraries by.
+        let flags = vec![format!("-Wl,--dynamic-linker={},-rpath,{libraries}", loader(libraries.as_ref()))];
+        Self { compilers: ["gcc", "g++"].map(|name| format!("{arch}-linux-gnu-{name}")), flags }
+    }
+}
+
+fn toolchain(glibc: &str) -> String {
+    let folder = source("../target/toolchains").join(format!("glibc-{glibc}"));
+    folder.canonicalize().expect("scripts/test installs what the tests need").display().to_string()
+}
+
+fn sysroot(glibc: &str) -> String {
+    format!("{}/{}-conda-linux-gnu/sysroot", toolchain(glibc), std::env::consts::ARCH)
+}
+
+/// The loader in a folder of libraries.
+pub fn loader(libraries: &Path) -> String {
+    let mut paths = libraries.read_dir().unwrap().map(|entry| entry.unwrap().path().display().to_string());
+    paths.find(|path| path.contains("/ld-linux")).unwrap()
+}
+
+/// The folder with another glibc's libraries, and that of a compiler's own which suit every version.
+pub fn libraries_of(glibc: &str) -> [String; 2] {
+    [format!("{}/lib64", sysroot(glibc)), format!("{}/lib", toolchain("2.28"))]
+}
+
+impl Platform {
+    pub fn of_glibc(version: &str) -> Self {
+        let (libraries, compiler) =
+            (libraries_of(version), format!("{}/bin/{}-conda-linux-gnu", toolchain("2.28"), std::env::consts::ARCH));
+        let run = format!("-Wl,--dynamic-linker={},-rpath,{}", loader(libraries[0].as_ref()), libraries.join(":"));
+        // The agent's own libraries must be that version's too.
+        let flags =
+            [&format!("--sysroot={}", sysroot(version)), &run, "-Wl,--no-as-needed", "-ldl", "-lpthread", "-lm"];
+        Self { compilers: ["gcc", "g++"].map(|name| format!("{compiler}-{name}")), flags: flags.map(Into::into).into() }
+    }
+}

@@ -1,0 +1,126 @@
+//! Each export, read by the tool that it is for.
+
+use std::fs;
+
+use inject_tests::*;
+use serde_json::{Value, json};
+
+use crate::views::recorded_service;
+
+fn exported(format: &str) -> (Sandbox, Value) {
+    let sandbox = recorded_service();
+    sandbox.report(&["--format", format, "-o", "export"]);
+    let heap = sandbox.summary()["heap"].take();
+    (sandbox, heap)
+}
+
+fn read_in_python(sandbox: &Sandbox, words: [&str; 2]) -> Value {
+    let output =
+        sandbox.command(&[python("bin/python")]).arg(source("programs/read_exports.py")).args(words).run().quiet();
+    serde_json::from_str(&output).unwrap()
+}
+
+#[test]
+fn heaptrack_print_has_the_same_totals() {
+    let (sandbox, heap) = exported("heaptrack");
+    let text = sandbox.command(&["heaptrack_print", "--print-leaks", "1", "--file", "export"]).run().quiet();
+    let calls = format!("calls to allocation functions: {} ", heap["allocations"]);
+    for part in
+        [&calls, "peak heap memory consumption: 70.00M", "10.00M leaked over 10000 calls from\nremember_session\n  at "]
+    {
+        assert!(text.contains(part), "{part}\n{text}");
+    }
+}
+
+#[test]
+fn ms_print_has_the_peak_with_its_stacks() {
+    let (sandbox, _) = exported("massif");
+    let text = sandbox.command(&["ms_print", "export"]).run().quiet();
+    assert!(text.contains("(peak)") && text.contains("85.71% (60,000,000B) 0x0: serve_requests ("), "{text}");
+}
+
+#[test]
+fn pprof_has_each_measure_by_function() {
+    let (sandbox, _) = exported("pprof");
+    for (index, row) in [("inuse_space", "10000000B remember_session"), ("peak_space", "60000000B serve_requests")] {
+        let script = format!(
+            "go tool pprof -top -unit B -tagfocus space=heap -sample_index {index} export | awk '{{print $1, $6}}'"
+        );
+        let text = sandbox.shell(&script).env("HOME", sandbox.path("")).run().success().stdout;
+        assert!(text.contains(row), "{text}");
+    }
+}
+
+#[test]
+fn folded_stacks_add_up() {
+    let (sandbox, heap) = exported("folded");
+    let text = fs::read_to_string(sandbox.path("export")).unwrap();
+    let amounts = text
+        .lines()
+        .filter(|line| !line.contains("[mapped]"))
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap());
+    assert_eq!(heap["bytes_allocated"], amounts.sum::<u64>());
+    assert!(
+        text.contains(";main;serve_requests;remember_session 10000000\n") && text.contains(";[mapped] 41943040\n"),
+        "{text}"
+    );
+}
+
+#[test]
+fn perfettos_schema_finds_slices_and_counters() {
+    let (sandbox, heap) = exported("perfetto");
+    let seen = read_in_python(&sandbox, ["perfetto", "export"]);
+    assert_eq!(
+        json!([seen["slices"]["remember_session"], seen["open"], seen["peaks"]["heap"]]),
+        json!([10_000, 0, heap["peak_bytes"]])
+    );
+    assert!(integer(&seen["peaks"]["rss"]) > 100 << 20, "{seen}");
+}
+
+#[test]
+fn duckdb_queries_events_with_their_stacks() {
+    let (sandbox, _) = exported("parquet");
+    let query = "select function, count(*), sum(size) from read_parquet('export') where kind = 'alloc' and stack like '%serve_requests%main%' group by 1 order by 1";
+    let rows = json!([["remember_session", 10_000, 10_000_000], ["serve_requests", 10_000, 60_000_000]]);
+    assert_eq!(read_in_python(&sandbox, ["parquet", query]), rows);
+}
+
+#[test]
+fn the_page_draws_zooms_and_searches_offline_and_keeps_names_as_text() {
+    const HOSTILE: &str = "</script><!--<img src=x onerror=alert(1)>";
+    let sandbox = Sandbox::with(&["programs/service.c"]);
+    sandbox
+        .command(&[
+            "objcopy",
+            "--strip-debug",
+            "--redefine-sym",
+            &format!("serve_requests={}", HOSTILE.replace(['=', ' '], "/")),
+            "service",
+        ])
+        .run()
+        .quiet();
+    sandbox.launch(&["-F", "*script*", "./service", HOSTILE]).run().quiet();
+    let page = sandbox.report(&["--format", "html"]);
+    fs::write(
+        sandbox.path("page.html"),
+        format!("{page}<script>{}</script>", fs::read_to_string(source("programs/use_page.js")).unwrap()),
+    )
+    .unwrap();
+    let quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync";
+    let root = if rustix::process::getuid().is_root() { "--no-sandbox" } else { "" };
+    let script = format!(
+        "chromium --headless {quiet} {root} --user-data-dir=$PWD/profile --window-size=1400,1000 --virtual-time-budget=5000 --dump-dom file://$PWD/page.html"
+    );
+    let dom = sandbox.shell(&script).run().success().stdout;
+    let title = dom.split_once("<title>").unwrap().1.split_once("</title>").unwrap().0;
+    let decode = "import sys, urllib.parse; print(urllib.parse.unquote(sys.argv[1]))";
+    let seen: Value =
+        serde_json::from_str(&sandbox.command(&["/usr/bin/python3", "-c", decode, title]).run().quiet()).expect(title);
+    let (name, text) = (json!(HOSTILE.replace(['=', ' '], "/")), seen["text"].as_str().unwrap());
+    assert!(
+        seen["charts"] == 1 && items(&seen["atFirst"]).contains(&name) && !items(&seen["zoomed"]).contains(&name),
+        "{seen}"
+    );
+    assert!(text.contains(HOSTILE) && text.contains("held free by the allocator") && !dom.contains("<img"), "{text}");
+    assert_eq!(seen["found"], "9.5 MiB in the functions that match");
+}

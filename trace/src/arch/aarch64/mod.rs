@@ -1,0 +1,32 @@
+//! The generic timer's counter, and the codec's innermost loop.
+
+use std::arch::asm;
+
+/// What the kernel calls the counter when it keeps time by it, with no workaround for a flaw.
+pub const COUNTER_CLOCKSOURCE: &[u8] = b"arch_sys_counter";
+
+/// Reads the counter, after every earlier instruction has run and before any later one does.
+#[inline(always)]
+pub fn counter() -> u64 {
+    let value;
+    // SAFETY: these touch no memory, and the kernel lets programs read the register.
+    unsafe { asm!("isb", "mrs {}, cntvct_el0", "isb", out(reg) value, options(nostack, preserves_flags)) };
+    value
+}
+
+/// Reads it without waiting for them.
+#[inline(always)]
+pub fn counter_unordered() -> u64 {
+    let value;
+    // SAFETY: as above.
+    unsafe { asm!("mrs {}, cntvct_el0", out(reg) value, options(nostack, preserves_flags)) };
+    value
+}
+
+/// What an ELF header calls this architecture.
+pub const MACHINE: object::elf::Machine = object::elf::EM_AARCH64;
+
+/// Copies one byte of each value into `plane`, which is as long.
+pub fn byte_plane(values: &[u64], byte: usize, plane: &mut [u8]) {
+    plane.iter_mut().zip(values).for_each(|(to, value)| *to = (value >> (8 * byte)) as u8);
+}
