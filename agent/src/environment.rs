@@ -52,14 +52,16 @@ impl Environment {
     /// Takes out the two variables of a handoff, if they are there, and returns what they say.
     pub fn take_handoff(&mut self) -> Option<(Sender, Settings)> {
         let entries: Vec<&[u8]> = self.entries().collect();
-        let is_pair = |pair: &[&[u8]]| pair[0].starts_with(handoff::PRELOAD) && pair[1].starts_with(handoff::SETTINGS);
-        let at = entries.windows(2).position(is_pair)?;
+        let own = entries.iter().position(|entry| entry.starts_with(handoff::SETTINGS))?;
+        // qemu-user turns an environment around.
+        let is_preload = |index: &usize| entries.get(*index).is_some_and(|entry| entry.starts_with(handoff::PRELOAD));
+        let at = own.min([own.wrapping_sub(1), own + 1].into_iter().find(is_preload)?);
         // SAFETY: the array has this many entries and a null, and nothing else runs yet.
         let array = unsafe { slice::from_raw_parts_mut(self.variables, entries.len() + 1) };
         array[at..].rotate_left(2);
         // The auxiliary vector comes right after the null. Let the two spare words be an entry of it
         // that says "ignore me", for programs that find it by walking.
         array[entries.len() - 1..].copy_from_slice(&[ptr::without_provenance(libc::AT_IGNORE as usize), ptr::null()]);
-        handoff::parse_settings(entries[at + 1])
+        handoff::parse_settings(entries[own])
     }
 }

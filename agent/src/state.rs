@@ -51,6 +51,13 @@ static STACK: Stack<{ 512 << 10 }> = Stack::new();
 /// Stays set if a change was left half made: by a panic, or by a thread that a fork left behind.
 static CHANGING: AtomicBool = AtomicBool::new(false);
 
+static FORKS_WIPE: AtomicBool = AtomicBool::new(false);
+
+/// Whether the kernel does clear that page. If not, only the forks that libc makes are noticed.
+pub fn forks_wipe() -> bool {
+    FORKS_WIPE.load(Relaxed)
+}
+
 impl Wiped {
     fn lock(&self) {
         if self.lock.compare_exchange(0, 1, Acquire, Relaxed).is_err() {
@@ -93,7 +100,7 @@ impl State {
 
     /// Begins a new image if the process is a child that has none yet.
     pub fn notice_fork(&mut self, certain: bool) {
-        if certain || !is_current(self.recorder.serial()) {
+        if certain || !is_current(self.recorder.serial()) || self.recorder.is_unnoticed_copy() {
             hub::begin_child();
             Thread::current().sampler.begin_child();
             self.recorder.begin_child();
@@ -144,9 +151,10 @@ fn locked<T>(work: impl FnOnce(&mut Option<State>) -> Option<T>) -> Option<T> {
 pub fn start(create: impl FnOnce() -> Option<State>, install: impl FnOnce(&mut State)) -> io::Result<()> {
     if WIPED.get().is_none() {
         let page = memory::map::<Wiped>()?;
-        // Where the kernel lacks this, only the forks that libc makes are noticed.
-        // SAFETY: the page is ours, and zeros are a valid `Wiped`.
-        let _ = unsafe { rustix::mm::madvise(page.as_ptr().cast(), 1, rustix::mm::Advice::LinuxWipeOnFork) };
+        // SAFETY: the page is ours, and zeros are a valid `Wiped`. Advice that does not exist does nothing.
+        let is_taken = |advice: i32| unsafe { hook::system_call(libc::SYS_madvise, [page.as_ptr() as usize, 1, advice as usize, 0, 0, 0]) } == 0;
+        // A system that takes any advice follows none.
+        FORKS_WIPE.store(is_taken(libc::MADV_WIPEONFORK) && !is_taken(i32::MAX), Relaxed);
         // SAFETY: as above; it is never unmapped.
         let _ = WIPED.set(unsafe { page.as_ref() });
     }

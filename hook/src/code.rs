@@ -114,16 +114,17 @@ impl Relays {
         listener: &'static Listener,
         preserve: Preserve,
     ) -> Result<usize, Refusal> {
-        self.add(module, |_| Ok(arch::listener_relay(listener, preserve))).or_else(|refusal| {
-            let (index, [own, entry]) =
-                FIXED.iter().enumerate().find(|(_, [own, _])| own.load(Relaxed) == 0).ok_or(refusal)?;
-            own.store(ptr::from_ref(listener) as usize, Release);
-            entry.store(arch::entry_for(preserve), Release);
-            Ok(arch::fixed_relays as *const () as usize + index * arch::FIXED_RELAY_BYTES)
-        })
+        self.add(&arch::must_reach(module.clone(), module.start), |_| Ok(arch::listener_relay(listener, preserve)))
+            .or_else(|refusal| {
+                let (index, [own, entry]) =
+                    FIXED.iter().enumerate().find(|(_, [own, _])| own.load(Relaxed) == 0).ok_or(refusal)?;
+                own.store(ptr::from_ref(listener) as usize, Release);
+                entry.store(arch::entry_for(preserve), Release);
+                Ok(arch::fixed_relays as *const () as usize + index * arch::FIXED_RELAY_BYTES)
+            })
     }
 
-    /// Stores the code that `assemble` makes for a given address, within reach of all of `module`.
+    /// Stores the code that `assemble` makes for a given address, within reach of all of `module`, which may be a part of one.
     pub fn add(
         &mut self,
         module: &Range<usize>,

@@ -152,7 +152,8 @@ impl Patcher {
     ) -> Result<&'static Listener, Refusal> {
         if let Some(last) = self.functions.get(&function.address) {
             listener.next.store(last.next.load(Relaxed), Relaxed);
-            last.next.store(self.relays.add(&module.range(), |_| Ok(relay))?, Release);
+            last.next
+                .store(self.relays.add(&arch::must_reach(module.range(), function.address), |_| Ok(relay))?, Release);
         } else {
             let (function @ Function { address, size }, code) =
                 (module.sized(function), module.bytes_from(function.address));
@@ -165,7 +166,7 @@ impl Patcher {
                 return Err(Refusal::Live);
             }
             let relay = [prologue.preamble(), relay].concat();
-            let address = self.relays.add(&module.range(), |address| {
+            let address = self.relays.add(&arch::must_reach(module.range(), address), |address| {
                 let trampoline = address + relay.len();
                 listener.next.store(trampoline, Release);
                 Ok([relay, prologue.trampoline(trampoline)?].concat())

@@ -90,7 +90,9 @@ impl Patcher {
         if threads == Threads::Running && !approach.is_one_instruction() {
             return Err(Refusal::Live);
         }
-        let relay = self.relays.add(&module.range(), |address| approach.relay(address, watch))?;
+        let relay = self
+            .relays
+            .add(&arch::must_reach(module.range(), site.address), |address| approach.relay(address, watch))?;
         // SAFETY: the relay runs the replaced instructions, and live code loses one instruction only.
         unsafe { code::redirect(approach.address(), module.protection(site.address), relay, threads) }
     }

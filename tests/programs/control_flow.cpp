@@ -4,7 +4,7 @@
 #include <csignal>
 #include <cstdarg>
 #include <execinfo.h>
-#include <immintrin.h>
+
 #include <stdexcept>
 #include <string>
 #include <sys/time.h>
@@ -174,8 +174,21 @@ struct Wide {
 TRACED long many(long a, long b, long c, long d, long e, long f, long g, Wide h) { return a + b + c + d + e + f + g + h.words[4]; }
 TRACED long double extended(long double x) { return x * 2; }
 TRACED __int128 pair(long x) { return (__int128)x << 64 | 5; }
+#ifdef __x86_64__
+#include <immintrin.h>
+#define HAS_WIDE __builtin_cpu_supports("avx")
 TRACED __attribute__((target("avx"))) __m256d twice(__m256d x) { return x + x; }
 TRACED __attribute__((target("avx"))) double wide() { return twice(_mm256_set1_pd(1.5))[3]; }
+#else
+#include <sys/auxv.h>
+#define HAS_WIDE (getauxval(AT_HWCAP) & HWCAP_SVE)
+#pragma GCC push_options
+#pragma GCC target("+sve")
+#include <arm_sve.h>
+TRACED svfloat64_t twice(svbool_t lanes, svfloat64_t x) { return svadd_z(lanes, x, x); }
+TRACED double wide() { return svminv(svptrue_b64(), twice(svptrue_b64(), svdup_f64(1.5))); }
+#pragma GCC pop_options
+#endif
 
 TRACED double sum(int count, ...)
 {
@@ -199,7 +212,7 @@ TRACED void signatures()
     errno = 77;
     CHECK(many(1, 2, 3, 4, 5, 6, 7, {{0, 0, 0, 0, 8}}) == 36 && extended(2.5L) == 5 && pair(3) >> 64 == 3, "integers");
     CHECK(sum(10, 1., 2., 3., 4., 5., 6., 7., 8., 9., 10.) == 55 && errno == 77, "doubles");
-    CHECK(!__builtin_cpu_supports("avx") || wide() == 3, "vectors");
+    CHECK(!HAS_WIDE || wide() == 3, "vectors");
     CHECK(frames() >= 4, "backtrace stops short");
 }
 

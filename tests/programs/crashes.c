@@ -6,7 +6,7 @@
 static sigjmp_buf escape;
 static void recover(int signal) { siglongjmp(escape, 1); }
 
-__attribute__((noipa)) void write_nowhere(void) { *(volatile int *)8 = 0; kept = 0; }
+__attribute__((noipa)) void write_nowhere(void) { *(volatile int *)kept = 0; kept = 0; }
 __attribute__((noipa)) void call_nowhere(void) { ((void (*)(void))kept)(); kept = 0; }
 __attribute__((noipa)) void *descend(void *depth) { volatile char frame[200] = {0}; return frame[1] ? NULL : (char *)descend(depth) + frame[0]; }
 __attribute__((noipa)) void *idle_worker(void *unused) { puts("ready"), fflush(stdout); CHECK(!sleep(600), "the worker woke"); return NULL; }

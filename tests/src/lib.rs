@@ -17,7 +17,7 @@ use tempfile::TempDir;
 
 pub use self::compile::directives;
 use self::platform::Platform;
-pub use self::platform::{emulated, libraries_of, loader};
+pub use self::platform::{can_run, emulated, libraries_of, loader};
 pub use self::process::{Outcome, Run, Running, wait_until};
 
 /// A path in the `tests` folder.

@@ -9,6 +9,11 @@ pub fn emulated() -> Option<String> {
     std::env::var("TEST_TARGET").ok()
 }
 
+/// Whether a part of a test can run: it can, unless it is emulated and `not-emulated.txt` lists it.
+pub fn can_run(part: &str) -> bool {
+    emulated().is_none() || !include_str!("../not-emulated.txt").contains(&format!("\n{part} "))
+}
+
 /// The compilers for C and C++, and the flags that make a program run where it was built for.
 pub(crate) struct Platform {
     pub compilers: [String; 2],

@@ -6,10 +6,8 @@ use std::ptr;
 use hook::Call;
 
 use super::target::Target;
+use crate::arch::SIGNAL_FRAME_BYTES;
 use crate::thread::Thread;
-
-/// The kernel's frame for a signal handler is larger than this.
-const SIGNAL_FRAME_BYTES: usize = 1024;
 
 /// The outermost allocator call that a thread is in. All zeros is none.
 #[derive(Clone, Copy)]

@@ -23,7 +23,7 @@ pub use self::lane::{Lane, ThreadLanes, with_lane, with_ready_lane, with_spare_l
 use self::pool::Pool;
 use self::writer::Writer;
 use crate::start::settings;
-use crate::{log, memory, thread};
+use crate::{log, memory, state, thread};
 
 /// What an image's writers share. It lasts for ever.
 struct Image {
@@ -143,6 +143,14 @@ impl Recorder {
     /// Whether the caller is the image's process, and not a child that shares its memory.
     pub fn is_own_process(&self) -> bool {
         self.info.pid == thread::pid()
+    }
+
+    /// Whether the caller is a child with memory of its own, where no page is wiped to show that: as under qemu-user.
+    pub fn is_unnoticed_copy(&self) -> bool {
+        const KCMP_VM: usize = 1;
+        // SAFETY: it only compares two processes.
+        let differs = || unsafe { hook::system_call(libc::SYS_kcmp, [thread::pid() as usize, self.info.pid as usize, KCMP_VM, 0, 0, 0]) } > 0;
+        !state::forks_wipe() && is_on() && !self.is_own_process() && differs()
     }
 
     /// Records a list of words in the first ring, and says whether it could.

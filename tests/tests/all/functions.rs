@@ -40,22 +40,30 @@ fn assert_balanced(sandbox: &Sandbox) {
 
 #[test]
 fn every_build_gives_exact_counts() {
-    let (sandbox, file) = (Sandbox::default(), source("workloads/calls.c"));
+    let (sandbox, file, arch) =
+        (Sandbox::default(), source("workloads/calls.c"), emulated().unwrap_or(std::env::consts::ARCH.into()));
+    let own = if arch == "x86_64" {
+        ["-fcf-protection", "-pg -mfentry"]
+    } else {
+        ["-mbranch-protection=standard", "-mbranch-protection=pac-ret+leaf+b-key"]
+    };
+    let common = [
+        "",
+        "-O0",
+        "-no-pie -fno-plt",
+        "-pg",
+        "-finstrument-functions",
+        "-fpatchable-function-entry=5",
+        "-fpatchable-function-entry=7,2",
+    ];
     // clang does not know `noipa`.
-    for compiler in ["gcc", "clang -fno-inline -w"] {
-        for flags in [
-            "-O2",
-            "-O0",
-            "-O2 -no-pie -fno-plt",
-            "-O2 -fcf-protection",
-            "-O2 -pg",
-            "-O2 -pg -mfentry",
-            "-O2 -finstrument-functions",
-            "-O2 -fpatchable-function-entry=5",
-            "-O2 -fpatchable-function-entry=7,2",
-        ] {
-            let alone =
-                sandbox.shell(&format!("{compiler} {flags} \"$0\" -o calls; ./calls 1000")).arg(&file).run().success();
+    for compiler in [format!("{arch}-linux-gnu-gcc"), format!("clang --target={arch}-linux-gnu -fno-inline -w")] {
+        for flags in common.iter().chain(&own) {
+            let alone = sandbox
+                .shell(&format!("{compiler} -O2 {flags} \"$0\" -o calls; ./calls 1000"))
+                .arg(&file)
+                .run()
+                .success();
             assert_eq!(record(&sandbox, &["-F", "*"], &["./calls", "1000"]), alone.stdout);
             assert_eq!(calls(&sandbox, ["main", "step", "leaf", "printf"]), [1, 1000, 2000, 1], "{compiler} {flags}");
         }

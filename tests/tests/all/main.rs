@@ -11,6 +11,7 @@ mod gpu;
 mod hardship;
 mod heap;
 mod install;
+mod instructions;
 mod jobs;
 mod launcher;
 mod long_runs;

@@ -20,7 +20,7 @@ pub fn missed_ways(sandbox: Sandbox, mode: Mode, settings: &[(&str, &str)]) -> V
         let lost = sandbox.traced(mode, &["./unmaps", way]).envs(settings.iter().copied()).run().quiet();
         !has_loss(&sandbox, address(&lost))
     };
-    ways.lines().filter(is_missed).map(Into::into).collect()
+    ways.lines().filter(|way| can_run(&format!("unmaps/{way}"))).filter(is_missed).map(Into::into).collect()
 }
 
 #[test]

@@ -27,10 +27,7 @@ fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)]) {
 pub fn check_all(new_sandbox: impl Fn() -> Sandbox + std::panic::RefUnwindSafe, ways: &[(Mode, &str)]) {
     let mut probes: Vec<_> = fs::read_dir(source("probes")).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(probes.len() > 40);
-    let left_out = fs::read_to_string(source("not-emulated.txt")).unwrap();
-    probes.retain(|probe| {
-        emulated().is_none() || !left_out.contains(&format!("\nprobes/{} ", probe.file_name().unwrap().display()))
-    });
+    probes.retain(|probe| can_run(&format!("probes/{}", probe.file_name().unwrap().display())));
     let fails = |probe: &&std::path::PathBuf| {
         eprintln!("{}", probe.display());
         catch_unwind(|| check(new_sandbox(), probe, ways)).is_err()

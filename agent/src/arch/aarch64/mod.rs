@@ -9,6 +9,9 @@ pub use switch::{keeping_vectors, on_stack, signal_restorer};
 pub use tls::thread_block;
 pub use unwind::{Frame, Step, plain};
 
+/// The kernel's frame for a signal handler is larger than this, and a hook's is smaller.
+pub const SIGNAL_FRAME_BYTES: usize = 4096;
+
 /// The calls that start a process besides `clone` and `clone3`.
 pub const FORKS: &[(i64, i32)] = &[];
 

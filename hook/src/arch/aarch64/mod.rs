@@ -52,6 +52,11 @@ pub unsafe fn system_call(number: i64, arguments: [usize; 6]) -> isize {
     result
 }
 
+/// What a relay for the code at an address must be near: only that, since a moved instruction loads any address whole.
+pub fn must_reach(_module: Range<usize>, address: usize) -> Range<usize> {
+    address..address
+}
+
 /// Makes code that has been written reach every core's instruction cache.
 ///
 /// # Safety

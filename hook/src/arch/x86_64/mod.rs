@@ -32,6 +32,11 @@ pub const ADDRESS_RELOCATIONS: [u32; 2] = [1, 6];
 pub const UNWIND_VENDOR: gimli::Vendor = gimli::Vendor::Default;
 pub const FIXED_RELAY_BYTES: usize = 12;
 
+/// What a relay for the code at an address must be near: all its module, whose data a moved instruction may name.
+pub fn must_reach(module: std::ops::Range<usize>, _address: usize) -> std::ops::Range<usize> {
+    module
+}
+
 /// Makes code that has been written reach every core's instruction cache, which here it does by itself.
 ///
 /// # Safety

@@ -1,0 +1,164 @@
+"""The benchmark. Run it through scripts/bench. It exits 1 if a figure is past its bound, or a trace is wrong."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+
+from measure import OUT, RELEASE, REPORT, ROOT, SOURCES, Command, Summary
+from measure import added, in_turn, inject, judge, missed, ratios, run, show, summary
+
+PAIRS = 4_000_000
+STEPS = 3_000_000
+HEAPTRACK = ["heaptrack", "-o", "out/heaptrack"]
+PROGRAMS: dict[str, Command] = {
+    "objects.py": ["/usr/bin/python3", f"{SOURCES}/objects.py"],
+    "queries.sql": ["sqlite3", ":memory:", f".read '{SOURCES}/queries.sql'"],
+    "templates.cpp": ["c++", "-O1", "-c", f"{SOURCES}/templates.cpp", "-o", "templates.o"],
+}
+
+
+def has_about(key: str, expected: int, share: float) -> Callable[[Summary], bool]:
+    return lambda totals: bool(abs(totals["heap"][key] - expected) <= expected * share)
+
+
+def counted_by_heaptrack(command: Command) -> int:
+    run(HEAPTRACK + command)
+    text = subprocess.check_output(["heaptrack_print", *OUT.glob("heaptrack*")], text=True)
+    return int(text.rsplit("calls to allocation functions: ", 1)[1].split()[0])
+
+
+def beside_heaptrack(name: str, command: Command, ways: dict[str, tuple[Command, float | None]], rounds: int) -> None:
+    """Each way has its bound, as a share of the time that heaptrack adds."""
+    commands = {"alone": command} | {way: prefix + command for way, (prefix, _) in ways.items()}
+    expected = PAIRS if name.startswith("churn") else counted_by_heaptrack(command)
+    runs = in_turn(commands | {"heaptrack": HEAPTRACK + command}, rounds, has_about("allocations", expected, 0.001))
+    show(f"{name}, {expected:,} allocations", runs)
+    for way, (_, most) in ways.items():
+        judge(f"{name}, {way}, of heaptrack's added", ratios(added(runs, way), added(runs, "heaptrack")), most, ".1%")
+    if name == "churn.c":
+        judge("churn.c, ns added to a pair", [seconds / PAIRS * 1e9 for seconds in added(runs, "inject")], None, ".0f")
+        judge("churn.c, bytes an event", [one.disk_bytes / PAIRS / 2 for one in runs["inject"]], 6, ".1f")
+
+
+def recording(rounds: int) -> None:
+    ways: dict[str, tuple[Command, float | None]] = {
+        "inject": (inject(), 1 / 5),
+        "--stack-depth 0": (inject("--stack-depth", "0"), 1 / 12),
+        "with the summary": ([word for word in inject() if word != "-q"], None),
+        "LD_PRELOAD": (["env", f"LD_PRELOAD={RELEASE}/libagent.so", "INJECT_OUTPUT=out/trace"], None),
+        "--aggregate": (inject("--aggregate"), None),
+    }
+    beside_heaptrack("churn.c", ["./churn", str(PAIRS)], ways, rounds)
+    beside_heaptrack("churn.c, 2 threads", ["./churn", str(PAIRS // 2), "2"], {"inject": ways["inject"]}, rounds)
+    for name in ("objects.py", "queries.sql"):
+        beside_heaptrack(name, PROGRAMS[name], {"inject": (inject(), 1 / 4)}, rounds)
+
+    calls = ["./calls", str(STEPS)]
+    peer = ["uftrace", "record", "-d", "out/uftrace", "-P", "."]
+    commands = {"alone": calls, "inject": inject("-F", "*") + calls, "uftrace": peer + calls}
+    runs = in_turn(commands, rounds, lambda totals: {STEPS, 2 * STEPS} <= {row["calls"] for row in totals["functions"]})
+    show(f"calls.c, {3 * STEPS:,} calls", runs)
+    judge("calls.c, of uftrace's added", ratios(added(runs, "inject"), added(runs, "uftrace")), 1 / 3, ".1%")
+    judge("calls.c, ns added to a call", [seconds / STEPS / 3 * 1e9 for seconds in added(runs, "inject")], None, ".0f")
+    judge("calls.c, bytes an event", [one.disk_bytes / STEPS / 6 for one in runs["inject"]], 6, ".1f")
+
+    commands = {"alone": ["/bin/true"], "inject": inject("/bin/true"), "heaptrack": [*HEAPTRACK, "/bin/true"]}
+    runs = in_turn(commands, rounds * 3, lambda totals: len(totals["processes"]) == 1)
+    show("/bin/true", runs)
+    judge("/bin/true, of heaptrack's added", ratios(added(runs, "inject"), added(runs, "heaptrack")), 1 / 15, ".1%")
+
+
+def sampling(rounds: int) -> None:
+    for name, command in ({"churn.c": ["./churn", str(PAIRS)]} | PROGRAMS).items():
+        run(inject() + command)
+        # With a few hundred samples, an estimate is off by a twentieth.
+        is_right = has_about("bytes_allocated", summary()["heap"]["bytes_allocated"], 0.25)
+        commands = {"alone": command, "--sample 512K": inject("--sample", "512K") + command}
+        runs = in_turn(commands | ({"heaptrack": HEAPTRACK + command} if name == "churn.c" else {}), rounds * 2, is_right)
+        show(name, runs)
+        whole = added(runs, "heaptrack") if name == "churn.c" else [one.wall_s for one in runs["alone"]]
+        what, most = ("of heaptrack's added", 0.01) if name == "churn.c" else ("added", 0.03)
+        judge(f"{name}, sampled, {what}", ratios(added(runs, "--sample 512K"), whole), most, ".1%")
+
+
+def own_peak_mib(prefix: Command, threads: int) -> float:
+    """That of the program, and not of the launcher."""
+    if not prefix:
+        return run(["./churn", "200000", str(threads)]).peak_mib
+    run([*prefix, "./churn", "200000", str(threads)])
+    return float(summary()["processes"][0]["rss_peak_bytes"] / 2**20)
+
+
+def threads(rounds: int) -> None:
+    cpu_s: dict[int, list[float]] = {}
+    for count in (1, 2, 8, 64):
+        command = ["./churn", str(2 * PAIRS // count), str(count)]
+        runs = in_turn({"alone": command, "inject": inject() + command}, rounds, has_about("allocations", 2 * PAIRS, 0.001))
+        show(f"churn.c, {count} threads", runs)
+        cpu_s[count] = [ours.cpu_s - alone.cpu_s for alone, ours in zip(*runs.values(), strict=True)]
+        judge(f"{count} threads, CPU added to an event, of one's", ratios(cpu_s[count], cpu_s[1]), 1.5, ".2f")
+    one, many = ([own_peak_mib(inject(), count) - own_peak_mib([], count) for _ in range(rounds)] for count in (1, 65))
+    judge("MiB added to the program", one, 8, ".1f")
+    judge("MiB added for each busy thread", [(mib - statistics.median(one)) / 64 for mib in many], 1, ".2f")
+
+
+def reports(rounds: int) -> None:
+    run(HEAPTRACK + PROGRAMS["objects.py"])
+    peer = ["heaptrack_print", *map(str, OUT.glob("heaptrack*"))]
+    run(inject() + PROGRAMS["objects.py"], keep_output=True)
+    ours, theirs = zip(*([run(command, keep_output=True) for command in (REPORT, peer)] for _ in range(rounds)), strict=True)
+    show("reports of objects.py", {"inject-report": list(ours), "heaptrack_print": list(theirs)})
+    judge("report, of heaptrack_print's time", [one.wall_s / other.wall_s for one, other in zip(ours, theirs)], 1, ".2f")
+
+    def read(command: Command) -> list[list[float]]:
+        run(command)
+        runs = [run(REPORT, keep_output=True) for _ in range(rounds)]
+        return [[one.wall_s for one in runs], [one.peak_mib for one in runs]]
+
+    short, long = (read(inject("./churn", str(pairs))) for pairs in (PAIRS // 2, PAIRS * 5))
+    judge("report of ten times the events, time", ratios(long[0], short[0]), 11, ".1f")
+    judge("report of ten times the events, memory", ratios(long[1], short[1]), 1.1, ".2f")
+    job = 'for rank in $(seq 1000); do PMI_JOBID=1 PMI_RANK=$rank "$@"; done'
+    judge("report of 1,000 ranks, seconds", read(["sh", "-c", job, "sh", *inject("./churn", "10000")])[0], 10, ".1f")
+
+
+def instructions(command: Command, preload: str) -> int:
+    callgrind = ["valgrind", "--tool=callgrind", "--smc-check=all", "--callgrind-out-file=/dev/null"]
+    done = subprocess.run(callgrind + command, check=True, capture_output=True, env=os.environ | {"LD_PRELOAD": preload})
+    return int(done.stderr.rsplit(b"refs:", 1)[1].replace(b",", b""))
+
+
+def subscribing(_rounds: int) -> None:
+    """The difference in time is lost in that of the system calls, so instructions are counted."""
+    ours = [f"-I{ROOT}/agent/include", f"-L{RELEASE}", f"-Wl,-rpath,{RELEASE}", "-lagent"]
+    counts: dict[str, float] = {}
+    print("\nmaps.c with an empty subscriber")
+    for name, flags in {"UCM": ["-DUCM", "-Wl,--no-as-needed", "-lucm", "-lucs"], "inject": ours}.items():
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", SOURCES / "libempty.c", "-o", name, *flags], check=True)
+        few, many = (instructions(["./maps", str(pairs)], f"./{name}") for pairs in (10_000, 20_000))
+        judge(f"{name}, instructions for an mmap and munmap", [(many - few) / 10_000], counts.get("UCM"), ".0f")
+        counts[name] = (many - few) / 10_000
+
+
+def main() -> int:
+    rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 5)
+    parts = {part.__name__: part for part in (recording, sampling, threads, reports, subscribing)}
+    chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
+    if not set(chosen) <= set(parts):
+        sys.exit(f"the parts are {', '.join(parts)}")
+    os.environ["PYTHONMALLOC"] = "malloc"
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name in ("churn", "calls", "maps"):
+            subprocess.run(["cc", "-O2", "-g", "-pthread", SOURCES / f"{name}.c", "-o", name], check=True)
+        for name in chosen:
+            parts[name](rounds)
+    print(f"\npast their bounds: {'; '.join(missed) or 'none'}")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
