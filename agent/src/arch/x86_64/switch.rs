@@ -63,11 +63,27 @@ pub fn keeping_vectors(work: &mut dyn FnMut()) {
 
 /// Where a signal handler returns to.
 pub fn signal_restorer() -> Option<usize> {
-    Some(return_from_signal as *const () as usize)
+    // An unwinder looks at the byte before.
+Some(return_from_signal as *const () as usize + 1)
 }
 
-/// Unwinders know these very instructions.
+/// Its unwind rules find each register in the context that the kernel has saved.
 #[unsafe(naked)]
 unsafe extern "C" fn return_from_signal() {
-    naked_asm!("mov rax, {}", "syscall", const libc::SYS_rt_sigreturn)
+    naked_asm!(
+        ".cfi_startproc simple",
+        ".cfi_signal_frame",
+        // CFA = [rsp + 160]
+        ".cfi_escape 0x0f, 4, 0x77, 0xa0, 1, 0x06",
+        ".set .Loffset, 40",
+        ".irp number, 8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16",
+        ".cfi_escape 0x10, \\number, 3, 0x77, .Loffset | 0x80, .Loffset >> 7",
+        ".set .Loffset, .Loffset + 8",
+        ".endr",
+        "nop",
+        "mov rax, {}",
+        "syscall",
+        ".cfi_endproc",
+        const libc::SYS_rt_sigreturn
+    )
 }
