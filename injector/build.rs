@@ -50,7 +50,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let built = env::var_os("AGENT_BUILD_DIR").map_or_else(|| package.join("target"), PathBuf::from);
     let mut cargo = Command::new(env::var("CARGO")?);
     cargo.args(["rustc", "--release", "--target", &target, "--manifest-path"]).arg(package.join("Cargo.toml"));
-    cargo.args(["--", "-Clink-arg=-Wl,-z,initfirst,-z,nodelete,-soname,libagent.so"]);
+    cargo.args(["--", "-Clink-arg=-Wl,-z,initfirst,-z,nodelete,-soname,libagent.so,-init,__gmon_start__"]);
     // The outer Cargo holds the locks of its own folders.
     cargo.env("CARGO_TARGET_DIR", &built).env("CARGO_BUILD_BUILD_DIR", &built);
     // Flags such as `target-cpu` would have hooks use registers that they do not save.

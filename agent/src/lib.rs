@@ -106,7 +106,7 @@ macro_rules! subscriber {
     };
 }
 
-/// Makes the calling `cdylib` an agent to preload. Link it with `-z initfirst`.
+/// Makes the calling `cdylib` an agent to preload. Link it with `-z initfirst -init __gmon_start__`.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! preload {
@@ -121,11 +121,7 @@ macro_rules! preload {
         #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
         unsafe extern "C" {}
 
-        #[used]
-        #[unsafe(link_section = ".init_array")]
-        static CONSTRUCTOR: extern "C" fn() = $crate::internal::before_constructors;
-
-        /// Nearly every library calls this, if it exists, just before its constructors.
+        /// The agent's constructor. Nearly every other library calls it too, if it exists, just before its own.
         #[unsafe(no_mangle)]
         pub extern "C" fn __gmon_start__() {
             $crate::internal::before_constructors();

@@ -209,6 +209,10 @@ pub unsafe fn meet(state: &mut State, threads: Threads, wanted: impl Fn(&Module)
     // SAFETY: the caller's promise. `loader_unmaps` drops each module before it goes.
     let modules: Vec<Module> =
         unsafe { hook::modules(|address| state.modules.at(address).is_none()) }.filter(wanted).collect();
+    admit(state, threads, modules)
+}
+
+fn admit(state: &mut State, threads: Threads, modules: Vec<Module>) -> Vec<CString> {
     let mut new = Vec::new();
     for known in modules.into_iter().map(Known::of) {
         // The loader is in every namespace.
@@ -264,7 +268,14 @@ pub fn loader_maps() {
 pub fn loader_has_relocated(range: Range<usize>) {
     let overlaps = |module: &Module| module.range().start < range.end && range.start < module.range().end;
     // SAFETY: this thread is in `dlopen`, and holds the loader's lock.
-    announce(abi::LOAD, state::with(|state| unsafe { meet(state, Threads::Absent, overlaps) }));
+    let mut paths = state::with(|state| unsafe { meet(state, Threads::Absent, overlaps) });
+    if paths.as_ref().is_some_and(|paths| paths.capacity() == 0)
+        // SAFETY: as above.
+        && let Some(module) = unsafe { hook::unlisted_module_at(range.start) }
+    {
+        paths = state::with(|state| admit(state, Threads::Absent, vec![module]));
+    }
+    announce(abi::LOAD, paths);
 }
 
 /// Where the loader gives no sign: looks for the modules that have gone.

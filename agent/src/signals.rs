@@ -99,11 +99,11 @@ pub unsafe fn follow(mut arguments: [usize; 6]) -> Option<isize> {
     }
 }
 
-/// Runs `work` with `handler` in place of a signal's default action, if the signal has that.
-pub fn with_handler(signal: c_int, handler: extern "C" fn(c_int), work: impl FnOnce()) {
+/// Runs `work` with the agent's handler in place of a signal's default action, if the signal has that.
+pub fn catching(signal: c_int, work: impl FnOnce()) {
     let old = swap(signal as usize, None);
     if old.handler == SIG_DFL {
-        swap(signal as usize, Some(&Action { handler: handler as usize, ..ours() }));
+        swap(signal as usize, Some(&ours()));
     }
     work();
     swap(signal as usize, Some(&old));
@@ -125,7 +125,8 @@ fn obey(signal: c_int, info: &siginfo_t, context: &ucontext_t) -> Option<()> {
     toggles.then(functions::toggle);
     let is_first = !dumps || diagnostics::dump(signal, info, context);
     (freezes && is_first).then(diagnostics::freeze);
-    (toggles || dumps || freezes).then_some(())
+    (signal == libc::SIGCONT).then(diagnostics::thaw);
+    (toggles || dumps || freezes || signal == libc::SIGCONT).then_some(())
 }
 
 extern "C" fn arrived(signal: c_int, info: &siginfo_t, context: &mut ucontext_t) {

@@ -34,7 +34,7 @@ pub use code::is_readable;
 pub use import::Import;
 pub use inline::{Landings, obstacle_in};
 pub use listener::{Handler, Hook, Listener, Preserve, on_unwind};
-pub use module::{Module, modules, page_size, with_modules};
+pub use module::{Module, modules, page_size, unlisted_module_at, with_modules};
 pub use site::{Numbers, Site, Watch};
 pub use thunk::Thunk;
 

@@ -74,6 +74,22 @@ pub fn with_modules(mut visit: impl FnMut(&mut dyn Iterator<Item = Module>)) {
     unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut visit).cast()) };
 }
 
+/// The module at an address, also in a namespace that [`modules`] misses: glibc lists only the first before 2.35.
+///
+/// # Safety
+///
+/// The calling thread must be loading it, since this takes the loader's lock.
+pub unsafe fn unlisted_module_at(address: usize) -> Option<Module> {
+    const RTLD_DL_LINKMAP: c_int = 2;
+    let mut map: *mut libc::c_void = std::ptr::null_mut();
+    // SAFETY: the loader never raises the version again once it is 2, and `dladdr1` writes only these two results.
+    unsafe {
+        (_r_debug.version < 2 && modules(|_| true).all(|module| !module.range().contains(&address))).then_some(())?;
+        libc::dladdr1(address as *const _, &mut std::mem::zeroed(), &raw mut map, RTLD_DL_LINKMAP);
+        Module::of(map.cast::<LinkMap>().as_ref()?)
+    }
+}
+
 /// A program or library in memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Module {
@@ -127,6 +143,13 @@ impl Module {
     pub fn is_loader(&self) -> bool {
         // SAFETY: the loader sets this field before any other code runs, and never again.
         self.range().contains(&unsafe { _r_debug.breakpoint })
+    }
+
+    /// Whether it asks the loader to run its constructors before all others. The last one to ask has its way.
+    pub fn asks_to_start_first(&self) -> bool {
+        const DT_FLAGS_1: usize = 0x6fff_fffb;
+        const DF_1_INITFIRST: usize = 0x20;
+        self.dynamic(DT_FLAGS_1).is_some_and(|flags| flags & DF_1_INITFIRST != 0)
     }
 
     /// Whether it is the code that the kernel maps into every process.

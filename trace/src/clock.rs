@@ -1,5 +1,8 @@
 //! The stamps on events, and the samples that turn them into nanoseconds.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use rustix::time::{ClockId, clock_gettime};
 
 pub use crate::arch::counter;
@@ -30,8 +33,19 @@ pub fn wall_ns() -> u64 {
     nanoseconds(ClockId::Realtime)
 }
 
+/// Valgrind unmaps the vDSO, and tells libc but not the kernel, which is whom rustix asks.
+fn has_vdso() -> bool {
+    static ADDRESS: AtomicU64 = AtomicU64::new(u64::MAX);
+    if ADDRESS.load(Relaxed) == u64::MAX {
+        // SAFETY: it only reads what the kernel passed to the process.
+        ADDRESS.store(unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) }, Relaxed);
+    }
+    ADDRESS.load(Relaxed) != 0
+}
+
+/// It avoids libc's function, which the program may replace or have traced.
 fn nanoseconds(clock: ClockId) -> u64 {
-    let time = clock_gettime(clock);
+    let time = if has_vdso() { clock_gettime(clock) } else { crate::arch::kernel_time(clock) };
     (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec as u64)
 }
 

@@ -81,16 +81,19 @@ fn show_stacks(built_in: impl Fn()) {
     }
 }
 
+static CONTINUED: AtomicBool = AtomicBool::new(false);
+
+/// Notes a `SIGCONT`.
+pub fn thaw() {
+    CONTINUED.store(true, Release);
+}
+
 /// Says how to attach a debugger, and stops the process until it is continued.
 pub fn freeze() {
-    static CONTINUED: AtomicBool = AtomicBool::new(false);
-    extern "C" fn continued(_: c_int) {
-        CONTINUED.store(true, Release);
-    }
     let (pid, _) = (thread::pid() as usize, set_ptracer(PTracer::Any));
     CONTINUED.store(false, Release);
     // Whoever reads the line may be quicker than this thread, and stopping would discard their signal.
-    signals::with_handler(libc::SIGCONT, continued, || {
+    signals::catching(libc::SIGCONT, || {
         say(|| format!("frozen. On this host, attach with: gdb -p {pid}  and go on with: kill -CONT {pid}"));
         let mut pending = 0u64;
         // SAFETY: the first writes one word, and the second only sends a signal.

@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use hook::Module;
+use hook::symbols::Exports;
 use rustix::io::Errno;
+use trace::record::Owner;
 use trace::settings::{Events, Level, MmapHookMode, SettingError, Settings};
 
 use crate::modules::Hooks;
@@ -35,6 +37,26 @@ pub extern "C" fn before_constructors() {
     }
 }
 
+/// Says so if blocks were allocated already. The agent starts first unless another library asks to, as libpthread
+/// does before glibc 2.34.
+fn admit_late_start(state: &mut State) {
+    let modules = state.modules.all();
+    let Some(first) = modules.iter().find(|known| !known.is_agent && known.module.asks_to_start_first()) else {
+        return;
+    };
+    let mut of_libc = modules.iter().filter(|known| known.owner == Owner::Libc);
+    let Some(address) = of_libc.find_map(|known| Some(Exports::of(&known.module).function("mallinfo")?.address)) else {
+        return;
+    };
+    // SAFETY: that is its type. It allocates nothing, and there is no other thread.
+    let used = unsafe { std::mem::transmute::<usize, extern "C" fn() -> libc::mallinfo>(address)() };
+    if used.uordblks != 0 || used.hblkhd != 0 {
+        state
+            .recorder
+            .blind(format!("blocks were allocated before the agent started, since {} starts first", first.name()));
+    }
+}
+
 /// Hooks what the process started with.
 fn hook_all(state: &mut State) {
     // SAFETY: the loader has relocated everything, and is running the first constructor.
@@ -44,6 +66,7 @@ fn hook_all(state: &mut State) {
         settings.caught_events().contains(Events::HEAP) || settings.alloc_align > heap::USUAL_ALIGNMENT
     };
     let heap = settings().is_some_and(is_wanted) || plugins::are_wanted();
+    heap.then(|| admit_late_start(state));
     heap::pin_mmap_threshold(state);
     diagnostics::prepare_thread(state);
     signals::install();

@@ -10,6 +10,10 @@
 #include <signal.h>
 #include <sys/syscall.h>
 
+#if !__GLIBC_PREREQ(2, 34)
+#define _Fork() syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0)
+#endif
+
 enum { STACK_BYTES = 1 << 18 };
 
 static int allocate(void *size)

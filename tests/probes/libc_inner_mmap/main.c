@@ -5,6 +5,10 @@
 #include "common.h"
 #include <malloc.h>
 
+#if !__GLIBC_PREREQ(2, 33)
+#define mallinfo2 mallinfo
+#endif
+
 static void *run(void *arg) { return arg; }
 
 int main(void)

@@ -6,6 +6,10 @@
 #include <signal.h>
 #include <sys/auxv.h>
 
+#ifndef AT_MINSIGSTKSZ
+#define AT_MINSIGSTKSZ 51
+#endif
+
 static void handle(int signal)
 {
     sigset_t mask;

@@ -34,23 +34,23 @@ fn the_archive_needs_only_glibc_2_28_and_has_all_that_a_client_needs() {
     assert_eq!(sandbox.shell(&script).env("PKG_CONFIG_PATH", "lib/pkgconfig").run().quiet(), "12\n");
 }
 
-fn check_glibc(version: &str) {
+fn check_glibc(version: &str, early_probes: &[&str]) {
     let libraries = libraries_of(version);
     let info =
         [&loader(libraries[0].as_ref()), "--library-path", &libraries.join(":"), "bin/inject-info", "--self-test"];
     assert_eq!(unpacked_archive().command(&info).run().quiet(), "heap: ok\nmap: ok\nmodule: ok\n");
     assert_eq!(missed_ways(Sandbox::on_glibc(version), Mode::Launcher, &[("INJECT_SCAN_SYSCALLS", "all")]), [""; 0]);
-    check_all(|| Sandbox::on_glibc(version), &[(Mode::Preload, "*")]);
+    check_all(|| Sandbox::on_glibc(version), &[(Mode::Preload, "*")], early_probes);
 }
 
 #[test]
 fn glibc_2_28_passes_the_self_test_the_unmappings_and_the_probes() {
-    check_glibc("2.28");
+    check_glibc("2.28", &["ctor_early", "profiled"]);
 }
 
 #[test]
 fn so_does_glibc_2_39() {
-    check_glibc("2.39");
+    check_glibc("2.39", &[]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use inject_tests::*;
 
-fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)]) {
+fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)], starts_late: bool) {
     sandbox.build_folder(probe, "".as_ref());
     let main = ["main.c", "main.cpp"].map(|name| probe.join(name)).into_iter().find(|path| path.exists()).unwrap();
     let markers = directives(&main, "expect");
@@ -15,6 +15,9 @@ fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)]) {
     for &(mode, functions) in ways {
         let mut command = sandbox.traced(mode, &[sandbox.path("main").to_str().unwrap()]);
         assert_eq!(command.env("INJECT_FUNCTION", functions).run().quiet(), "ok\n", "{mode:?} {functions}");
+        if starts_late {
+            return assert!(sandbox.summary()["warnings"].to_string().contains("libpthread.so.0 starts first"));
+        }
         for (call, size) in markers.iter().map(|marker| marker.split_once(' ').unwrap()) {
             let kind = if call == "mmap" { "map" } else { "alloc" };
             assert!(!sandbox.marked(kind, size.parse().unwrap()).is_empty(), "{mode:?} misses {call} {size}");
@@ -23,24 +26,26 @@ fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)]) {
     }
 }
 
-/// Runs each probe in these ways: a mode, and the functions to trace.
-pub fn check_all(new_sandbox: impl Fn() -> Sandbox + std::panic::RefUnwindSafe, ways: &[(Mode, &str)]) {
+/// Runs each probe in these ways: a mode, and the functions to trace. Those in `early` allocate before the agent can
+/// start, and the trace must say so.
+
+pub fn check_all(new_sandbox: impl Fn() -> Sandbox + std::panic::RefUnwindSafe, ways: &[(Mode, &str)], early: &[&str]) {
     let mut probes: Vec<_> = fs::read_dir(source("probes")).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(probes.len() > 40);
     probes.retain(|probe| can_run(&format!("probes/{}", probe.file_name().unwrap().display())));
     let fails = |probe: &&std::path::PathBuf| {
         eprintln!("{}", probe.display());
-        catch_unwind(|| check(new_sandbox(), probe, ways)).is_err()
+        catch_unwind(|| check(new_sandbox(), probe, ways, early.iter().any(|name| probe.ends_with(name)))).is_err()
     };
     assert_eq!(probes.iter().filter(fails).collect::<Vec<_>>(), Vec::<&Path>::new());
 }
 
 #[test]
 fn every_probe_runs_unharmed_and_leaves_its_markers() {
-    check_all(Sandbox::default, &[(Mode::Launcher, ""), (Mode::Preload, "")]);
+    check_all(Sandbox::default, &[(Mode::Launcher, ""), (Mode::Preload, "")], &[]);
 }
 
 #[test]
 fn so_it_does_with_every_function_traced() {
-    check_all(Sandbox::default, &[(Mode::Launcher, "*")]);
+    check_all(Sandbox::default, &[(Mode::Launcher, "*")], &[]);
 }

@@ -64,7 +64,7 @@ pub fn keeping_vectors(work: &mut dyn FnMut()) {
 /// Where a signal handler returns to.
 pub fn signal_restorer() -> Option<usize> {
     // An unwinder looks at the byte before.
-Some(return_from_signal as *const () as usize + 1)
+    Some(return_from_signal as *const () as usize + 1)
 }
 
 /// Its unwind rules find each register in the context that the kernel has saved.

@@ -2,6 +2,8 @@
 
 use std::arch::asm;
 
+use rustix::time::{ClockId, Timespec};
+
 /// What the kernel calls the counter when it keeps time by it, with no workaround for a flaw.
 pub const COUNTER_CLOCKSOURCE: &[u8] = b"arch_sys_counter";
 
@@ -21,6 +23,19 @@ pub fn counter_unordered() -> u64 {
     // SAFETY: as above.
     unsafe { asm!("mrs {}, cntvct_el0", out(reg) value, options(nostack, preserves_flags)) };
     value
+}
+
+/// Reads a clock with a system call.
+pub fn kernel_time(clock: ClockId) -> Timespec {
+    let mut time = Timespec::default();
+    // SAFETY: the kernel writes only the time, and these registers.
+    unsafe {
+        std::arch::asm!(
+            "svc 0", in("x8") libc::SYS_clock_gettime, inout("x0") clock as usize => _, in("x1") &raw mut time,
+            options(nostack),
+        )
+    };
+    time
 }
 
 /// What an ELF header calls this architecture.

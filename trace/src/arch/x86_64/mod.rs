@@ -1,5 +1,7 @@
 //! The time-stamp counter, and the codec's innermost loop.
 
+use rustix::time::{ClockId, Timespec};
+
 /// What the kernel calls the counter when it has found it steady and equal on every CPU.
 pub const COUNTER_CLOCKSOURCE: &[u8] = b"tsc";
 
@@ -17,6 +19,19 @@ pub fn counter() -> u64 {
 pub fn counter_unordered() -> u64 {
     // SAFETY: every such CPU has the instruction.
     unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+/// Reads a clock with a system call.
+pub fn kernel_time(clock: ClockId) -> Timespec {
+    let mut time = Timespec::default();
+    // SAFETY: the kernel writes only the time, and these registers.
+    unsafe {
+        std::arch::asm!(
+            "syscall", inout("rax") libc::SYS_clock_gettime => _, in("rdi") clock as usize, in("rsi") &raw mut time,
+            out("rcx") _, out("r11") _, options(nostack),
+        )
+    };
+    time
 }
 
 /// What an ELF header calls this architecture.
