@@ -1,7 +1,7 @@
 //! Chooses the blocks to record: one for each so many bytes, at random, and then their frees.
 //!
-//! The distance to the next sampled byte is exponential, so a block's chance depends on its size alone. libc's `malloc`
-//! and `free` get gates, which pass the other calls on in a few instructions.
+//! The distance to the next sampled byte is exponential, so a block's chance depends on its size alone. libc's `malloc`,
+//! `calloc` and `free` get gates, which pass the other calls on in a few instructions.
 
 use std::cell::Cell;
 use std::ptr;
@@ -137,13 +137,16 @@ pub fn forget(block: usize) -> bool {
 /// The two listeners behind which a gate goes on: its own, for a call that the handler must see, and the handler's.
 pub struct Gate([AtomicPtr<Listener>; 2]);
 
-static GATES: [Gate; 2] = [const { Gate([const { AtomicPtr::new(ptr::null_mut()) }; 2]) }; 2];
+static GATES: [Gate; 3] = [const { Gate([const { AtomicPtr::new(ptr::null_mut()) }; 2]) }; _];
+
+/// A function that takes one argument ignores the second.
+type Code = unsafe extern "C-unwind" fn(usize, usize) -> usize;
 
 impl Gate {
     /// The gate for a function of libc, and its code, unless it has none or that is in use.
     pub fn of(symbol: &str) -> Option<(&'static Self, usize)> {
-        let index = ["malloc", "free"].iter().position(|&name| name == symbol)?;
-        let code: [unsafe extern "C-unwind" fn(usize) -> usize; 2] = [malloc, free];
+        let index = ["malloc", "calloc", "free"].iter().position(|&name| name == symbol)?;
+        let code: [Code; _] = [malloc, calloc, free];
         GATES[index].0[0].load(Relaxed).is_null().then_some((&GATES[index], code[index] as usize))
     }
 
@@ -155,11 +158,11 @@ impl Gate {
     }
 
     #[inline(always)]
-    unsafe fn go_on(&self, passes: bool, argument: usize) -> usize {
+    unsafe fn go_on(&self, passes: bool, first: usize, second: usize) -> usize {
         // SAFETY: the gate is open, and what follows a listener has the function's signature.
         unsafe {
             let next = if passes { (*self.0[1].load(Relaxed)).next() } else { (*self.0[0].load(Relaxed)).next() };
-            std::mem::transmute::<usize, unsafe extern "C-unwind" fn(usize) -> usize>(next)(argument)
+            std::mem::transmute::<usize, Code>(next)(first, second)
         }
     }
 }
@@ -169,17 +172,27 @@ pub fn is_gated() -> bool {
     !GATES[0].0[0].load(Relaxed).is_null()
 }
 
-unsafe extern "C-unwind" fn malloc(size: usize) -> usize {
+#[inline(always)]
+fn passes(size: usize) -> bool {
     let Thread { scope, sampler, .. } = Thread::current();
     // Within another heap call, that has been counted. With subscribers, the handler counts.
-    let passes = scope.get().is_none() && !super::divert::is_armed() && sampler.passes(size);
-    // SAFETY: the program made this call.
-    unsafe { GATES[0].go_on(passes, size) }
+    scope.get().is_none() && !super::divert::is_armed() && sampler.passes(size)
 }
 
-unsafe extern "C-unwind" fn free(block: usize) -> usize {
+unsafe extern "C-unwind" fn malloc(size: usize, unused: usize) -> usize {
     // SAFETY: the program made this call.
-    unsafe { GATES[1].go_on(COUNTS[chain_of(block)].load(Relaxed) == 0 && !super::divert::is_armed(), block) }
+    unsafe { GATES[0].go_on(passes(size), size, unused) }
+}
+
+unsafe extern "C-unwind" fn calloc(count: usize, size: usize) -> usize {
+    // SAFETY: the program made this call.
+    unsafe { GATES[1].go_on(count.checked_mul(size).is_some_and(passes), count, size) }
+}
+
+unsafe extern "C-unwind" fn free(block: usize, unused: usize) -> usize {
+    let passes = COUNTS[chain_of(block)].load(Relaxed) == 0 && !super::divert::is_armed();
+    // SAFETY: the program made this call.
+    unsafe { GATES[2].go_on(passes, block, unused) }
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use trace::drain::Scratch;
 use trace::record::{CallId, Head, Kind};
 
 use super::lose;
-use super::writer::Writer;
+use super::writer::{HAS_RIVALS, Writer};
 use crate::shelter::{Stack, without_signals};
 use crate::stack::Unwinder;
 use crate::state;
@@ -263,6 +263,7 @@ impl ThreadLanes {
     /// Prepares for a child that will run with this thread's storage: what it does is recorded as this
     /// thread's. It runs `alongside` the thread, or else while the thread waits.
     pub fn prepare_to_share(&self, thread: &Thread, alongside: bool) {
+        HAS_RIVALS.fetch_or(alongside, SeqCst);
         let mut last = None;
         for _ in 0..if alongside { 3 } else { 1 } {
             let known = if last.is_none() { self.first() } else { None };

@@ -1,13 +1,14 @@
 //! All the lanes of an image. A thread's end is not hooked: a new thread finds a lane whose owner is gone.
 
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::io;
 use trace::live::MappedSlot;
 
 use super::Image;
 use super::lane::Seat;
-use super::writer::Writer;
+use super::writer::{HAS_RIVALS, Writer};
 use crate::memory;
 use crate::thread::{self, Thread};
 
@@ -35,6 +36,7 @@ pub struct Pool {
 impl Pool {
     /// A lane for the calling thread; `is_first` if it has none yet.
     pub(super) fn assign(&mut self, image: &'static Image, key: usize, is_first: bool) -> io::Result<&'static Seat> {
+        HAS_RIVALS.fetch_or(is_first && !self.leases.is_empty(), SeqCst);
         // libc hands the storage of a thread that has ended to a new one.
         let predecessor = || self.leases.iter().position(|lease| is_first && lease.key == key);
         let index = match predecessor().or_else(|| self.find_orphan()).or_else(|| self.spares().next()) {

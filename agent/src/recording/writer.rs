@@ -1,5 +1,8 @@
 //! The producer's end of one ring, and what it does when the ring is full.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use rustix::io::{self, Errno};
 use rustix::thread::{Timespec, nanosleep};
 use trace::clock::{Clock, monotonic_ns};
@@ -7,6 +10,7 @@ use trace::drain::{Scratch, drain};
 use trace::live::{MappedSlot, Producer, RING_WORDS};
 
 use super::Image;
+use crate::arch::LOADS_KEEP_ORDER;
 use crate::start::settings;
 
 /// After this long, the holder of the drain token is taken for dead. Being wrong costs only a repeated chunk.
@@ -18,6 +22,10 @@ const RETRY_AFTER: u32 = 1 << 14;
 
 /// What a ring holds beyond `RING_BUDGET`.
 const SMALL_RING_WORDS: usize = 8 << 10;
+
+/// Whether a second thread has begun to record. Until then no stamp needs to wait for earlier instructions, which
+/// doubles its cost. That thread sets this before its first event, and so before another can hear of its blocks.
+pub(super) static HAS_RIVALS: AtomicBool = AtomicBool::new(false);
 
 fn nap() {
     let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
@@ -56,7 +64,7 @@ impl Writer {
 
     #[inline(always)]
     pub fn now(&self) -> u64 {
-        self.clock.now()
+        if LOADS_KEEP_ORDER && !HAS_RIVALS.load(Relaxed) { self.clock.roughly_now() } else { self.clock.now() }
     }
 
     #[inline(always)]

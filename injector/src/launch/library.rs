@@ -1,7 +1,7 @@
 //! Unpacks the embedded `libagent.so` into a folder that only the user can change.
 
-use std::fs::{self, DirBuilder};
-use std::io::Write;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -35,6 +35,14 @@ fn make_private(folder: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// It reads in pieces: getting memory for the whole file takes longer than the agent's start.
+fn holds_agent(path: &Path) -> io::Result<bool> {
+    let (mut file, mut piece) = (File::open(path)?, [0; 32 << 10]);
+    let is_next =
+        |expected: &[u8]| file.read_exact(&mut piece[..expected.len()]).is_ok() && piece.starts_with(expected);
+    Ok(AGENT.chunks(32 << 10).all(is_next) && file.read(&mut piece)? == 0)
+}
+
 fn unpack_in(parent: &Path, name: &str) -> anyhow::Result<PathBuf> {
     let folder = parent.join(name).join(env!("AGENT_HASH"));
     ensure!(folder.is_absolute() && can_preload(folder.as_os_str().as_bytes()), "LD_PRELOAD cannot name it");
@@ -44,7 +52,7 @@ fn unpack_in(parent: &Path, name: &str) -> anyhow::Result<PathBuf> {
     make_private(&folder)?;
     ensure!(!rustix::fs::statvfs(&folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
     let path = folder.join("libagent.so");
-    if fs::read(&path).ok().as_deref() != Some(AGENT) {
+    if !holds_agent(&path).unwrap_or(false) {
         let mut file = tempfile::NamedTempFile::new_in(&folder)?;
         file.write_all(AGENT)?;
         file.persist(&path)?;

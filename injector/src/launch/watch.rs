@@ -23,8 +23,8 @@ use trace::settings::Settings;
 const WORTH_DRAINING: u64 = RING_WORDS as u64 / 4;
 /// A busy thread fills its ring in about a millisecond.
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
-/// Also how often new and dead processes are looked for.
-const LONGEST_NAP: Duration = Duration::from_millis(10);
+/// Also how often new and dead processes are looked for. It grows within these bounds as a run goes on.
+const LONGEST_NAP: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(50)];
 /// A parent that has reaped a process knows how it died, and gets this long to seal its image.
 const PARENTS_TURN: Duration = Duration::from_secs(1);
 
@@ -106,6 +106,7 @@ pub struct Watch<'a> {
     space: u32,
     images: BTreeMap<ImageName, Watched>,
     scratch: Box<Scratch>,
+    begun: Instant,
     surveyed: Option<Instant>,
     nap: Duration,
     printer: Printer,
@@ -127,6 +128,7 @@ impl<'a> Watch<'a> {
             space,
             images,
             scratch,
+            begun: Instant::now(),
             surveyed,
             nap: SHORTEST_NAP,
             printer,
@@ -138,7 +140,8 @@ impl<'a> Watch<'a> {
 
     /// Does what is due, and says how long to sleep.
     pub fn step(&mut self) -> Duration {
-        if self.surveyed.is_none_or(|time| time.elapsed() >= LONGEST_NAP) {
+        let longest_nap = (self.begun.elapsed() / 32).clamp(LONGEST_NAP[0], LONGEST_NAP[1]);
+        if self.surveyed.is_none_or(|time| time.elapsed() >= longest_nap) {
             self.survey(PARENTS_TURN);
             self.print_notices();
             self.aggregator.as_mut().map(|aggregator| aggregator.store(&self.tail, false));
@@ -148,7 +151,7 @@ impl<'a> Watch<'a> {
         self.nap = if (self.show(false) > WORTH_DRAINING as usize / 16) | busy {
             SHORTEST_NAP
         } else {
-            (self.nap * 2).min(LONGEST_NAP)
+            (self.nap * 2).min(longest_nap)
         };
         self.nap
     }

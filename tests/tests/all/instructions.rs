@@ -20,8 +20,11 @@ fn per_round(sandbox: &Sandbox, program: &str, variables: &str) -> u64 {
 #[test]
 fn the_hot_paths_stay_within_their_instructions() {
     let sandbox = Sandbox::with(&["workloads/churn.c", "workloads/calls.c"]);
-    let agent =
-        format!("LD_PRELOAD={:?} INJECT_OUTPUT=trace INJECT_RESIDENCY=no INJECT_SAMPLE_SEED=1", release("libagent.so"));
+    // Valgrind's own first stage is recorded too, and then overwritten.
+    let agent = format!(
+        "LD_PRELOAD={:?} INJECT_OUTPUT=trace INJECT_OVERWRITE=yes INJECT_RESIDENCY=no INJECT_SAMPLE_SEED=1",
+        release("libagent.so")
+    );
     // Each bound is about a tenth above the count. A round of calls.c is three calls.
     let rows = [
         ("churn", "", 1),
@@ -30,7 +33,8 @@ fn the_hot_paths_stay_within_their_instructions() {
         ("calls", "INJECT_FUNCTION='*'", 1),
     ];
     let excess = rows.map(|(program, setting, most)| {
-        let added = per_round(&sandbox, program, &format!("{agent} {setting}")) - per_round(&sandbox, program, "");
+        let alone = per_round(&sandbox, program, "");
+        let added = per_round(&sandbox, program, &format!("{agent} {setting}")) - alone;
         println!("{program} {setting}: {added} instructions added to a round");
         sandbox.exact_summary();
         added.saturating_sub(most)

@@ -9,6 +9,9 @@ pub use switch::{keeping_vectors, on_stack, signal_restorer};
 pub use tls::thread_block;
 pub use unwind::{Frame, Step, plain};
 
+/// Whether a load never sees an older state of memory than the one before it did.
+pub const LOADS_KEEP_ORDER: bool = true;
+
 /// The kernel's frame for a signal handler is larger than this, and a hook's is smaller.
 pub const SIGNAL_FRAME_BYTES: usize = 1024;
 

@@ -16,11 +16,12 @@ const LOOK_BACK: usize = 96;
 /// before it looks like loading one of `numbers`. This spares decoding most functions.
 pub fn possible_sites(code: &[u8], address: usize, numbers: &Numbers) -> impl Iterator<Item = (usize, bool)> {
     memchr::memmem::find_iter(code, &SYSCALL).map(move |at| {
-        let loads_number = |bytes: &[u8]| match *bytes {
-            [0xb8 | 0xc0, low, high, 0, 0] => numbers.contains(u16::from_le_bytes([low, high]).into()),
+        let before = &code[at.saturating_sub(LOOK_BACK)..at];
+        let loads_number = |opcode: usize| match before[opcode..] {
+            [_, low, high, 0, 0, ..] => numbers.contains(u16::from_le_bytes([low, high]).into()),
             _ => false,
         };
-        (address + at, code[at.saturating_sub(LOOK_BACK)..at].windows(5).any(loads_number))
+        (address + at, memchr::memchr2_iter(0xb8, 0xc0, before).any(loads_number))
     })
 }
 

@@ -23,15 +23,39 @@ pub fn jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize, usi
 /// The same for everything that looks like a 32-bit jump in `code`. It is a superset of the real ones,
 /// and needs no function boundaries.
 pub fn far_jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize, usize)) {
-    for at in memchr::memchr2_iter(0xe9, 0x0f, code) {
+    let mut look_at = |at: usize| {
         let end = match code[at..] {
             [0xe9, _, _, _, _, ..] => at + 5,
             [0x0f, 0x80..=0x8f, _, _, _, _, ..] => at + 6,
-            _ => continue,
+            _ => return,
         };
         let distance = i32::from_le_bytes([code[end - 4], code[end - 3], code[end - 2], code[end - 1]]);
         note(address + at, (address + end).wrapping_add_signed(distance as isize));
+    };
+    let mut start = 0;
+    while let Some(bytes) = code[start..].first_chunk() {
+        let mut opcodes = jump_opcodes(bytes);
+        while opcodes != 0 {
+            look_at(start + opcodes.trailing_zeros() as usize);
+            opcodes &= opcodes - 1;
+        }
+        start += 64;
     }
+    (start..code.len()).for_each(look_at);
+}
+
+/// A bit for each of 64 bytes at which such a jump may begin. There is one in every few dozen, too many for `memchr`.
+#[inline(always)]
+fn jump_opcodes(bytes: &[u8; 65]) -> u64 {
+    use std::arch::x86_64::*;
+    // SAFETY: every x86-64 has these instructions, and each load is within the array.
+    let sixteen = |at: usize| unsafe {
+        let [first, second] = [at, at + 1].map(|at| _mm_loadu_si128(bytes[at..at + 16].as_ptr().cast()));
+        let is = |bytes: __m128i, value: u8| _mm_cmpeq_epi8(bytes, _mm_set1_epi8(value as i8));
+        let is_conditional = _mm_and_si128(is(first, 0x0f), is(_mm_and_si128(second, _mm_set1_epi8(-16)), 0x80));
+        (_mm_movemask_epi8(_mm_or_si128(is(first, 0xe9), is_conditional)) as u64) << at
+    };
+    sixteen(0) | sixteen(16) | sixteen(32) | sixteen(48)
 }
 
 /// Where a function goes, if all that it does is a direct jump.
