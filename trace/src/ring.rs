@@ -139,6 +139,12 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
         self.ring
     }
 
+    /// A word that it will write soon. The drainer's core has read it last, and a store would wait for it.
+    #[inline(always)]
+    pub fn upcoming(&self) -> &'a AtomicU64 {
+        self.ring.word(self.head + 64)
+    }
+
     /// Whether a record of this length fits now.
     #[inline(always)]
     pub fn has_room(&mut self, words: usize) -> bool {

@@ -10,7 +10,7 @@ use trace::drain::{Scratch, drain};
 use trace::live::{MappedSlot, Producer, RING_WORDS};
 
 use super::Image;
-use crate::arch::LOADS_KEEP_ORDER;
+use crate::arch::{LOADS_KEEP_ORDER, prefetch};
 use crate::start::settings;
 
 /// After this long, the holder of the drain token is taken for dead. Being wrong costs only a repeated chunk.
@@ -69,6 +69,7 @@ impl Writer {
 
     #[inline(always)]
     pub fn push<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
+        prefetch(self.producer.upcoming());
         self.producer.push(first, rest)
     }
 

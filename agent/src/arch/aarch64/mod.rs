@@ -23,3 +23,10 @@ pub const WAITS: &[i64] = &[];
 
 /// A system call that a signal has cut short cannot be made again here: its result has replaced its first argument.
 pub fn restart(_context: &mut libc::ucontext_t, _number_at: impl FnOnce(usize) -> Option<i64>) {}
+
+/// Starts to fetch a word that is about to be written.
+#[inline(always)]
+pub fn prefetch<T>(word: &T) {
+    // SAFETY: it changes nothing.
+    unsafe { std::arch::asm!("prfm pstl1keep, [{}]", in(reg) word, options(readonly, nostack, preserves_flags)) };
+}

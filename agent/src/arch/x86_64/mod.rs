@@ -41,3 +41,10 @@ pub fn restart(context: &mut libc::ucontext_t, number_at: impl FnOnce(usize) -> 
         (registers[rip], registers[rax]) = (registers[rip] - 2, number);
     }
 }
+
+/// Starts to fetch a word that is about to be written.
+#[inline(always)]
+pub fn prefetch<T>(word: &T) {
+    // SAFETY: it changes nothing, and a CPU that lacks it takes it for a no-op.
+    unsafe { std::arch::asm!("prefetchw [{}]", in(reg) word, options(readonly, nostack, preserves_flags)) };
+}
