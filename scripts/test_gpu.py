@@ -36,7 +36,9 @@ def output(command: list[str], variables: dict[str, str]) -> str:
 def flaw(variables: dict[str, str], command: list[str]) -> str | None:
     """What is wrong with the recording of a command, if anything is."""
     try:
-        expected = json.loads(output([f"{RELEASE}/inject-run", "-q", "--overwrite", "-o", "trace", *command], variables))
+        expected = json.loads(
+            output([f"{RELEASE}/inject-run", "-q", "--overwrite", "-o", "trace", *command], variables)
+        )
         summary = json.loads(output([f"{RELEASE}/inject-report", "trace", "--format", "json"], {}))
     except subprocess.CalledProcessError as error:
         return str(error)

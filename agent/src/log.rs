@@ -8,8 +8,8 @@ use crate::start::settings;
 
 /// Writes whole lines.
 pub fn write(mut lines: &[u8]) {
-    // SAFETY: it only reads the lines.
     while let written @ 1.. =
+        // SAFETY: it only reads the lines.
         unsafe { hook::system_call(libc::SYS_write, [2, lines.as_ptr() as usize, lines.len(), 0, 0, 0]) }
     {
         lines = &lines[written as usize..];

@@ -14,7 +14,6 @@ use report::formats::{FORMATS, Options};
 use report::{Budget, Filter, View};
 use tempfile::TempDir;
 
-
 const HEADER_BYTES: usize = 60;
 const PREFIX_BYTES: u64 = 64 << 10;
 

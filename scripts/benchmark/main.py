@@ -7,8 +7,24 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-from measure import OUT, RELEASE, REPORT, ROOT, SOURCES, Command, Summary
-from measure import added, in_turn, inject, judge, missed, ratios, run, show, summary
+from measure import (
+    OUT,
+    RELEASE,
+    REPORT,
+    ROOT,
+    SOURCES,
+    Command,
+    Summary,
+    added,
+    in_turn,
+    inject,
+    judge,
+    missed,
+    ratios,
+    run,
+    show,
+    summary,
+)
 
 PAIRS = 4_000_000
 STEPS = 3_000_000
@@ -77,7 +93,9 @@ def sampling(rounds: int) -> None:
         # With a few hundred samples, an estimate is off by a twentieth.
         is_right = has_about("bytes_allocated", summary()["heap"]["bytes_allocated"], 0.25)
         commands = {"alone": command, "--sample 512K": inject("--sample", "512K") + command}
-        runs = in_turn(commands | ({"heaptrack": HEAPTRACK + command} if name == "churn.c" else {}), rounds * 2, is_right)
+        if name == "churn.c":
+            commands["heaptrack"] = HEAPTRACK + command
+        runs = in_turn(commands, rounds * 4, is_right)
         show(name, runs)
         whole = added(runs, "heaptrack") if name == "churn.c" else [one.wall_s for one in runs["alone"]]
         what, most = ("of heaptrack's added", 0.01) if name == "churn.c" else ("added", 0.03)
@@ -96,7 +114,8 @@ def threads(rounds: int) -> None:
     cpu_s: dict[int, list[float]] = {}
     for count in (1, 2, 8, 64):
         command = ["./churn", str(2 * PAIRS // count), str(count)]
-        runs = in_turn({"alone": command, "inject": inject() + command}, rounds, has_about("allocations", 2 * PAIRS, 0.001))
+        commands = {"alone": command, "inject": inject() + command}
+        runs = in_turn(commands, rounds, has_about("allocations", 2 * PAIRS, 0.001))
         show(f"churn.c, {count} threads", runs)
         cpu_s[count] = [ours.cpu_s - alone.cpu_s for alone, ours in zip(*runs.values(), strict=True)]
         judge(f"{count} threads, CPU added to an event, of one's", ratios(cpu_s[count], cpu_s[1]), 1.5, ".2f")
@@ -109,9 +128,13 @@ def reports(rounds: int) -> None:
     run(HEAPTRACK + PROGRAMS["objects.py"])
     peer = ["heaptrack_print", *map(str, OUT.glob("heaptrack*"))]
     run(inject() + PROGRAMS["objects.py"], keep_output=True)
-    ours, theirs = zip(*([run(command, keep_output=True) for command in (REPORT, peer)] for _ in range(rounds)), strict=True)
-    show("reports of objects.py", {"inject-report": list(ours), "heaptrack_print": list(theirs)})
-    judge("report, of heaptrack_print's time", [one.wall_s / other.wall_s for one, other in zip(ours, theirs)], 1, ".2f")
+    ours, theirs = [], []
+    for _ in range(rounds):
+        ours.append(run(REPORT, keep_output=True))
+        theirs.append(run(peer, keep_output=True))
+    show("reports of objects.py", {"inject-report": ours, "heaptrack_print": theirs})
+    shares = ratios([one.wall_s for one in ours], [one.wall_s for one in theirs])
+    judge("report, of heaptrack_print's time", shares, 1, ".2f")
 
     def read(command: Command) -> list[list[float]]:
         run(command)
@@ -127,7 +150,9 @@ def reports(rounds: int) -> None:
 
 def instructions(command: Command, preload: str) -> int:
     callgrind = ["valgrind", "--tool=callgrind", "--smc-check=all", "--callgrind-out-file=/dev/null"]
-    done = subprocess.run(callgrind + command, check=True, capture_output=True, env=os.environ | {"LD_PRELOAD": preload})
+    done = subprocess.run(
+        callgrind + command, check=True, capture_output=True, env=os.environ | {"LD_PRELOAD": preload}
+    )
     return int(done.stderr.rsplit(b"refs:", 1)[1].replace(b",", b""))
 
 

@@ -118,8 +118,8 @@ pub fn crash(signal: c_int, info: &siginfo_t, context: &ucontext_t) {
     let backtrace = Backtrace::of(context);
     backtrace.record(signal);
     say(|| {
-        // SAFETY: the signal of a fault has an address.
         let place = if info.si_code > 0 {
+            // SAFETY: the signal of a fault has an address.
             format!(" at address {:#x}", unsafe { info.si_addr() } as usize)
         } else {
             String::new()

@@ -25,14 +25,18 @@ fn the_hot_paths_stay_within_their_instructions() {
         "LD_PRELOAD={:?} INJECT_OUTPUT=trace INJECT_OVERWRITE=yes INJECT_RESIDENCY=no INJECT_SAMPLE_SEED=1",
         release("libagent.so")
     );
-    // Each bound is about a tenth above the count. A round of calls.c is three calls.
+    // Each bound is about a tenth above the count on x86-64, by the counter and by the system clock. A round of
+    // calls.c is three calls. On aarch64 nothing has been counted, and twice as many are allowed.
     let rows = [
-        ("churn", "", 1),
-        ("churn", "INJECT_STACK_DEPTH=0", 1),
-        ("churn", "INJECT_SAMPLE=512K", 1),
-        ("calls", "INJECT_FUNCTION='*'", 1),
+        ("churn", "", [1180, 1240]),
+        ("churn", "INJECT_STACK_DEPTH=0", [780, 830]),
+        ("churn", "INJECT_SAMPLE=512K", [41, 41]),
+        ("calls", "INJECT_FUNCTION='*'", [2390, 3600]),
     ];
-    let excess = rows.map(|(program, setting, most)| {
+    let has_counter =
+        sandbox.command(&["inject-info", "--parsable"]).run().quiet().contains("source:the CPU's counter");
+    let excess = rows.map(|(program, setting, bounds)| {
+        let most = bounds[usize::from(!has_counter)] * if cfg!(target_arch = "x86_64") { 1 } else { 2 };
         let alone = per_round(&sandbox, program, "");
         let added = per_round(&sandbox, program, &format!("{agent} {setting}")) - alone;
         println!("{program} {setting}: {added} instructions added to a round");

@@ -28,7 +28,6 @@ fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)], starts_late: boo
 
 /// Runs each probe in these ways: a mode, and the functions to trace. Those in `early` allocate before the agent can
 /// start, and the trace must say so.
-
 pub fn check_all(new_sandbox: impl Fn() -> Sandbox + std::panic::RefUnwindSafe, ways: &[(Mode, &str)], early: &[&str]) {
     let mut probes: Vec<_> = fs::read_dir(source("probes")).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(probes.len() > 40);
