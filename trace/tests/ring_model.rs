@@ -3,6 +3,7 @@
 use loom::sync::atomic;
 use loom::thread;
 
+#[expect(dead_code, reason = "the model leaves out what carries no records")]
 #[path = "../src/ring.rs"]
 mod ring;
 

@@ -175,9 +175,11 @@ impl<'a> Watch<'a> {
             if !self.images.contains_key(&name) {
                 self.images.extend(Watched::claim(self.folder.image(name)).map(|image| (name, image)));
             }
-            self.images.get_mut(&name).filter(|_| self.settings.residency).map(|image| image.read_residency(name.pid));
-            if let Some(image) = self.images.get_mut(&name)
-                && let Some(ending) = fate(name.pid)
+            let Some(image) = self.images.get_mut(&name) else { continue };
+            if self.settings.residency {
+                image.read_residency(name.pid);
+            }
+            if let Some(ending) = fate(name.pid)
                 && (ending != Ending::Unknown || image.missed.get_or_insert_with(Instant::now).elapsed() >= grace)
             {
                 let _ = drain::seal_dead(&image.files, ending, &mut self.scratch);

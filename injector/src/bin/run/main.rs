@@ -177,7 +177,7 @@ fn run(options: &Options) -> anyhow::Result<u8> {
 
     let (quiet, totals) = (options.quiet || !entered, (settings.aggregate && entered).then(|| folder.for_totals().1));
     let has_to_read = job.rank.is_none() || judging.budget.is_set();
-    let epilogue = has_to_read.then(|| sum_up(&folder, job, totals.as_deref(), &judging, quiet)).unwrap_or_default();
+    let epilogue = if has_to_read { sum_up(&folder, job, totals.as_deref(), &judging, quiet) } else { Epilogue::default() };
     epilogue.lines.iter().for_each(|line| say(line));
     warn(&settings, &epilogue.warnings);
     epilogue.verdict.lines.iter().for_each(|line| say(line));
