@@ -12,7 +12,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (agent, hook, trace) = (source("AGENT")?, source("HOOK")?, source("TRACE")?);
     // A package has its lock file beside the manifest, and a checkout one folder up.
     let lock = ["Cargo.lock", "../Cargo.lock"].into_iter().find(|path| Path::new(path).exists());
-    for path in ["build.rs", &agent, &hook, &trace].into_iter().chain(lock) {
+    let commits = Some("../.git/logs/HEAD").filter(|path| Path::new(path).exists());
+    for path in ["build.rs", &agent, &hook, &trace].into_iter().chain(lock).chain(commits) {
         println!("cargo::rerun-if-changed={path}");
     }
     let (package, target) = (PathBuf::from(env::var("OUT_DIR")?).join("preload"), env::var("TARGET")?);

@@ -68,7 +68,9 @@ static FINISH: OnceLock<extern "C" fn()> = OnceLock::new();
 /// Closes the hooks after the program's exit handlers, and while their own library is still whole.
 extern "C" fn finish() {
     vampir::close(false);
-    FINISH.get().inspect(|finish| finish());
+    if let Some(finish) = FINISH.get() {
+        finish();
+    }
 }
 
 unsafe extern "C-unwind" fn start_main(call: &Call) -> usize {

@@ -122,10 +122,16 @@ fn obey(signal: c_int, info: &siginfo_t, context: &ucontext_t) -> Option<()> {
     let settings = settings().filter(|_| !(FAULTS.contains(&signal) && info.si_code > 0))?;
     let commands = [settings.toggle_signal, settings.backtrace_signal, settings.freeze_signal];
     let [toggles, dumps, freezes] = commands.map(|command| command == Some(signal));
-    toggles.then(functions::toggle);
+    if toggles {
+        functions::toggle();
+    }
     let is_first = !dumps || diagnostics::dump(signal, info, context);
-    (freezes && is_first).then(diagnostics::freeze);
-    (signal == libc::SIGCONT).then(diagnostics::thaw);
+    if freezes && is_first {
+        diagnostics::freeze();
+    }
+    if signal == libc::SIGCONT {
+        diagnostics::thaw();
+    }
     (toggles || dumps || freezes || signal == libc::SIGCONT).then_some(())
 }
 

@@ -111,7 +111,9 @@ impl State {
     }
 
     fn make_current(&self) {
-        WIPED.get().inspect(|wiped| wiped.image.store(!self.recorder.serial(), Relaxed));
+        if let Some(wiped) = WIPED.get() {
+            wiped.image.store(!self.recorder.serial(), Relaxed);
+        }
     }
 }
 

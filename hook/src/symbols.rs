@@ -167,7 +167,9 @@ pub fn each_in_file(module: &Module, mut visit: impl FnMut(Symbol<'_>)) -> Optio
         for entry in table.iter() {
             // SAFETY: both types are the ELF structure.
             let raw = unsafe { ptr::from_ref(entry).cast::<Elf64_Sym>().read_unaligned() };
-            Symbol::of(module, table.symbol_name(NativeEndian, entry).ok()?, &raw).map(&mut visit);
+            if let Some(symbol) = Symbol::of(module, table.symbol_name(NativeEndian, entry).ok()?, &raw) {
+                visit(symbol);
+            }
         }
         Some(())
     };

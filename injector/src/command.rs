@@ -188,7 +188,9 @@ impl Command {
         let mut watch = Watch::new(&folder, &settings, None);
         watch.set_viewer(|image, event| {
             let record = translator.record(image, event.tid, event.time_ns, &event.what);
-            record.filter(|record| record.event.kind().intersects(self.events)).map(&mut callback);
+            if let Some(record) = record.filter(|record| record.event.kind().intersects(self.events)) {
+                callback(record);
+            }
         });
         let status = loop {
             match child.try_wait()? {

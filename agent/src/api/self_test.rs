@@ -67,7 +67,9 @@ unsafe fn use_gpu() {
     // SAFETY: that is its signature, and it refuses a null pointer and a size of 0.
     unsafe {
         let allocate: Option<Allocate> = std::mem::transmute(libc::dlsym(driver(), c"cuMemAlloc_v2".as_ptr()));
-        allocate.map(|allocate| allocate(null_mut(), 0));
+        if let Some(allocate) = allocate {
+            allocate(null_mut(), 0);
+        }
     }
 }
 

@@ -134,7 +134,9 @@ pub fn crash(signal: c_int, info: &siginfo_t, context: &ucontext_t) {
         show_stacks(|| print(|state| Notice { frames: backtrace.frames(state), ..Notice::default() }));
         print(|state| Notice { before: backtrace::last_events(state), ..Notice::default() });
     }
-    settings.freeze_on_error.then(freeze);
+    if settings.freeze_on_error {
+        freeze();
+    }
 }
 
 /// Sends every other thread the signal, and returns how many there are.

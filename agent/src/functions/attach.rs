@@ -136,7 +136,9 @@ pub unsafe fn replace(
         // SAFETY: it is the context that is returned below, and the way is the one that the patch had.
         state::exclusive(|| unsafe {
             let traced = Traced::from_context(context as usize);
-            traced.patch.get().inspect(|patch| patch.lead_to(traced.original.swap(0, Relaxed)));
+            if let Some(patch) = traced.patch.get() {
+                patch.lead_to(traced.original.swap(0, Relaxed));
+            }
         });
     }
     let [traced] = hook(state, wanted, false)?[..] else {

@@ -95,7 +95,9 @@ impl Frames {
     pub fn push_shallow(&self, frame: Frame) {
         let index = self.depth.replace(self.depth() + 1);
         compiler_fence(SeqCst);
-        self.first.get().and_then(|first| first.get(index)).inspect(|place| place.set(frame));
+        if let Some(place) = self.first.get().and_then(|first| first.get(index)) {
+            place.set(frame);
+        }
     }
 
     /// Takes out the innermost frame, which is in this place.
@@ -147,7 +149,9 @@ impl Frames {
     pub fn remove(&self, index: usize) {
         let depth = self.depth();
         for place in index..depth {
-            self.place(place).inspect(|cell| cell.set(self.get(place + 1)));
+            if let Some(cell) = self.place(place) {
+                cell.set(self.get(place + 1));
+            }
         }
         compiler_fence(SeqCst);
         self.depth.set(depth - usize::from(index < depth));

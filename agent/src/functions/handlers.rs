@@ -115,7 +115,9 @@ fn end_slowly(thread: &Thread, function: &'static Traced, stack_pointer: usize, 
         return;
     };
     let gone = if end == End::Unwound { Some(own + 1) } else { first_gone(thread, own + 1, stack_pointer) };
-    gone.inspect(|&first| unwind(thread, first));
+    if let Some(first) = gone {
+        unwind(thread, first);
+    }
     // A region may outlast the call that began it.
     let calls = frames.outwards().take_while(|&(index, _)| index > own).filter(|(_, frame)| !frame.is_region());
     calls.for_each(|(index, _)| close(thread, index, End::Suspended));
@@ -185,7 +187,9 @@ pub unsafe extern "C-unwind" fn restore_caller(call: &Call) -> usize {
     let hook::Registers { return_address, stack_pointer, .. } = call.caller();
     if let Some(thunk) = Thunk::returned_to(return_address) {
         let thread = Thread::current();
-        function_of(thunk).inspect(|jumper| end_slowly(thread, jumper, stack_pointer, End::Passed));
+        if let Some(jumper) = function_of(thunk) {
+            end_slowly(thread, jumper, stack_pointer, End::Passed);
+        }
         end_jumpers(thread, thread.frames.depth(), stack_pointer, End::Passed);
         // SAFETY: that is where the thunk would go on.
         unsafe { call.return_to(thunk.return_address()) };

@@ -83,7 +83,9 @@ pub unsafe extern "C" fn mark(what: u32, name: *const u8, length: usize) {
         }
         abi::MARK_EXIT => {
             let find = |region| thread.frames.outwards().find(|(_, frame)| frame.is(region, Frame::NOWHERE));
-            named().and_then(find).inspect(|&(index, _)| close(thread, index, End::Passed));
+            if let Some((index, _)) = named().and_then(find) {
+                close(thread, index, End::Passed);
+            }
         }
         abi::MARK_THREAD_OFF | abi::MARK_THREAD_ON => {
             switch(|thread| thread.calls_off.set(what == abi::MARK_THREAD_OFF))

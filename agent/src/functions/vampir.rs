@@ -90,9 +90,9 @@ fn region(hooks: &Hooks, event: &Event, thread: u32) -> u32 {
                 _ if name.to_bytes().starts_with(b"MPI_") => (c"MPI", MPI),
                 _ => (c"Application", FUNCTION),
             };
-            hooks
-                .def_region
-                .inspect(|define| define(thread, event.name, UNKNOWN, UNKNOWN, UNKNOWN, group.as_ptr(), kind, id));
+            if let Some(define) = hooks.def_region {
+                define(thread, event.name, UNKNOWN, UNKNOWN, UNKNOWN, group.as_ptr(), kind, id);
+            }
             state::with(|state| REGIONS.set(key, u64::from(id) + 1, &mut state.tables));
         }
         // SAFETY: it was taken above.
@@ -105,7 +105,9 @@ impl Known {
     /// A call that was entered before the library was opened or reset has no exit.
     fn exit(&self, hooks: &Hooks) -> bool {
         let is_open = self.depth.fetch_update(Relaxed, Relaxed, |depth| depth.checked_sub(1)).is_ok();
-        hooks.exit.filter(|_| is_open).inspect(|exit| exit(self.index, &mut monotonic_ns()));
+        if let Some(exit) = hooks.exit.filter(|_| is_open) {
+            exit(self.index, &mut monotonic_ns());
+        }
         is_open
     }
 }
@@ -116,7 +118,9 @@ unsafe extern "C" fn forward(event: *mut Event, _: *mut c_void) -> c_int {
     if event.kind == abi::ENTER {
         let region = region(hooks, event, thread.index);
         thread.depth.fetch_add(1, Relaxed);
-        hooks.enter.inspect(|enter| enter(thread.index, &mut monotonic_ns(), region));
+        if let Some(enter) = hooks.enter {
+            enter(thread.index, &mut monotonic_ns(), region);
+        }
     } else {
         thread.exit(hooks);
     }

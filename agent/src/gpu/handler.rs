@@ -69,10 +69,14 @@ impl Request<'_> {
         };
         if let Some((memory, stale)) = tracker(add).flatten() {
             recording(|lane| {
-                stale.inspect(|stale| self.record(lane, Kind::GpuFree, None, stale, 0));
+                if let Some(stale) = stale {
+                    self.record(lane, Kind::GpuFree, None, &stale, 0);
+                }
                 self.record(lane, Kind::GpuAlloc, None, &memory, 0);
             });
-            stale.inspect(|stale| self.announce(abi::GPU_FREE, stale, 0));
+            if let Some(stale) = stale {
+                self.announce(abi::GPU_FREE, &stale, 0);
+            }
             self.announce(abi::GPU_ALLOC, &memory, 0);
         }
         result
@@ -199,7 +203,9 @@ pub unsafe extern "C-unwind" fn handle(call: &Call) -> usize {
             Action::End(end) => request.end(end),
             _ => {
                 let result = request.forward();
-                (result as i32 == 0).then(|| request.note());
+                if result as i32 == 0 {
+                    request.note();
+                }
                 result
             }
         };

@@ -77,9 +77,9 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     }
     let mut found = BTreeMap::new();
     for (place, row) in ROWS.iter().enumerate().filter(|(_, row)| !row.is_runtime()) {
-        Exports::of(module)
-            .function(row.name.to_bytes())
-            .map(|function| found.entry(function.address).or_insert((place, function)));
+        if let Some(function) = Exports::of(module).function(row.name.to_bytes()) {
+            found.entry(function.address).or_insert((place, function));
+        }
     }
     let landings = Landings::survey(module, found.values().map(|&(_, function)| function));
     for &(place, function) in found.values() {

@@ -112,7 +112,9 @@ impl Installer<'_> {
                 .map(|(_, code)| state.patcher.attach_code(module, function, landings, code, threads))
                 .transpose()?;
             let attached = state.patcher.attach(module, function, landings, hook, threads);
-            gate.zip(own).inspect(|((gate, _), own)| gate.open([own, attached.unwrap_or(own)]));
+            if let Some(((gate, _), own)) = gate.zip(own) {
+                gate.open([own, attached.unwrap_or(own)]);
+            }
             attached.map(hook::Listener::next)
         }
     }

@@ -166,8 +166,10 @@ unsafe fn add(
             handle
         }
         Err(error) => {
-            // SAFETY: the caller gave it for this.
-            release.inspect(|release| unsafe { release(context) });
+            if let Some(release) = release {
+                // SAFETY: the caller gave it for this.
+                unsafe { release(context) };
+            }
             -i64::from(error.raw_os_error())
         }
     }

@@ -118,7 +118,9 @@ fn finish(index: usize) {
         if attached {
             functions::detach(index);
         }
-        release.inspect(|release| release(context));
+        if let Some(release) = release {
+            release(context);
+        }
     }
     CLAIMED.fetch_and(!(1 << index), Publish);
 }
@@ -194,7 +196,9 @@ fn call(thread: &ThreadHub, index: usize, key: u64, event: &mut Event) {
 
 /// Runs one subscription's callback, at once.
 pub fn deliver_to(handle: i64, event: &mut Event) {
-    find(handle).inspect(|&(index, key)| call(&Thread::current().hub, index, key, event));
+    if let Some((index, key)) = find(handle) {
+        call(&Thread::current().hub, index, key, event);
+    }
 }
 
 /// Shows an event to its subscribers, in order.

@@ -207,7 +207,9 @@ impl Recorder {
         } else {
             self.schedule.read(|| "thread-self".into(), page_size)
         };
-        reading.map(|reading| drain::store_residency(&writer.image.files.events, &reading, writer.clock));
+        if let Some(reading) = reading {
+            let _ = drain::store_residency(&writer.image.files.events, &reading, writer.clock);
+        }
     }
 
     /// Closes the image of a child that has ended, unless that did.

@@ -66,7 +66,9 @@ fn hook_all(state: &mut State) {
         settings.caught_events().contains(Events::HEAP) || settings.alloc_align > heap::USUAL_ALIGNMENT
     };
     let heap = settings().is_some_and(is_wanted) || plugins::are_wanted();
-    heap.then(|| admit_late_start(state));
+    if heap {
+        admit_late_start(state);
+    }
     heap::pin_mmap_threshold(state);
     diagnostics::prepare_thread(state);
     signals::install();

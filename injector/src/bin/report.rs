@@ -122,7 +122,9 @@ fn with_progress<T>(view: &View, is_wanted: bool, work: impl FnOnce() -> T) -> T
             bar.get_or_insert_with(|| ProgressBar::new(all).with_style(style.clone())).set_position(read);
             pause = Duration::from_millis(100);
         }
-        bar.inspect(ProgressBar::finish_and_clear);
+        if let Some(bar) = bar {
+            bar.finish_and_clear();
+        }
     };
     std::thread::scope(|scope| (scope.spawn(show), work(), drop(running)).1)
 }
@@ -146,8 +148,9 @@ impl Arguments {
         let (pids, ranks, functions) = (self.pid.clone(), self.rank.clone(), self.function.clone());
         let filter = Filter { pids, ranks, thread: self.thread, from_ns: self.from, to_ns: self.to, functions };
         let view = View::open(path, filter).with_context(|| format!("cannot read {path:?}"))?;
-        view.obstacle(FORMATS[self.format].needs_events())
-            .inspect(|obstacle| wrong_call(format_args!("cannot show {path:?} so: {obstacle}")));
+        if let Some(obstacle) = view.obstacle(FORMATS[self.format].needs_events()) {
+            wrong_call(format_args!("cannot show {path:?} so: {obstacle}"));
+        }
         Ok(view)
     }
 

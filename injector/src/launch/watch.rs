@@ -144,7 +144,9 @@ impl<'a> Watch<'a> {
         if self.surveyed.is_none_or(|time| time.elapsed() >= longest_nap) {
             self.survey(PARENTS_TURN);
             self.print_notices();
-            self.aggregator.as_mut().map(|aggregator| aggregator.store(&self.tail, false));
+            if let Some(aggregator) = self.aggregator.as_mut() {
+                let _ = aggregator.store(&self.tail, false);
+            }
         }
         let drained = self.images.values_mut().filter(|_| self.aggregator.is_none());
         let busy = drained.fold(false, |busy, image| image.drain(WORTH_DRAINING, &mut self.scratch) | busy);

@@ -80,7 +80,9 @@ impl Summary {
     fn unmap(&mut self, held: &mut Holdings, range: Range<u64>) {
         for (part, piece) in held.ranges.remove(range).into_iter().filter(|(_, piece)| piece.owner == Owner::Program) {
             self.mapped.release(held.process, piece.stack, part.end - part.start, 0);
-            piece.is_open.then(|| self.open(held.process, &part, piece.stack, false));
+            if piece.is_open {
+                self.open(held.process, &part, piece.stack, false);
+            }
         }
     }
 
@@ -131,7 +133,9 @@ impl Summary {
                 Amount { blocks: is_new.into(), bytes: range.end - range.start },
                 leaks,
             );
-            piece.is_open.then(|| charge(self, piece.stack, Amount::one(range.end - range.start)));
+            if piece.is_open {
+                charge(self, piece.stack, Amount::one(range.end - range.start));
+            }
         }
         for &(place, stack, size) in held.gpu.values() {
             self.gpu
@@ -275,13 +279,17 @@ impl Adder {
                 summary.unmap(held, range.clone());
                 if mapping.owner == Owner::Program {
                     summary.mapped.gain(held.process, stack, Amount::one(range.end - range.start), event.time_ns);
-                    is_open.then(|| summary.open(held.process, &range, stack, true));
+                    if is_open {
+                        summary.open(held.process, &range, stack, true);
+                    }
                 }
                 held.ranges.insert(range, mapping.owner, stack, is_open);
             }
             What::Unmap { call, address, size, stays_mapped } => {
                 held.moving = (image.call_name(call) == "mremap").then(|| is_open_at(held, address));
-                (!stays_mapped).then(|| summary.unmap(held, pages(call, address, size)));
+                if !stays_mapped {
+                    summary.unmap(held, pages(call, address, size));
+                }
             }
             What::Protect { call, address, size, prot } => {
                 for (part, piece) in held.ranges.within(pages(call, address, size)) {

@@ -219,11 +219,9 @@ impl Tail {
             });
             let queue = followed.queues.entry(ring).or_insert_with(new);
             queue.add(piece);
-            followed
-                .slots
-                .get(ring as usize)
-                .filter(|_| self.consumes)
-                .inspect(|slot| slot.ring().release(queue.queued));
+            if let Some(slot) = followed.slots.get(ring as usize).filter(|_| self.consumes) {
+                slot.ring().release(queue.queued);
+            }
         }
         pending.filter(|_| !image.sealed)
     }

@@ -102,7 +102,9 @@ fn run(arguments: &Arguments) -> anyhow::Result<bool> {
         None if arguments.params || arguments.self_test => json!({}),
         None => system::facts(),
     };
-    arguments.params.then(|| facts["params"] = params::facts(&settings));
+    if arguments.params {
+        facts["params"] = params::facts(&settings);
+    }
     let outcomes = if arguments.self_test { probes::self_test(&settings) } else { Vec::new() };
     let is_for_people = !arguments.json && !arguments.parsable;
     if arguments.self_test && !is_for_people {

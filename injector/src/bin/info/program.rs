@@ -58,7 +58,9 @@ fn functions(file: &object::File<'_>) -> Value {
             code.unwrap_or_default(),
             Function { address: address as usize, size: symbol.size() as usize },
         );
-        if let Some(refusal) = refusal { *refused.entry(refusal.to_string()).or_default() += 1; }
+        if let Some(refusal) = refusal {
+            *refused.entry(refusal.to_string()).or_default() += 1;
+        }
     }
     json!({
         "defined": by_address.len(),

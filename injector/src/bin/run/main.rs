@@ -61,8 +61,9 @@ fn record_untraced(folder: &Folder, info: &Info, ending: Ending) -> rustix::io::
 fn warn(settings: &Settings, warnings: &[String]) {
     if settings.log_level >= Level::Warn {
         warnings.iter().take(MAX_WARNINGS).for_each(|warning| say(&format!("warning: {warning}")));
-        (warnings.len() > MAX_WARNINGS)
-            .then(|| say(&format!("warning: the report has {} more warnings", warnings.len() - MAX_WARNINGS)));
+        if warnings.len() > MAX_WARNINGS {
+            say(&format!("warning: the report has {} more warnings", warnings.len() - MAX_WARNINGS));
+        }
     }
 }
 
@@ -169,7 +170,9 @@ fn run(options: &Options) -> anyhow::Result<u8> {
         return Ok(0);
     }
     let is_first = job.rank.unwrap_or(0) == 0;
-    is_first.then(|| warn(&settings, &[environment.strangers(), settings.remarks()].concat()));
+    if is_first {
+        warn(&settings, &[environment.strangers(), settings.remarks()].concat());
+    }
     settings.listing(job.rank).iter().for_each(|line| say(line));
     let path = settings.output.clone().unwrap_or_else(|| Folder::default_name(&options.command[0], job));
     let folder = Folder::new(&path).context("cannot find the working directory")?;
@@ -177,11 +180,14 @@ fn run(options: &Options) -> anyhow::Result<u8> {
 
     let (quiet, totals) = (options.quiet || !entered, (settings.aggregate && entered).then(|| folder.for_totals().1));
     let has_to_read = job.rank.is_none() || judging.budget.is_set();
-    let epilogue = if has_to_read { sum_up(&folder, job, totals.as_deref(), &judging, quiet) } else { Epilogue::default() };
+    let epilogue =
+        if has_to_read { sum_up(&folder, job, totals.as_deref(), &judging, quiet) } else { Epilogue::default() };
     epilogue.lines.iter().for_each(|line| say(line));
     warn(&settings, &epilogue.warnings);
     epilogue.verdict.lines.iter().for_each(|line| say(line));
-    (!quiet && is_first).then(|| suggest_report(&path));
+    if !quiet && is_first {
+        suggest_report(&path);
+    }
     Ok(match ending {
         Ending::Exit(0) if epilogue.verdict.fails => OVER_BUDGET,
         Ending::Exit(status) => status,

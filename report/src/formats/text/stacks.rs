@@ -62,7 +62,9 @@ impl Page<'_, '_> {
             let outermost = frames.iter().rposition(|frame| !frame.is_runtime).map_or(frames.len(), |last| last + 1);
             let mut names =
                 Vec::from_iter(frames[..outermost].iter().map(|frame| shortened(&frame.function, MAX_WIDTH)));
-            (direction == Direction::TopDown).then(|| names.reverse());
+            if direction == Direction::TopDown {
+                names.reverse();
+            }
             (names, measure.of(&totals))
         };
         let (tree, mut whole) = (Tree::of(rows.into_iter().map(path)), 0);
