@@ -7,10 +7,10 @@ use inject_hook::symbols::Function;
 use inject_hook::{Call, Hook, Landings, Listener, Patcher, Preserve, Refusal, Threads};
 
 const FUNCTIONS: usize = 2000;
-/// Odd, so that the functions start at many alignments.
-const STRIDE: usize = 33;
+/// Where it can be odd, the functions start at many alignments.
+const STRIDE: usize = if cfg!(target_arch = "x86_64") { 33 } else { 8 };
 
-// Each function returns its argument plus its index. The even ones start with one long instruction,
+// Each function returns its argument plus its index. On x86-64 the even ones start with one long instruction,
 // and the odd ones with several short ones.
 #[cfg(target_arch = "x86_64")]
 std::arch::global_asm!(
@@ -29,6 +29,23 @@ std::arch::global_asm!(
     ".org many_functions + index * {stride}, 0xcc",
     ".endr",
     ".balign 4096",
+    ".popsection",
+    count = const FUNCTIONS,
+    stride = const STRIDE,
+);
+
+#[cfg(target_arch = "aarch64")]
+std::arch::global_asm!(
+    ".pushsection .text",
+    ".balign 4096",
+    "many_functions:",
+    ".set index, 0",
+    ".rept {count}",
+    "add x0, x0, index",
+    "ret",
+    ".set index, index + 1",
+    ".org many_functions + index * {stride}",
+    ".endr",
     ".popsection",
     count = const FUNCTIONS,
     stride = const STRIDE,
@@ -94,10 +111,11 @@ fn functions_are_patched_under_running_threads_and_share_their_patches() {
         outcomes
     });
     assert!(CAUGHT.swap(0, Relaxed) > 0);
+    let can_patch = |index: &usize| index.is_multiple_of(2) || cfg!(target_arch = "aarch64");
     for (index, outcome) in outcomes.into_iter().enumerate() {
-        assert_eq!((outcome, call(index, 5)), (if index % 2 == 0 { Ok(()) } else { Err(Refusal::Live) }, index + 5));
+        assert_eq!((outcome, call(index, 5)), (if can_patch(&index) { Ok(()) } else { Err(Refusal::Live) }, index + 5));
     }
-    assert_eq!(CAUGHT.load(Relaxed), FUNCTIONS / 2);
+    assert_eq!(CAUGHT.load(Relaxed), (0..FUNCTIONS).filter(can_patch).count());
 
     let [double, triple] = [2, 3].map(|factor| attach(&mut patcher, &landings, 1, factor, Threads::Absent).unwrap());
     assert_eq!(call(1, 9), 60);

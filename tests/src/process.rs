@@ -102,7 +102,10 @@ impl Running {
     pub fn finish(&mut self) -> Outcome {
         let status = self.child.wait_timeout(TIME_LIMIT).unwrap().expect("it hangs");
         let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap();
-        Outcome { status, stdout: contents(&self.stdout), stderr: contents(&self.stderr) }
+        let stderr = contents(&self.stderr);
+        let stderr =
+            stderr.split_inclusive('\n').filter(|line| !line.starts_with("qemu: uncaught target signal")).collect();
+        Outcome { status, stdout: contents(&self.stdout), stderr }
     }
 }
 

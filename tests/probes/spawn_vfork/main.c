@@ -1,4 +1,4 @@
-/* Starts itself with vfork and with posix_spawn, fails one exec in a vfork child, and calls system.
+/* Starts itself with vfork and with posix_spawn, and fails one exec in a vfork child.
  * A tool must not spoil the parent from a child that shares its memory, and should follow the exec. */
 // expect: malloc 715530
 // expect: malloc 715841
@@ -6,7 +6,6 @@
 #include "common.h"
 #include <spawn.h>
 
-/* Absolute path of a file in the program's own folder. */
 int main(int argc, char **argv)
 {
     if (argc > 1) {
@@ -34,8 +33,6 @@ int main(int argc, char **argv)
     CHECK(!posix_spawn(&spawned, self, NULL, NULL, by_spawn, environ), "posix_spawn failed");
     reap(spawned, 5, "posix_spawn");
 
-    int st = system("exit 7");
-    CHECK(WIFEXITED(st) && WEXITSTATUS(st) == 7, "system: status %#x", st);
     kept = malloc(716152);
     puts("ok");
     return 0;

@@ -96,6 +96,9 @@ fn a_program_that_cannot_take_the_agent_runs_untraced_and_the_trace_says_why() {
         ("cc -m32", "another architecture"),
         ("musl-gcc", "another C library"),
     ] {
+        if compiler == "cc -m32" && cfg!(not(target_arch = "x86_64")) {
+            continue;
+        }
         sandbox.shell(&format!("{compiler} hello.c -o hello")).run().success();
         for words in [&["./hello"][..], &["sh", "-c", "./hello"]] {
             let outcome = sandbox.traced(Mode::Launcher, words).run();

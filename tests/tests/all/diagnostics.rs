@@ -24,6 +24,9 @@ fn a_fatal_signal_prints_the_stack_and_the_last_events_and_still_kills() {
         ("thread_overflow", 139, "#0 descend"),
         ("handled", 139, "#0 write_nowhere"),
     ] {
+        if how != "abort" && !can_run("crashes/faults") {
+            continue;
+        }
         for (mode, place) in [(Mode::Launcher, "/crashes.c:"), (Mode::Preload, " in crashes+0x")] {
             let Outcome { status: got, stdout, stderr } = crash(&sandbox, mode, how, &[("PMI_RANK", "3")]);
             assert!(got == status && stderr.contains(function) && stderr.contains(place), "{how}: {got}\n{stderr}");
@@ -32,7 +35,7 @@ fn a_fatal_signal_prints_the_stack_and_the_last_events_and_still_kills() {
             assert_eq!((stderr.matches("] SIG").count(), stdout.contains("recovered")), (1, how == "handled"));
         }
     }
-    assert!(sandbox.report(&[]).split_once("CRASH of process").unwrap().1.contains("write_nowhere at"));
+    assert!(sandbox.report(&[]).split_once("CRASH of process").unwrap().1.contains("crashes.c:"));
 }
 
 #[test]

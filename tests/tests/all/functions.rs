@@ -273,3 +273,16 @@ fn rust_attaches_to_a_function_and_replaces_it_with_or_without_a_trace() {
     assert_eq!(record(&sandbox, &["-F", "attach::area"], &[example.to_str().unwrap()]), expected);
     assert_eq!(calls(&sandbox, ["attach::area", "the example"]), [6, 1]);
 }
+
+#[test]
+fn first_instructions_that_depend_on_their_address_are_moved() {
+    let sandbox = Sandbox::with(&["programs/first_instructions.c"]);
+    let names = sandbox.launch(&["-F", "first_*", "./first_instructions"]).run().quiet();
+    let summary = sandbox.exact_summary();
+    let calls =
+        |name: &str| items(&summary["functions"]).iter().find(|row| row["name"] == name).map(|row| &row["calls"]);
+    assert!(names.lines().count() >= 7);
+    for name in names.lines() {
+        assert_eq!(calls(name), Some(&2.into()), "{name}: {}", summary["unhooked_functions"]);
+    }
+}

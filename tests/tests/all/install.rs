@@ -11,7 +11,8 @@ const COPY: &str = r#"mkdir copy
 
 fn cargo(sandbox: &Sandbox, script: &str) -> Command {
     let mut command = sandbox.shell(script);
-    // Only the outer build is made quick: the embedded library is always optimised.
+    // Only the outer build is made quick, and shares its dependencies with the tests'. The agent is always optimised.
+    command.env("CARGO_BUILD_BUILD_DIR", release("..").canonicalize().unwrap());
     command.env("CARGO_TARGET_DIR", sandbox.path("built")).env("CARGO_PROFILE_DEV_DEBUG", "0");
     command
 }

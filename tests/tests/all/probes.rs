@@ -41,10 +41,6 @@ pub fn check_all(new_sandbox: impl Fn() -> Sandbox + std::panic::RefUnwindSafe, 
 
 #[test]
 fn every_probe_runs_unharmed_and_leaves_its_markers() {
-    check_all(Sandbox::default, &[(Mode::Launcher, ""), (Mode::Preload, "")], &[]);
-}
-
-#[test]
-fn so_it_does_with_every_function_traced() {
-    check_all(Sandbox::default, &[(Mode::Launcher, "*")], &[]);
+    let ways = [(Mode::Preload, ""), (Mode::Launcher, "*"), (Mode::Launcher, "")];
+    check_all(Sandbox::default, &ways[..if can_run("probes/third_way") { 3 } else { 2 }], &[]);
 }
