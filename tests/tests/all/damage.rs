@@ -6,9 +6,10 @@ use std::fs;
 use std::path::Path;
 
 use inject_tests::*;
+use serde_json::Value;
 use trace::read::{Trace, What};
 
-/// Unpacks `NAME.jsonl`, and the trace `NAME` as the sandbox's own.
+/// Unpacks what is expected of it, and the trace `NAME` as the sandbox's own.
 fn with_saved(archive: &str, name: &str) -> Sandbox {
     let sandbox = Sandbox::default();
     sandbox.shell(&format!("tar -xzf \"$0\"; mv {name} trace")).arg(source("traces").join(archive)).run().quiet();
@@ -22,6 +23,30 @@ fn format_1_opens_whole() {
         let expected = fs::read_to_string(sandbox.path(name).with_extension("jsonl")).unwrap();
         assert_eq!(sandbox.report(&["--format", "jsonl"]), expected);
         assert_eq!(sandbox.summary()["complete"], complete);
+    }
+}
+
+/// Asserts that `now` has all that `saved` has. It may have gained fields.
+fn assert_keeps(now: &Value, saved: &Value, place: &str) {
+    match saved {
+        Value::Object(fields) => {
+            fields.iter().for_each(|(key, value)| assert_keeps(&now[key], value, &format!("{place}.{key}")))
+        }
+        Value::Array(saved) => {
+            assert_eq!(items(now).len(), saved.len(), "{place}");
+            items(now).iter().zip(saved).for_each(|(now, saved)| assert_keeps(now, saved, place));
+        }
+        _ => assert_eq!(now, saved, "{place}"),
+    }
+}
+
+/// `varied` is a sampled rank with calls, GPU memory and a crash. The summaries lack frames, whose names need the files.
+#[test]
+fn format_1_keeps_its_summaries() {
+    for name in ["varied", "aggregated", "aarch64"] {
+        let sandbox = with_saved("format-1.tar.gz", name);
+        let saved = serde_json::from_slice(&fs::read(sandbox.path(name).with_extension("json")).unwrap()).unwrap();
+        assert_keeps(&sandbox.summary(), &saved, name);
     }
 }
 
