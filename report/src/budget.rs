@@ -57,7 +57,15 @@ impl Budget {
             let families = [("the heap", Events::HEAP), ("mappings", Events::MAP), ("GPU memory", Events::GPU)];
             let unseen =
                 Vec::from_iter(families.into_iter().filter(|&(_, family)| lacks(family)).map(|(name, _)| name));
-            if !summary.gaps.is_empty() || unseen.len() == families.len() {
+            if summary.sample_bytes().is_some() {
+                verdict
+                    .lines
+                    .push("warning: the budget is held against estimates, because the heap was sampled".into());
+            }
+            if summary.processes.is_empty() {
+                verdict.fails = true;
+                verdict.lines.push("the budget is not shown to hold, because there is no process to judge".into());
+            } else if !summary.gaps.is_empty() || unseen.len() == families.len() {
                 verdict.fails = true;
                 verdict.lines.push("the budget is not shown to hold, because the trace is incomplete".into());
             } else if !unseen.is_empty() {

@@ -11,7 +11,8 @@ pub struct Suppressions(Vec<WildMatchPattern<'*', '\0'>>);
 impl Suppressions {
     /// Adds the `leak:PATTERN` lines of a file, or says which line is none.
     pub fn add(&mut self, text: &str) -> Result<(), String> {
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+        let lines =
+            text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
         for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')) {
             let parts = line.split_once(':').filter(|(kind, _)| kind.trim().eq_ignore_ascii_case("leak"));
             let pattern = parts

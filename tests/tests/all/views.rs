@@ -106,6 +106,14 @@ fn budgets_cover_the_heap_and_accessible_mappings_and_name_the_stacks() {
 }
 
 #[test]
+fn a_budget_says_when_it_has_only_estimates_or_no_process() {
+    let sandbox = Sandbox::with(&["programs/tidy.cpp"]);
+    sandbox.launch(&["--sample", "512K", "--max-peak", "1G", "./tidy"]).run().says(0, "held against estimates");
+    let nobody = sandbox.command(&["inject-report", "trace", "--rank", "4", "--max-peak", "1G"]).run();
+    assert!(nobody.status == 23 && nobody.stderr.contains("no process to judge"), "{nobody:?}");
+}
+
+#[test]
 fn the_runtimes_own_buffers_are_no_leaks_and_what_it_hands_out_is() {
     let sandbox = Sandbox::with(&["programs/tidy.cpp"]);
     sandbox.launch(&["--max-leaked", "0", "./tidy"]).run().quiet();
@@ -126,7 +134,8 @@ fn suppressions_are_read_as_people_save_them() {
             .stdout
             .contains("%) in 10,000 blocks")
     );
-    assert_eq!([judge("leak:service.c").status, judge("leak:^session\nleak:map_buffer").status], [0, 23]);
+    let lists = ["leak:service.c", "# old\rleak:remember\rleak:map_buffer\r", "leak:^session\nleak:map_buffer"];
+    assert_eq!(lists.map(|text| judge(text).status), [0, 0, 23]);
     let refused = judge("leak:main\nrace:main\n");
     assert!(refused.status == 2 && refused.stderr.contains("line 2 is not leak:PATTERN"), "{refused:?}");
 }
