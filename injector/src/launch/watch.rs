@@ -22,7 +22,7 @@ use trace::settings::Settings;
 /// A ring is drained when it holds this many words. Less makes small chunks, which compress badly.
 const WORTH_DRAINING: u64 = RING_WORDS as u64 / 4;
 /// A busy thread fills its ring in about a millisecond.
-const SHORTEST_NAP: Duration = Duration::from_micros(50);
+const SHORTEST_NAP: Duration = Duration::from_micros(100);
 /// Also how often new and dead processes are looked for. It grows within these bounds as a run goes on.
 const LONGEST_NAP: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(50)];
 /// A parent that has reaped a process knows how it died, and gets this long to seal its image.
@@ -108,7 +108,8 @@ pub struct Watch<'a> {
     scratch: Box<Scratch>,
     begun: Instant,
     surveyed: Option<Instant>,
-    nap: Duration,
+    /// When it last found much to do.
+    busy: Instant,
     printer: Printer,
     /// How far events have been shown to these two, if they are there.
     tail: Tail,
@@ -130,7 +131,7 @@ impl<'a> Watch<'a> {
             scratch,
             begun: Instant::now(),
             surveyed,
-            nap: SHORTEST_NAP,
+            busy: Instant::now(),
             printer,
             tail,
             viewer,
@@ -150,12 +151,11 @@ impl<'a> Watch<'a> {
         }
         let drained = self.images.values_mut().filter(|_| self.aggregator.is_none());
         let busy = drained.fold(false, |busy, image| image.drain(WORTH_DRAINING, &mut self.scratch) | busy);
-        self.nap = if (self.show(false) > WORTH_DRAINING as usize / 16) | busy {
-            SHORTEST_NAP
-        } else {
-            (self.nap * 2).min(longest_nap)
-        };
-        self.nap
+        if (self.show(false) > WORTH_DRAINING as usize / 16) | busy {
+            self.busy = Instant::now();
+        }
+        // After a pause, a thread drains for itself until this wakes.
+        (self.busy.elapsed() / 4).clamp(SHORTEST_NAP, longest_nap)
     }
 
     fn print_notices(&mut self) {
