@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, Module, Preserve, Threads};
+use hook::{Call, Hook, Module, Threads};
 use trace::message::{self, Message};
 use trace::record::Owner;
 use trace::settings::{Level, MmapHookMode};
@@ -180,11 +180,7 @@ fn hook(state: &mut State, modules: &[Known], hooks: Hooks, threads: Threads) {
             let for_heap = state.heap.for_import(&import).filter(|_| hooks.heap);
             let hook = for_heap.or_else(|| by_relocation.then(|| mapping::hook_for(&import))?);
             let hook = hook.or_else(|| for_gpu.then(|| state.gpu.for_import(&import))?);
-            let hook = hook.or((for_loader && import.name == b"dlclose").then_some(Hook {
-                handler: close,
-                context: 0,
-                preserve: Preserve::Convention,
-            }));
+            let hook = hook.or((for_loader && import.name == b"dlclose").then_some(Hook::new(close, 0)));
             // SAFETY: the module is relocated, and the hook was chosen by the function's name.
             if let Some(Err(refusal)) = hook.map(|hook| unsafe { state.patcher.hook_import(&import, hook) }) {
                 let function = String::from_utf8_lossy(import.name);

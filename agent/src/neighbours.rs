@@ -4,7 +4,7 @@
 //! which every call of the function passes after the agent's hooks.
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, Landings, Preserve, Threads};
+use hook::{Call, Hook, Landings, Threads};
 
 use crate::modules::Known;
 use crate::state::{self, State};
@@ -21,10 +21,7 @@ unsafe extern "C-unwind" fn offer_pad(call: &Call) -> usize {
 /// Hooks UCX's patcher, if this module has it.
 pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     let Some(function) = Exports::of(&known.module).function(PATCHER) else { return };
-    let (hook, landings) = (
-        Hook { handler: offer_pad, context: 0, preserve: Preserve::Convention },
-        Landings::survey(&known.module, [function]),
-    );
+    let (hook, landings) = (Hook::new(offer_pad, 0), Landings::survey(&known.module, [function]));
     // If this fails, UCX says that it cannot patch, and hooks imports instead.
     // SAFETY: the function is the module's, was surveyed, and takes five pointers.
     let _ = unsafe { state.patcher.attach(&known.module, function, &landings, hook, threads) };

@@ -135,7 +135,7 @@ impl Patcher {
         code: usize,
         threads: Threads,
     ) -> Result<&'static Listener, Refusal> {
-        let listener = Listener::leak(Hook { handler: arch::forward, context: 0, preserve: Preserve::Convention }, 0);
+        let listener = Listener::leak(Hook::new(arch::forward, 0), 0);
         // SAFETY: the caller's promise.
         unsafe {
             self.link(module, function, landings, (listener, arch::far_jump(code), Preserve::Convention), threads)

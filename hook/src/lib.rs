@@ -21,6 +21,7 @@ mod import;
 mod inline;
 mod listener;
 mod module;
+mod shortcut;
 mod site;
 pub mod symbols;
 mod thunk;
@@ -35,8 +36,14 @@ pub use import::Import;
 pub use inline::{Landings, obstacle_in};
 pub use listener::{Handler, Hook, Listener, Preserve, on_unwind};
 pub use module::{Module, modules, page_size, unlisted_module_at, with_modules};
+pub use shortcut::{Attempt, Shortcut};
 pub use site::{Numbers, Site, Watch};
 pub use thunk::Thunk;
+
+/// Has the compiler move the branch that calls it out of the way.
+#[cold]
+#[inline(always)]
+pub fn rarely() {}
 
 /// Whether another thread could be running the code that is being patched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

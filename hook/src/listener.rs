@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use crate::Shortcut;
 use crate::arch::{self, Call};
 
 /// Runs in place of a function whose arguments and result are integers or pointers. It reaches the
@@ -35,6 +36,15 @@ pub struct Hook {
     pub context: usize,
     /// What to keep from it.
     pub preserve: Preserve,
+    /// What to try first, where more is kept than the convention asks.
+    pub shortcut: Shortcut,
+}
+
+impl Hook {
+    /// One for callers that keep to the calling convention.
+    pub fn new(handler: Handler, context: usize) -> Self {
+        Self { handler, context, preserve: Preserve::Convention, shortcut: Shortcut::default() }
+    }
 }
 
 /// A hook in place. It lasts for ever, since a thread may be in it at any time.
@@ -46,17 +56,14 @@ pub struct Listener {
     pub(crate) context: usize,
     /// For an import, its slot. That is how aarch64's loader tells which function to look up.
     pub(crate) slot: AtomicUsize,
+    pub(crate) shortcut: Shortcut,
 }
 
 impl Listener {
     /// One for [`Thunk`](crate::Thunk)s to lead to. The handler must return [`Call::result`].
-    pub fn for_returns(handler: Handler, context: usize) -> Self {
-        Self {
-            next: AtomicUsize::new(0),
-            handler: AtomicUsize::new(handler as usize),
-            context,
-            slot: AtomicUsize::new(0),
-        }
+    pub fn for_returns(Hook { handler, context, shortcut, .. }: Hook) -> Self {
+        let (next, slot) = Default::default();
+        Self { next, handler: AtomicUsize::new(handler as usize), context, slot, shortcut }
     }
 
     /// Its [`Hook::context`].
@@ -81,13 +88,7 @@ impl Listener {
     }
 
     pub(crate) fn leak(hook: Hook, next: usize) -> &'static Self {
-        let handler = AtomicUsize::new(hook.handler as usize);
-        Box::leak(Box::new(Self {
-            next: AtomicUsize::new(next),
-            handler,
-            context: hook.context,
-            slot: AtomicUsize::new(0),
-        }))
+        Box::leak(Box::new(Self { next: AtomicUsize::new(next), ..Self::for_returns(hook) }))
     }
 
     /// Lets later calls pass by a handler that forwards. No bytes are restored: they may no longer be ours.

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use inject_hook::symbols::Function;
-use inject_hook::{Call, Hook, Landings, Listener, Patcher, Preserve, Refusal, Threads};
+use inject_hook::{Call, Hook, Landings, Listener, Patcher, Refusal, Threads};
 
 const FUNCTIONS: usize = 2000;
 /// Where it can be odd, the functions start at many alignments.
@@ -81,7 +81,7 @@ fn attach(
     factor: usize,
     threads: Threads,
 ) -> Result<&'static Listener, Refusal> {
-    let hook = Hook { handler: multiply, context: factor, preserve: Preserve::Convention };
+    let hook = Hook::new(multiply, factor);
     // SAFETY: nothing is loaded meanwhile, and the function is the program's and was surveyed.
     unsafe { patcher.attach(&inject_hook::modules(|_| true).next().unwrap(), function(index), landings, hook, threads) }
 }

@@ -209,10 +209,13 @@ TRACED int frames()
 
 TRACED void signatures()
 {
-    errno = 77;
-    CHECK(many(1, 2, 3, 4, 5, 6, 7, {{0, 0, 0, 0, 8}}) == 36 && extended(2.5L) == 5 && pair(3) >> 64 == 3, "integers");
-    CHECK(sum(10, 1., 2., 3., 4., 5., 6., 7., 8., 9., 10.) == 55 && errno == 77, "doubles");
-    CHECK(!HAS_WIDE || wide() == 3, "vectors");
+    // A call from a known place takes a shorter way through the agent.
+    for (volatile int round = 0; round < 3; round = round + 1) {
+        errno = 77;
+        CHECK(many(1, 2, 3, 4, 5, 6, 7, {{0, 0, 0, 0, 8}}) == 36 && extended(2.5L) == 5 && pair(3) >> 64 == 3, "integers");
+        CHECK(sum(10, 1., 2., 3., 4., 5., 6., 7., 8., 9., 10.) == 55 && errno == 77, "doubles");
+        CHECK(!HAS_WIDE || wide() == 3, "vectors");
+    }
     CHECK(frames() >= 4, "backtrace stops short");
 }
 

@@ -11,7 +11,8 @@ static void work(int seed, long rounds)
     std::minstd_rand random(seed);
     for (long i = 0; i < rounds; i++) {
         size_t size = 1 + random() % (i % 64 ? 2000 : 200000);
-        void *block = i % 3 == 0 ? malloc(size) : i % 3 == 1 ? calloc(size, 1) : realloc(realloc(nullptr, 8), size);
+        void *volatile none = nullptr;
+        void *block = i % 3 == 0 ? malloc(size) : i % 3 == 1 ? calloc(size, 1) : realloc(realloc(none, size / 2 + 1), size);
         free(shelf[random() % 20000].exchange(block));
         char *volatile text = new char[100];
         delete[] text;

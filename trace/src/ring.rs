@@ -165,6 +165,21 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
         }
     }
 
+    /// The same for a record that `make` gives, if it is known to fit, and in one piece.
+    #[inline(always)]
+    #[must_use]
+    pub fn push_quickly<const N: usize>(&mut self, make: impl FnOnce() -> [u64; N]) -> bool {
+        let (Ring { control, words }, start, end) = (self.ring, self.head as usize % WORDS, self.head + N as u64);
+        let Some(places) = words.get(start..start + N).filter(|_| end <= self.limit) else { return false };
+        let record = make();
+        for (index, place) in places.iter().enumerate() {
+            place.store(record[index], Relaxed);
+        }
+        self.head = end;
+        control.head.0.store(end, Release);
+        true
+    }
+
     /// Publishes the records that are staged.
     #[inline(always)]
     pub fn publish(&mut self) {

@@ -45,7 +45,7 @@ fn drain(ring: Ring<'_, WORDS>, dies: bool) -> Stored {
 fn produce(ring: Ring<'_, WORDS>) -> Stored {
     let (mut producer, mut stored) = (Producer::new(ring), Stored::new());
     for position in 0..=WORDS as u64 {
-        while !producer.push([word_at(position)], &[]) {
+        while !producer.push_quickly(|| [word_at(position)]) && !producer.push([word_at(position)], &[]) {
             stored.extend(drain(producer.ring(), false));
         }
     }

@@ -87,7 +87,8 @@ impl Frames {
     #[inline(always)]
     pub fn shallow(&self) -> Option<(&'static Cell<Frame>, &'static Cell<Frame>)> {
         let (first, innermost) = (self.first.get()?, self.depth().wrapping_sub(1));
-        (innermost < FIRST_CHUNK - 1).then(|| (&first[innermost.checked_sub(1).unwrap_or(1)], &first[innermost]))
+        (innermost < FIRST_CHUNK - 1).then_some(())?;
+        Some((&first[innermost.checked_sub(1).unwrap_or(1)], &first[innermost]))
     }
 
     /// [`Frames::push`], after [`Frames::shallow`] has succeeded.
@@ -95,15 +96,18 @@ impl Frames {
     pub fn push_shallow(&self, frame: Frame) {
         let index = self.depth.replace(self.depth() + 1);
         compiler_fence(SeqCst);
-        if let Some(place) = self.first.get().and_then(|first| first.get(index)) {
-            place.set(frame);
+        if let Some(first) = self.first.get()
+            && index < FIRST_CHUNK
+        {
+            first[index].set(frame);
         }
     }
 
     /// Takes out the innermost frame, which is in this place.
     #[inline(always)]
     pub fn pop_shallow(&self, place: &Cell<Frame>) {
-        place.set(Frame::BLANK);
+        // A constant would be copied through a vector register, which a shortcut may not use.
+        place.set(Frame { stack_pointer: std::hint::black_box(Frame::NOWHERE), ..Frame::BLANK });
         compiler_fence(SeqCst);
         self.depth.update(|depth| depth.saturating_sub(1));
     }

@@ -40,8 +40,8 @@ fn is_among(name: &[u8], names: &str) -> bool {
     names.split(' ').any(|known| known.as_bytes() == name)
 }
 
-fn ahead(handler: Handler, traced: Option<&'static Traced>) -> Hook {
-    Hook { handler, context: traced.map_or(0, |traced| std::ptr::from_ref(traced) as usize), preserve: Preserve::Frame }
+fn ahead(handler: Handler) -> Hook {
+    Hook { preserve: Preserve::Frame, ..Hook::new(handler, 0) }
 }
 
 fn left_out(name: &[u8]) -> Result<(), String> {
@@ -63,11 +63,11 @@ pub fn guard(state: &mut State, threads: Threads) {
         let landings = Landings::survey(&module, new.iter().map(|&(.., function)| function));
         for (name, handler, function) in new {
             // SAFETY: the function is the module's and was surveyed, and the handler suits any signature.
-            if unsafe { state.patcher.attach(&module, function, &landings, ahead(handler, None), threads) }.is_err() {
+            if unsafe { state.patcher.attach(&module, function, &landings, ahead(handler), threads) }.is_err() {
                 for known in state.modules.all() {
                     for import in known.module.imports().filter(|import| import.name == name.as_bytes()) {
                         // SAFETY: the module is relocated.
-                        let _ = unsafe { state.patcher.hook_import(&import, ahead(handler, None)) };
+                        let _ = unsafe { state.patcher.hook_import(&import, ahead(handler)) };
                     }
                 }
             }
@@ -103,14 +103,14 @@ pub fn functions(state: &mut State, known: &Known, wanted: &[(&[u8], Function)],
             Some(Refusal::LooksAtCaller) if *is_instrumented => {}
             Some(obstacle) => {
                 if obstacle == Refusal::LooksAtCaller && state.functions.guarded.insert(function.address) {
-                    let _ = attach(ahead(handlers::restore_caller, None));
+                    let _ = attach(ahead(handlers::restore_caller));
                 }
                 return Err(obstacle.to_string());
             }
             None => {}
         }
         let traced = Traced::leak(function.address, name, &known.file_name());
-        let _ = traced.patch.set(attach(ahead(plain::enter, Some(traced))).map_err(|refusal| refusal.to_string())?);
+        let _ = traced.patch.set(attach(plain::entry_hook(traced)).map_err(|refusal| refusal.to_string())?);
         state.functions.traced.insert(function.address, traced);
         Ok(traced)
     };
@@ -163,8 +163,7 @@ pub fn import(state: &mut State, known: &Known, name: &[u8], slots: &Slots<'_>) 
     let traced = Traced::leak(slots.called.first().ok_or("its address is taken")?.slot(), name, &known.file_name());
     for slot in &slots.called {
         // SAFETY: the module is relocated, and the handler suits any signature.
-        unsafe { state.patcher.hook_import(slot, ahead(plain::enter, Some(traced))) }
-            .map_err(|refusal| refusal.to_string())?;
+        unsafe { state.patcher.hook_import(slot, plain::entry_hook(traced)) }.map_err(|refusal| refusal.to_string())?;
     }
     state.functions.traced.insert(key, traced);
     Ok(traced)

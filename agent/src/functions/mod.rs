@@ -62,7 +62,7 @@ pub struct Traced {
 impl Traced {
     fn leak(address: usize, symbol: &[u8], module: &str) -> &'static Self {
         let place = Box::leak(Box::new_uninit());
-        let returns = Listener::for_returns(plain::exit, place.as_ptr() as usize);
+        let returns = Listener::for_returns(plain::exit_hook(place.as_ptr()));
         let (chosen, watchers, callers, number, name, patch, original, is_partial) = Default::default();
         let (symbol, module) = (symbol.into(), module.into());
         place.write(Self {

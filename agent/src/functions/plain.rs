@@ -1,9 +1,10 @@
 //! A shortcut for nearly every call: one that only the trace wants, made from the thread's innermost frame,
 //! from a place that it has been made from before. It calls nothing, and changes nothing unless it succeeds.
 
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hook::{Call, Thunk};
+use hook::{Attempt, Call, Hook, Preserve, Shortcut, Thunk};
 use trace::record::{CallId, Head, Kind};
 
 use super::frames::Frame;
@@ -24,10 +25,10 @@ fn record(thread: &Thread, kind: Kind, function: &Traced, stack_pointer: usize, 
 #[inline(always)]
 fn try_enter(thread: &Thread, function: &'static Traced, call: &Call) -> Option<Thunk> {
     let hook::Registers { return_address, stack_pointer, .. } = call.caller();
-    let is_wanted = function.chosen.load(Relaxed) && function.counts_every_caller();
-    let is_free = !(thread.has_state.get() | thread.hub.is_sheltered() | thread.calls_off.get());
+    (function.chosen.load(Relaxed) && function.counts_every_caller()).then_some(())?;
+    (!thread.has_state.get() && !thread.hub.is_sheltered() && !thread.calls_off.get()).then_some(())?;
     let (thunk, (_, caller)) = (Thunk::find(return_address, &function.returns)?, thread.frames.shallow()?);
-    (is_wanted && is_free && caller.get().stack_pointer > stack_pointer).then_some(())?;
+    (caller.get().stack_pointer > stack_pointer).then_some(())?;
     let frame = Frame { stack_pointer, function: Some(function), is_recorded: true, is_chosen: true };
     record(thread, Kind::Enter, function, stack_pointer, || thread.frames.push_shallow(frame)).map(|()| thunk)
 }
@@ -40,18 +41,40 @@ fn try_exit(thread: &Thread, function: &Traced, stack_pointer: usize) -> Option<
     record(thread, Kind::Exit, function, stack_pointer, || thread.frames.pop_shallow(own))
 }
 
-pub unsafe extern "C-unwind" fn enter(call: &Call) -> usize {
-    // SAFETY: `install` made the listener, for either handler.
-    unsafe {
-        try_enter(Thread::current(), Traced::from_context(call.context()), call)
-            .map_or_else(|| handlers::enter(call), Thunk::entry)
-    }
+#[inline(always)]
+unsafe fn entered(call: &Call) -> Option<usize> {
+    // SAFETY: `entry_hook` gave the context.
+    try_enter(Thread::current(), unsafe { Traced::from_context(call.context()) }, call).map(Thunk::entry)
 }
 
-pub unsafe extern "C-unwind" fn exit(call: &Call) -> usize {
-    // SAFETY: `Traced::leak` made the listener, for either handler.
-    unsafe {
-        let done = try_exit(Thread::current(), Traced::from_context(call.context()), call.caller().stack_pointer);
-        if done.is_some() { call.result() } else { handlers::exit(call) }
-    }
+#[inline(always)]
+unsafe fn exited(call: &Call) -> Option<usize> {
+    // SAFETY: `exit_hook` gave the context.
+    let function = unsafe { Traced::from_context(call.context()) };
+    try_exit(Thread::current(), function, call.caller().stack_pointer).map(|()| call.result())
+}
+
+/// The hook that tries `$plain`, where it can before the vector registers are saved, and otherwise runs `$general`.
+macro_rules! hook {
+    ($plain:ident, $general:path, $function:expr) => {{
+        unsafe extern "C" fn shortcut(call: &Call) -> Attempt {
+            // SAFETY: the listener has the context below.
+            unsafe { $plain(call) }.into()
+        }
+        unsafe extern "C-unwind" fn both(call: &Call) -> usize {
+            // SAFETY: as above.
+            unsafe { $plain(call).unwrap_or_else(|| $general(call)) }
+        }
+        static SHORTCUT: LazyLock<Shortcut> = LazyLock::new(|| Shortcut::checked(shortcut));
+        let handler = if *SHORTCUT == Shortcut::default() { both } else { $general };
+        Hook { handler, context: $function as usize, preserve: Preserve::Frame, shortcut: *SHORTCUT }
+    }};
+}
+
+pub fn entry_hook(function: *const Traced) -> Hook {
+    hook!(entered, handlers::enter, function)
+}
+
+pub fn exit_hook(function: *const Traced) -> Hook {
+    hook!(exited, handlers::exit, function)
 }

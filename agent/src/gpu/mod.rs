@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use hook::symbols::Exports;
-use hook::{Hook, Import, Landings, Module, Preserve, Threads};
+use hook::{Hook, Import, Landings, Module, Threads};
 
 pub use self::handler::Scope;
 pub use self::table::ROWS;
@@ -57,7 +57,7 @@ impl Hooks {
 }
 
 fn hook(place: usize) -> Hook {
-    Hook { handler: handler::handle, context: place, preserve: Preserve::Convention }
+    Hook::new(handler::handle, place)
 }
 
 /// Whether a module is the driver, or stands in front of it.

@@ -18,18 +18,18 @@ use crate::thread::Thread;
 
 /// Records that `call` has returned `block`, or has failed if that is 0.
 #[inline(always)]
-fn record_allocation(lane: &mut Lane, call: &Call, block: usize) {
+pub fn record_allocation(lane: &mut Lane, call: &Call, block: usize, size: usize) {
     let target = Target::of(call);
     let stack = match target.stack_depth {
         0 => 0,
         depth => lane.unwinder.capture(call.caller(), Start::Caller, depth).id.0,
     };
     let head = Head::new(if block == 0 { Kind::AllocFailed } else { Kind::Alloc }, target.call, 0, stack);
-    lane.push([head.0, lane.now(), block as u64, target.size(call, block) as u64]);
+    lane.push([head.0, lane.now(), block as u64, size as u64]);
 }
 
 #[inline(always)]
-fn record_free(lane: &mut Lane, call: &Call, block: usize, stamp: u64) {
+pub fn record_free(lane: &mut Lane, call: &Call, block: usize, stamp: u64) {
     lane.push([Head::new(Kind::Free, Target::of(call).call, 0, 0).0, stamp, block as u64]);
 }
 
@@ -63,7 +63,7 @@ fn allocated(thread: &Thread, call: &Call, block: usize) {
         with_lane(
             thread,
             #[inline(always)]
-            |lane| record_allocation(lane, call, block),
+            |lane| record_allocation(lane, call, block, Target::of(call).size(call, block)),
         );
     }
     announce_allocation(thread, call, block);
@@ -98,6 +98,7 @@ unsafe fn forward_nested(thread: &Thread, call: &Call) -> usize {
     result
 }
 
+#[inline(never)]
 pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
     let thread = Thread::current();
     // SAFETY: the program made this call.
@@ -145,6 +146,7 @@ pub fn exception_left() {
     }
 }
 
+#[inline(never)]
 pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
     let (thread, target, block) = (Thread::current(), Target::of(call), call.arguments[0]);
     // SAFETY: the program made this call.
@@ -196,7 +198,7 @@ pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
             sample::remember(old);
         }
         if !only_freed(new) && target.records_new(thread, call, new) {
-            record_allocation(lane, call, new);
+            record_allocation(lane, call, new, target.size(call, new));
         }
         new
     };

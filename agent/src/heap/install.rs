@@ -168,7 +168,7 @@ impl Installer<'_> {
             let context =
                 std::ptr::from_ref(Box::leak(Box::new(Aligner { target, least, posix_memalign, free: free.unseen })))
                     as usize;
-            let hook = Hook { handler: align::handle, context, preserve: self.preserve };
+            let hook = Hook { preserve: self.preserve, ..Hook::new(align::handle, context) };
             // SAFETY: the function is the module's, was surveyed, and has the signature of its row.
             unsafe { state.patcher.attach(&self.known.module, function, &self.landings, hook, self.threads) }
                 .map_err(|refusal| refusal.to_string())?;

@@ -1,4 +1,5 @@
-//! Heap events: `install` finds the allocators' `functions` in each module, and leads them to the `handlers`.
+//! Heap events: `install` finds the allocators' `functions` in each module, and leads them to the `handlers`
+//! or their `plain` forms.
 //! Subscribers can `intercept` a call, and their own calls are `divert`ed. Settings can `sample` the blocks, and `align` them.
 
 mod align;
@@ -7,6 +8,7 @@ mod functions;
 mod handlers;
 mod install;
 mod intercept;
+mod plain;
 mod sample;
 mod scope;
 mod target;

@@ -1,7 +1,7 @@
 //! Chooses the blocks to record: one for each so many bytes, at random, and then their frees.
 //!
 //! The distance to the next sampled byte is exponential, so a block's chance depends on its size alone. libc's `malloc`,
-//! `calloc` and `free` get gates, which pass the other calls on in a few instructions.
+//! `calloc`, `realloc` and `free` get gates, which pass the other calls on in a few instructions.
 
 use std::cell::Cell;
 use std::ptr;
@@ -131,13 +131,18 @@ pub fn forget(block: usize) -> bool {
             .map(|place| (place.store(0, Release), count(block, -1)))
             .is_some()
     }
-    COUNTS[chain_of(block)].load(Relaxed) != 0 && search(block)
+    may_be_recorded(block) && search(block)
+}
+
+#[inline(always)]
+fn may_be_recorded(block: usize) -> bool {
+    COUNTS[chain_of(block)].load(Relaxed) != 0
 }
 
 /// The two listeners behind which a gate goes on: its own, for a call that the handler must see, and the handler's.
 pub struct Gate([AtomicPtr<Listener>; 2]);
 
-static GATES: [Gate; 3] = [const { Gate([const { AtomicPtr::new(ptr::null_mut()) }; 2]) }; _];
+static GATES: [Gate; 4] = [const { Gate([const { AtomicPtr::new(ptr::null_mut()) }; 2]) }; _];
 
 /// A function that takes one argument ignores the second.
 type Code = unsafe extern "C-unwind" fn(usize, usize) -> usize;
@@ -145,8 +150,8 @@ type Code = unsafe extern "C-unwind" fn(usize, usize) -> usize;
 impl Gate {
     /// The gate for a function of libc, and its code, unless it has none or that is in use.
     pub fn of(symbol: &str) -> Option<(&'static Self, usize)> {
-        let index = ["malloc", "calloc", "free"].iter().position(|&name| name == symbol)?;
-        let code: [Code; _] = [malloc, calloc, free];
+        let index = ["malloc", "calloc", "free", "realloc"].iter().position(|&name| name == symbol)?;
+        let code: [Code; _] = [malloc, calloc, free, realloc];
         GATES[index].0[0].load(Relaxed).is_null().then_some((&GATES[index], code[index] as usize))
     }
 
@@ -190,9 +195,23 @@ unsafe extern "C-unwind" fn calloc(count: usize, size: usize) -> usize {
 }
 
 unsafe extern "C-unwind" fn free(block: usize, unused: usize) -> usize {
-    let passes = COUNTS[chain_of(block)].load(Relaxed) == 0 && !super::divert::is_armed();
+    let passes = !may_be_recorded(block) && !super::divert::is_armed();
     // SAFETY: the program made this call.
     unsafe { GATES[2].go_on(passes, block, unused) }
+}
+
+unsafe extern "C-unwind" fn realloc(block: usize, size: usize) -> usize {
+    let Thread { scope, sampler, .. } = Thread::current();
+    let left = sampler.bytes_left.get();
+    if left <= size || may_be_recorded(block) || !scope.get().is_none() || super::divert::is_armed() {
+        // SAFETY: the program made this call.
+        return unsafe { GATES[3].go_on(false, block, size) };
+    }
+    // SAFETY: as above.
+    let new = unsafe { GATES[3].go_on(true, block, size) };
+    // libc may have called `malloc`, whose gate has then counted the same bytes.
+    sampler.bytes_left.set(left - size);
+    new
 }
 
 #[cfg(test)]

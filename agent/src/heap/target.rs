@@ -11,7 +11,7 @@ use trace::settings::Events;
 
 use super::functions::{self, FUNCTIONS, Shape, Size};
 use super::handlers::{allocate, free, reallocate};
-use super::sample;
+use super::{plain, sample};
 use crate::calls;
 use crate::modules::Known;
 use crate::start::settings;
@@ -64,7 +64,12 @@ impl Target {
     /// The hook for a row of [`FUNCTIONS`].
     pub fn hook(row: usize, known: &Known, function: Function, preserve: Preserve) -> (&'static Self, Hook) {
         let (call, functions::Function { symbol, name, shape }) = (calls::of_heap_function(row), &FUNCTIONS[row]);
+        let records = settings().is_some_and(|settings| settings.caught_events().contains(Events::HEAP));
+        let is_sampled = settings().is_some_and(|settings| settings.sample_bytes != 0);
         let handler: Handler = match shape {
+            Shape::Allocate(Size::At(0)) if records && !is_sampled => plain::allocate,
+            Shape::Free if records && !is_sampled => plain::free,
+
             Shape::Allocate(_) | Shape::AllocateInto(_) => allocate,
             Shape::Reallocate(..) => reallocate,
             Shape::Free => free,
@@ -75,8 +80,8 @@ impl Target {
             shape: *shape,
             address: function.address,
             free: AtomicUsize::new(0),
-            records: settings().is_some_and(|settings| settings.caught_events().contains(Events::HEAP)),
-            is_sampled: settings().is_some_and(|settings| settings.sample_bytes != 0),
+            records,
+            is_sampled,
             stack_depth: settings().map_or(0, |settings| settings.stack_depth),
             may_throw: (symbol.starts_with("_Zn") || symbol.contains("_new")) && !symbol.contains("nothrow"),
             keeps_registers: preserve == Preserve::Everything,
@@ -84,7 +89,7 @@ impl Target {
             module: known.module.range(),
             in_libc: known.owner == Owner::Libc,
         }));
-        (target, Hook { handler, context: std::ptr::from_ref(target) as usize, preserve })
+        (target, Hook { preserve, ..Hook::new(handler, std::ptr::from_ref(target) as usize) })
     }
 
     #[inline(always)]

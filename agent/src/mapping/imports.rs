@@ -1,6 +1,6 @@
 //! The `reloc` way to catch mapping calls: at the imports of libc's wrappers.
 
-use hook::{Call, Handler, Hook, Import, Preserve, system_call};
+use hook::{Call, Handler, Hook, Import, system_call};
 
 use super::CALLS;
 use crate::calls;
@@ -16,7 +16,7 @@ pub fn hook_for(import: &Import<'_>) -> Option<Hook> {
         b"mmap64" => (wrapper, libc::SYS_mmap),
         name => (wrapper, CALLS.iter().find(|(_, known)| known.to_bytes() == name)?.0),
     };
-    Some(Hook { handler, context: number as usize, preserve: Preserve::Convention })
+    Some(Hook::new(handler, number as usize))
 }
 
 /// Deals with the call that `make` makes, unless a hook further out does: one import can lead to

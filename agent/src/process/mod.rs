@@ -4,7 +4,7 @@ mod exec;
 mod wait;
 
 use hook::symbols::Exports;
-use hook::{Call, Handler, Hook, Landings, Numbers, Preserve, SystemCall, Threads, system_call};
+use hook::{Call, Handler, Hook, Landings, Numbers, SystemCall, Threads, system_call};
 use libc::{CLONE_SETTLS, CLONE_VFORK, CLONE_VM};
 use trace::message::Ending;
 use trace::record::Owner;
@@ -122,9 +122,7 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
         return;
     }
     let exports = Exports::of(&known.module);
-    let found = FUNCTIONS.map(|(name, handler, context)| {
-        Some((exports.function(name)?, Hook { handler, context, preserve: Preserve::Convention }))
-    });
+    let found = FUNCTIONS.map(|(name, handler, context)| Some((exports.function(name)?, Hook::new(handler, context))));
     let landings = Landings::survey(&known.module, found.iter().flatten().map(|&(function, _)| function));
     for (function, hook) in found.into_iter().flatten() {
         // Without one of them nothing is lost silently: the image stays unsealed, or its losses are counted.

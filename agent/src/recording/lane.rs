@@ -106,7 +106,7 @@ impl Lane {
     /// Records an event, or counts it as lost.
     #[inline(always)]
     pub fn push<const N: usize>(&mut self, record: [u64; N]) {
-        if self.unannounced != 0 || !self.writer.push(record, &[]) {
+        if self.unannounced != 0 || !self.writer.push_quickly(|| record) {
             self.push_slowly(&record);
         }
     }
@@ -163,12 +163,17 @@ impl Seat {
     #[inline(always)]
     fn take(&self, marker: usize) -> bool {
         let taken = if self.contended.load(Relaxed) {
+            hook::rarely();
+
             self.holder.compare_exchange(0, marker, SeqCst, Relaxed).is_ok()
         } else {
-            !self.is_held() && {
-                self.holder.store(marker, Relaxed);
-                true
+            let is_free = !self.is_held();
+            if is_free {
+                self.holder.store(marker, Relaxed)
+            } else {
+                hook::rarely()
             }
+            is_free
         };
         compiler_fence(SeqCst);
         taken
@@ -301,8 +306,11 @@ pub fn with_ready_lane(thread: &Thread, make: impl FnOnce(u64) -> [u64; 3]) -> O
     seat.take(address as usize | SPARE).then_some(())?;
     // SAFETY: the lane is held.
     let Lane { writer, unannounced, .. } = unsafe { &mut *seat.lane.get() };
-    let is_ready = *unannounced == 0 && writer.clock == Clock::Counter && writer.producer.has_room(3);
-    let is_pushed = is_ready && writer.push(make(Clock::Counter.roughly_now()), &[]);
+    let is_ready = *unannounced == 0 && writer.clock == Clock::Counter;
+    let is_pushed = is_ready && writer.push_quickly(|| make(Clock::Counter.roughly_now()));
+    if !is_pushed {
+        hook::rarely();
+    }
     seat.holder.store(0, std::sync::atomic::Ordering::Release);
     // SAFETY: a local variable. The write also keeps it in place until here.
     unsafe { address.write_volatile(0) };

@@ -64,13 +64,24 @@ impl Writer {
 
     #[inline(always)]
     pub fn now(&self) -> u64 {
-        if LOADS_KEEP_ORDER && !HAS_RIVALS.load(Relaxed) { self.clock.roughly_now() } else { self.clock.now() }
+        match self.clock {
+            Clock::Counter if LOADS_KEEP_ORDER && !HAS_RIVALS.load(Relaxed) => Clock::Counter.roughly_now(),
+            Clock::Counter => Clock::Counter.now(),
+            Clock::System => {
+                hook::rarely();
+                Clock::System.now()
+            }
+        }
+    }
+
+    pub fn push<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
+        self.producer.push(first, rest)
     }
 
     #[inline(always)]
-    pub fn push<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
+    pub fn push_quickly<const N: usize>(&mut self, make: impl FnOnce() -> [u64; N]) -> bool {
         prefetch(self.producer.upcoming());
-        self.producer.push(first, rest)
+        self.producer.push_quickly(make)
     }
 
     /// Makes whatever is still pushed go nowhere.

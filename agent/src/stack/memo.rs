@@ -115,12 +115,29 @@ impl Memo {
     unsafe fn compare(&self, at: usize, first: usize, base: usize) -> Option<(usize, u64)> {
         let count = (self.arena[(at + 2) % ARENA_WORDS] >> 48) as usize;
         let checks = self.arena.get(at + HEADER_WORDS + first..at + HEADER_WORDS + count)?;
-        checks.iter().enumerate().find_map(|(index, &check)| {
+        let read = |check: u64| {
             // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
-            let value =
-                crate::arch::plain(unsafe { (base as *const usize).add(check as u16 as usize).read_volatile() }) as u64;
-            (value != check >> 16).then_some((first + index, value))
-        })
+            crate::arch::plain(unsafe { (base as *const usize).add(check as u16 as usize).read_volatile() }) as u64
+        };
+        // Four at a time, the loop itself costs next to nothing.
+        let ((blocks, rest), mut index) = (checks.as_chunks::<4>(), first);
+        for block in blocks {
+            for &check in block {
+                let value = read(check);
+                if value != check >> 16 {
+                    return Some((index, value));
+                }
+                index += 1;
+            }
+        }
+        for &check in rest {
+            let value = read(check);
+            if value != check >> 16 {
+                return Some((index, value));
+            }
+            index += 1;
+        }
+        None
     }
 
     #[cold]

@@ -116,7 +116,7 @@ fn calls_that_do_not_return_leave_the_program_whole_and_the_trace_balanced() {
         ("tail_calls", ["even", "odd"], [1_000_001, 1_000_000]),
         ("recursion", ["descend", "malloc"], [20_001, 1]),
         ("coroutines", ["yield_now", "resume"], [9, 10]),
-        ("signatures", ["many", "sum"], [1, 1]),
+        ("signatures", ["many", "sum"], [3, 3]),
     ] {
         assert_eq!(record(&sandbox, &["-F", "*"], &["./control_flow", way]), "ok\n");
         assert_eq!(calls(&sandbox, names), expected, "{way}");

@@ -26,12 +26,13 @@ fn the_hot_paths_stay_within_their_instructions() {
         release("libagent.so")
     );
     // Each bound is about a tenth above the count on x86-64, by the counter and by the system clock. A round of
-    // calls.c is three calls. On aarch64 nothing has been counted, and twice as many are allowed.
+    // calls.c is three calls, and its bound is close enough to show a shortcut that is refused. On aarch64 nothing has been
+    // counted, and twice as many are allowed.
     let rows = [
-        ("churn", "", [1180, 1240]),
-        ("churn", "INJECT_STACK_DEPTH=0", [780, 830]),
+        ("churn", "", [990, 1040]),
+        ("churn", "INJECT_STACK_DEPTH=0", [695, 730]),
         ("churn", "INJECT_SAMPLE=512K", [41, 41]),
-        ("calls", "INJECT_FUNCTION='*'", [2390, 3600]),
+        ("calls", "INJECT_FUNCTION='*'", [2060, 3650]),
     ];
     let has_counter =
         sandbox.command(&["inject-info", "--parsable"]).run().quiet().contains("source:the CPU's counter");

@@ -22,7 +22,7 @@ pub use prologue::{
     MAX_MOVED_BYTES, MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, jump_targets, jump_targets as far_jump_targets,
     only_jump,
 };
-pub use usage::{addresses_loaded, frame_obstacle, jump_buffer_stack_pointer};
+pub use usage::{addresses_loaded, can_be_shortcut, frame_obstacle, jump_buffer_stack_pointer};
 
 use crate::Refusal;
 

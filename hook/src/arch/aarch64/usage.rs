@@ -56,3 +56,12 @@ pub unsafe fn jump_buffer_stack_pointer(buffer: usize) -> usize {
         *(buffer as *const usize).add(13) ^ (libc::getauxval(libc::AT_RANDOM) as *const usize).add(1).read_unaligned()
     }
 }
+
+/// The entries here always go to the handler.
+///
+/// # Safety
+///
+/// It asks for nothing.
+pub unsafe fn can_be_shortcut(_address: usize) -> bool {
+    false
+}

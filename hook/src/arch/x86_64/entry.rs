@@ -139,7 +139,7 @@ macro_rules! push_frame {
     };
 }
 
-/// Builds a [`Call`], runs its handler, and restores every register but `rax` and `rbp`. Their saved values
+/// Builds a [`Call`], runs its shortcut or else its handler, and restores every register but `rax` and `rbp`. Their saved values
 /// are then at the top of the stack.
 macro_rules! call_handler_preserving {
     () => {
@@ -147,11 +147,14 @@ macro_rules! call_handler_preserving {
             ".cfi_def_cfa_offset 16\n",
             push_frame!(16, "rax, r9, r8, rcx, rdx, rsi, rdi"),
             "\n mov rbp, rsp\n .cfi_def_cfa_register rbp\n",
-            "push r10\n push r11\n and rsp, -16\n sub rsp, 256\n",
+            "push r10\n push r11\n and rsp, -16\n",
+            "mov rax, [rbp + {listener}]\n mov rax, [rax + {shortcut}]\n test rax, rax\n jz 3f\n",
+            "mov rdi, rbp\n call rax\n test edx, edx\n jnz 4f\n",
+            "3: sub rsp, 256\n",
             each_xmm!("[rsp + 16 * \\n]", "xmm\\n"),
             "\n mov rdi, rbp\n mov rax, [rbp + {listener}]\n call [rax + {handler}]\n",
             each_xmm!("xmm\\n", "[rsp + 16 * \\n]"),
-            "\n lea rsp, [rbp - 16]\n",
+            "\n 4: lea rsp, [rbp - 16]\n",
             ".irp r, r11, r10, rdi, rsi, rdx, rcx, r8, r9\n pop \\r\n .endr"
         )
     };
@@ -221,6 +224,7 @@ pub unsafe extern "C-unwind" fn enter_preserving() {
         personality = sym personality,
         listener = const offset_of!(Call, listener),
         handler = const offset_of!(Listener, handler),
+        shortcut = const offset_of!(Listener, shortcut),
     )
 }
 
@@ -251,6 +255,7 @@ pub unsafe extern "C-unwind" fn enter_ahead() {
         ".cfi_endproc",
         listener = const offset_of!(Call, listener),
         handler = const offset_of!(Listener, handler),
+        shortcut = const offset_of!(Listener, shortcut),
         next = const offset_of!(Listener, next),
     )
 }

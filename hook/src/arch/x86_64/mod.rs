@@ -17,7 +17,7 @@ pub use pool::{THUNK_BYTES, THUNK_RETURN_OFFSET, THUNKS, pool, thunk_code, thunk
 pub use prologue::{
     MAX_MOVED_BYTES, MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, far_jump_targets, jump_targets, only_jump,
 };
-pub use usage::{addresses_loaded, frame_obstacle, jump_buffer_stack_pointer};
+pub use usage::{addresses_loaded, can_be_shortcut, frame_obstacle, jump_buffer_stack_pointer};
 
 use crate::Refusal;
 

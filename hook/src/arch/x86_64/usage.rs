@@ -1,7 +1,9 @@
-//! Finds out what code does with its return address and with the slots of its imports.
+//! Finds out what code does with its return address, its registers and the slots of its imports.
+
+use std::collections::BTreeSet;
 
 use gimli::{CfaRule, RegisterRule, UnwindContext, X86_64};
-use iced_x86::{Mnemonic, Register};
+use iced_x86::{EncodingKind, FlowControl, Instruction, Mnemonic, Register};
 
 use super::assemble::decoder;
 use crate::Refusal;
@@ -39,6 +41,42 @@ pub fn frame_obstacle(entry: &Entry<'_>, code: &[u8], address: usize) -> Option<
     None
 }
 
+fn keeps_to_general_registers(instruction: &Instruction) -> bool {
+    let is_general = |register: Register| register == Register::None || register.is_gpr();
+    // Of what a compiler emits, only `vzeroupper` changes a vector register that it does not name.
+    instruction.encoding() == EncodingKind::Legacy
+        && (0..instruction.op_count()).all(|operand| is_general(instruction.op_register(operand)))
+}
+
+/// Whether every way through the function at `address` keeps to the general registers, and ends in a return
+/// with no call on the way.
+///
+/// # Safety
+///
+/// It must be a function in memory.
+pub unsafe fn can_be_shortcut(address: usize) -> bool {
+    const MOST_INSTRUCTIONS: usize = 1024;
+    let (mut ahead, mut seen) = (vec![address], BTreeSet::new());
+    while let Some(at) = ahead.pop() {
+        if !seen.insert(at) {
+            continue;
+        }
+        // SAFETY: an instruction starts there, and the longest one's 15 bytes are readable.
+        let bytes = crate::is_readable(at + 14).then(|| unsafe { std::slice::from_raw_parts(at as *const u8, 15) });
+        let instruction = decoder(bytes.unwrap_or_default(), at).decode();
+        let [next, target] = [instruction.next_ip(), instruction.near_branch_target()].map(|address| address as usize);
+        match instruction.flow_control() {
+            _ if !keeps_to_general_registers(&instruction) || seen.len() > MOST_INSTRUCTIONS => return false,
+            FlowControl::Next => ahead.push(next),
+            FlowControl::ConditionalBranch => ahead.extend([next, target]),
+            FlowControl::UnconditionalBranch => ahead.push(target),
+            FlowControl::Return => {}
+            _ => return false,
+        }
+    }
+    true
+}
+
 /// Shows `note` each address that some four bytes of `code` would name as an operand, and whether a call
 /// or jump through it would be what they are part of.
 pub fn addresses_loaded(code: &[u8], address: usize, mut note: impl FnMut(usize, bool)) {
@@ -61,5 +99,28 @@ pub unsafe fn jump_buffer_stack_pointer(buffer: usize) -> usize {
     unsafe {
         std::arch::asm!("mov {}, fs:[0x30]", out(reg) secret, options(nostack, readonly, pure));
         (*(buffer as *const usize).add(6)).rotate_right(17) ^ secret
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_shortcut_has_no_way_to_a_vector_register_or_a_call() {
+        // Each is what a `jz` over a `ret` leads to, and is followed by another `ret`.
+        let rows: [(&str, &[u8], bool); 8] = [
+            ("rdtsc; lock cmpxchg [rcx], edx", &[0x0f, 0x31, 0xf0, 0x0f, 0xb1, 0x11], true),
+            ("a loop", &[0x75, 0xfe], true),
+            ("xorps xmm0, xmm0", &[0x0f, 0x57, 0xc0], false),
+            ("movups [rax], xmm1", &[0x0f, 0x11, 0x08], false),
+            ("vzeroupper", &[0xc5, 0xf8, 0x77], false),
+            ("call", &[0xe8, 0, 0, 0, 0], false),
+            ("jmp rax", &[0xff, 0xe0], false),
+            ("a debugger's int3", &[0xcc], false),
+        ];
+        for (name, middle, expected) in rows {
+            let code = [&[0x74, 1, 0xc3], middle, &[0xc3; 16]].concat();
+            // SAFETY: it is a whole function.
+            assert_eq!(unsafe { super::can_be_shortcut(code.as_ptr() as usize) }, expected, "{name}");
+        }
     }
 }
