@@ -20,6 +20,7 @@ from measure import (
     inject,
     judge,
     missed,
+    on_one_core,
     ratios,
     run,
     show,
@@ -29,10 +30,11 @@ from measure import (
 PAIRS = 4_000_000
 STEPS = 3_000_000
 HEAPTRACK = ["heaptrack", "-o", "out/heaptrack"]
+PRELOAD = ["env", f"LD_PRELOAD={RELEASE}/libagent.so", "INJECT_OUTPUT=out/trace"]
 PROGRAMS: dict[str, Command] = {
     "objects.py": ["/usr/bin/python3", f"{SOURCES}/objects.py"],
     "queries.sql": ["sqlite3", ":memory:", f".read '{SOURCES}/queries.sql'"],
-    "templates.cpp": ["c++", "-O1", "-c", f"{SOURCES}/templates.cpp", "-o", "templates.o"],
+    "templates.cpp": ["c++", "-O1", "-c", f"{SOURCES}/templates.cpp", "-o", "/dev/null"],
 }
 
 
@@ -64,7 +66,7 @@ def recording(rounds: int) -> None:
         "inject": (inject(), 1 / 5),
         "--stack-depth 0": (inject("--stack-depth", "0"), 1 / 12),
         "with the summary": ([word for word in inject() if word != "-q"], None),
-        "LD_PRELOAD": (["env", f"LD_PRELOAD={RELEASE}/libagent.so", "INJECT_OUTPUT=out/trace"], None),
+        "LD_PRELOAD": (PRELOAD, None),
         "--aggregate": (inject("--aggregate"), None),
     }
     beside_heaptrack("churn.c", ["./churn", str(PAIRS)], ways, rounds)
@@ -100,6 +102,13 @@ def sampling(rounds: int) -> None:
         whole = added(runs, "heaptrack") if name == "churn.c" else [one.wall_s for one in runs["alone"]]
         what, most = ("of heaptrack's added", 0.01) if name == "churn.c" else ("added", 0.03)
         judge(f"{name}, sampled, {what}", ratios(added(runs, "--sample 512K"), whole), most, ".1%")
+        if name != "churn.c":
+            # A machine whose speed drifts hides a few percent from runs that follow each other.
+            preloaded = [*PRELOAD, "INJECT_SAMPLE=512K", "INJECT_RESIDENCY=no", *command]
+            pairs = [on_one_core(command, preloaded) for _ in range(rounds)]
+            if not is_right(summary()):
+                sys.exit(f"the totals of {preloaded} are wrong")
+            judge(f"{name}, sampled, the program's CPU", [ours / alone - 1 for alone, ours in pairs], most, ".1%")
 
 
 def own_peak_mib(prefix: Command, threads: int) -> float:

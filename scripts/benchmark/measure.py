@@ -53,6 +53,17 @@ def run(command: Command, keep_output: bool = False) -> Run:
     return Run(wall_s, usage.ru_utime + usage.ru_stime, int(Path("peak").read_text()) / 1024, disk_bytes)
 
 
+def on_one_core(*commands: Command) -> list[float]:
+    """The CPU seconds of each, when all run at once. Taking turns by the millisecond, they meet the same machine."""
+    shutil.rmtree(OUT / "trace", ignore_errors=True)
+    pinned = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    children = [subprocess.Popen(pinned + command, stdout=subprocess.DEVNULL) for command in commands]
+    ends = [os.wait4(child.pid, 0) for child in children]
+    if any(status != 0 for _, status, _ in ends):
+        sys.exit(f"one of {commands} has failed")
+    return [usage.ru_utime + usage.ru_stime for _, _, usage in ends]
+
+
 def summary() -> Summary:
     result: Summary = json.loads(subprocess.check_output([*REPORT, "--format", "json", "--top", "0"]))
     if not result["complete"] or result["heap"]["unmatched_frees"]:
