@@ -13,8 +13,11 @@ use super::Image;
 use crate::arch::{LOADS_KEEP_ORDER, prefetch};
 use crate::start::settings;
 
-/// After this long, the holder of the drain token is taken for dead. Being wrong costs only a repeated chunk.
-const TOKEN_LEASE_NS: u64 = 50_000_000;
+/// After this long, the holder of the drain token is taken to be dead or off its core. Being wrong costs only a
+/// repeated chunk.
+const TOKEN_LEASE_NS: u64 = 500_000;
+/// How long a launcher takes to find a new image.
+const DISCOVERY_NS: u64 = 50_000_000;
 /// How long a thread that cannot write the trace waits for a launcher to do it.
 const LAUNCHER_PATIENCE_NS: u64 = 2_000_000_000;
 /// After a failure, this many events are only counted before writing is tried again.
@@ -120,8 +123,7 @@ impl Writer {
         while !self.producer.has_room(words) {
             let waited = monotonic_ns() - start;
             if let Some(cause) = failure {
-                // A launcher takes a moment to find a new image.
-                let patience = if self.image.status.is_watched() { LAUNCHER_PATIENCE_NS } else { TOKEN_LEASE_NS };
+                let patience = if self.image.status.is_watched() { LAUNCHER_PATIENCE_NS } else { DISCOVERY_NS };
                 if self.stall.is_some() || waited > patience {
                     self.stall = Some(Stall { cause, tail: ring.tail(), events_until_retry: RETRY_AFTER });
                     return Err(cause);
