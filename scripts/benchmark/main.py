@@ -97,7 +97,7 @@ def sampling(rounds: int) -> None:
         commands = {"alone": command, "--sample 512K": inject("--sample", "512K") + command}
         if name == "churn.c":
             commands["heaptrack"] = HEAPTRACK + command
-        runs = in_turn(commands, rounds * 4, is_right)
+        runs = in_turn(commands, rounds * 3, is_right)
         show(name, runs)
         whole = added(runs, "heaptrack") if name == "churn.c" else [one.wall_s for one in runs["alone"]]
         what, most = ("of heaptrack's added", 0.01) if name == "churn.c" else ("added", 0.03)
@@ -178,7 +178,7 @@ def subscribing(_rounds: int) -> None:
 
 
 def main() -> int:
-    rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 5)
+    rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 11)
     parts = {part.__name__: part for part in (recording, sampling, threads, reports, subscribing)}
     chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
     if not set(chosen) <= set(parts):
