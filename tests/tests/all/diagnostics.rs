@@ -35,7 +35,8 @@ fn a_fatal_signal_prints_the_stack_and_the_last_events_and_still_kills() {
             assert_eq!((stderr.matches("] SIG").count(), stdout.contains("recovered")), (1, how == "handled"));
         }
     }
-    assert!(sandbox.report(&[]).split_once("CRASH of process").unwrap().1.contains("crashes.c:"));
+    let last_crash = if can_run("crashes/faults") { "write_nowhere at" } else { "crashes.c:" };
+    assert!(sandbox.report(&[]).split_once("CRASH of process").unwrap().1.contains(last_crash));
 }
 
 #[test]
