@@ -12,40 +12,21 @@ const STRIDE: usize = if cfg!(target_arch = "x86_64") { 33 } else { 8 };
 
 // Each function returns its argument plus its index. On x86-64 the even ones start with one long instruction,
 // and the odd ones with several short ones.
-#[cfg(target_arch = "x86_64")]
 std::arch::global_asm!(
     ".pushsection .text",
     ".balign 4096",
     "many_functions:",
     ".set index, 0",
     ".rept {count}",
-    ".if index % 2",
-    "push rbx; push rbp; pop rbp; pop rbx",
-    ".endif",
-    ".byte 0xb8; .long index",
-    "add rax, rdi",
+    #[cfg(target_arch = "x86_64")]
+    ".if index % 2; push rbx; push rbp; pop rbp; pop rbx; .endif; .byte 0xb8; .long index; add rax, rdi",
+    #[cfg(target_arch = "aarch64")]
+    "add x0, x0, index",
     "ret",
     ".set index, index + 1",
     ".org many_functions + index * {stride}, 0xcc",
     ".endr",
     ".balign 4096",
-    ".popsection",
-    count = const FUNCTIONS,
-    stride = const STRIDE,
-);
-
-#[cfg(target_arch = "aarch64")]
-std::arch::global_asm!(
-    ".pushsection .text",
-    ".balign 4096",
-    "many_functions:",
-    ".set index, 0",
-    ".rept {count}",
-    "add x0, x0, index",
-    "ret",
-    ".set index, index + 1",
-    ".org many_functions + index * {stride}",
-    ".endr",
     ".popsection",
     count = const FUNCTIONS,
     stride = const STRIDE,

@@ -23,35 +23,27 @@ fn record(thread: &Thread, kind: Kind, function: &Traced, stack_pointer: usize, 
 }
 
 #[inline(always)]
-fn try_enter(thread: &Thread, function: &'static Traced, call: &Call) -> Option<Thunk> {
+unsafe fn try_enter(call: &Call) -> Option<usize> {
+    // SAFETY: `entry_hook` gave the context.
+    let (thread, function) = (Thread::current(), unsafe { Traced::from_context(call.context()) });
     let hook::Registers { return_address, stack_pointer, .. } = call.caller();
     (function.chosen.load(Relaxed) && function.counts_every_caller()).then_some(())?;
     (!thread.has_state.get() && !thread.hub.is_sheltered() && !thread.calls_off.get()).then_some(())?;
     let (thunk, (_, caller)) = (Thunk::find(return_address, &function.returns)?, thread.frames.shallow()?);
     (caller.get().stack_pointer > stack_pointer).then_some(())?;
     let frame = Frame { stack_pointer, function: Some(function), is_recorded: true, is_chosen: true };
-    record(thread, Kind::Enter, function, stack_pointer, || thread.frames.push_shallow(frame)).map(|()| thunk)
+    record(thread, Kind::Enter, function, stack_pointer, || thread.frames.push_shallow(frame)).map(|()| thunk.entry())
 }
 
 #[inline(always)]
-fn try_exit(thread: &Thread, function: &Traced, stack_pointer: usize) -> Option<()> {
+unsafe fn try_exit(call: &Call) -> Option<usize> {
+    // SAFETY: `exit_hook` gave the context.
+    let (thread, function) = (Thread::current(), unsafe { Traced::from_context(call.context()) });
+    let stack_pointer = call.caller().stack_pointer;
     let (outer, own) = thread.frames.shallow()?;
     (own.get().is(function, stack_pointer) && own.get().is_recorded && outer.get().stack_pointer != stack_pointer)
         .then_some(())?;
-    record(thread, Kind::Exit, function, stack_pointer, || thread.frames.pop_shallow(own))
-}
-
-#[inline(always)]
-unsafe fn entered(call: &Call) -> Option<usize> {
-    // SAFETY: `entry_hook` gave the context.
-    try_enter(Thread::current(), unsafe { Traced::from_context(call.context()) }, call).map(Thunk::entry)
-}
-
-#[inline(always)]
-unsafe fn exited(call: &Call) -> Option<usize> {
-    // SAFETY: `exit_hook` gave the context.
-    let function = unsafe { Traced::from_context(call.context()) };
-    try_exit(Thread::current(), function, call.caller().stack_pointer).map(|()| call.result())
+    record(thread, Kind::Exit, function, stack_pointer, || thread.frames.pop_shallow(own)).map(|()| call.result())
 }
 
 /// The hook that tries `$plain`, where it can before the vector registers are saved, and otherwise runs `$general`.
@@ -72,9 +64,9 @@ macro_rules! hook {
 }
 
 pub fn entry_hook(function: *const Traced) -> Hook {
-    hook!(entered, handlers::enter, function)
+    hook!(try_enter, handlers::enter, function)
 }
 
 pub fn exit_hook(function: *const Traced) -> Hook {
-    hook!(exited, handlers::exit, function)
+    hook!(try_exit, handlers::exit, function)
 }

@@ -9,8 +9,9 @@ use super::{divert, handlers};
 use crate::recording::with_lane;
 use crate::thread::Thread;
 
+/// Whether a call would be the thread's outermost, with no subscriber to tell or to serve.
 #[inline(always)]
-fn is_plain(thread: &Thread) -> bool {
+pub fn is_plain(thread: &Thread) -> bool {
     thread.scope.get().is_none() && !divert::is_armed()
 }
 

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, AtomicUsize};
 
 use hook::Listener;
 
+use super::plain::is_plain;
 use crate::start::settings;
 use crate::state;
 use crate::table::mix;
@@ -179,9 +180,9 @@ pub fn is_gated() -> bool {
 
 #[inline(always)]
 fn passes(size: usize) -> bool {
-    let Thread { scope, sampler, .. } = Thread::current();
+    let thread = Thread::current();
     // Within another heap call, that has been counted. With subscribers, the handler counts.
-    scope.get().is_none() && !super::divert::is_armed() && sampler.passes(size)
+    is_plain(thread) && thread.sampler.passes(size)
 }
 
 unsafe extern "C-unwind" fn malloc(size: usize, unused: usize) -> usize {
@@ -201,16 +202,16 @@ unsafe extern "C-unwind" fn free(block: usize, unused: usize) -> usize {
 }
 
 unsafe extern "C-unwind" fn realloc(block: usize, size: usize) -> usize {
-    let Thread { scope, sampler, .. } = Thread::current();
-    let left = sampler.bytes_left.get();
-    if left <= size || may_be_recorded(block) || !scope.get().is_none() || super::divert::is_armed() {
+    let thread = Thread::current();
+    let left = thread.sampler.bytes_left.get();
+    if left <= size || may_be_recorded(block) || !is_plain(thread) {
         // SAFETY: the program made this call.
         return unsafe { GATES[3].go_on(false, block, size) };
     }
     // SAFETY: as above.
     let new = unsafe { GATES[3].go_on(true, block, size) };
     // libc may have called `malloc`, whose gate has then counted the same bytes.
-    sampler.bytes_left.set(left - size);
+    thread.sampler.bytes_left.set(left - size);
     new
 }
 

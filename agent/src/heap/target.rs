@@ -69,7 +69,6 @@ impl Target {
         let handler: Handler = match shape {
             Shape::Allocate(Size::At(0)) if records && !is_sampled => plain::allocate,
             Shape::Free if records && !is_sampled => plain::free,
-
             Shape::Allocate(_) | Shape::AllocateInto(_) => allocate,
             Shape::Reallocate(..) => reallocate,
             Shape::Free => free,

@@ -164,7 +164,6 @@ impl Seat {
     fn take(&self, marker: usize) -> bool {
         let taken = if self.contended.load(Relaxed) {
             hook::rarely();
-
             self.holder.compare_exchange(0, marker, SeqCst, Relaxed).is_ok()
         } else {
             let is_free = !self.is_held();

@@ -115,29 +115,16 @@ impl Memo {
     unsafe fn compare(&self, at: usize, first: usize, base: usize) -> Option<(usize, u64)> {
         let count = (self.arena[(at + 2) % ARENA_WORDS] >> 48) as usize;
         let checks = self.arena.get(at + HEADER_WORDS + first..at + HEADER_WORDS + count)?;
-        let read = |check: u64| {
-            // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
-            crate::arch::plain(unsafe { (base as *const usize).add(check as u16 as usize).read_volatile() }) as u64
-        };
         // Four at a time, the loop itself costs next to nothing.
-        let ((blocks, rest), mut index) = (checks.as_chunks::<4>(), first);
-        for block in blocks {
-            for &check in block {
-                let value = read(check);
-                if value != check >> 16 {
-                    return Some((index, value));
-                }
-                index += 1;
+        let (blocks, rest) = checks.as_chunks::<4>();
+        for (index, block) in blocks.iter().enumerate() {
+            // SAFETY: the caller's promise, and the blocks before this one hold.
+            if let Some(mismatch) = unsafe { first_mismatch(block, first + 4 * index, base) } {
+                return Some(mismatch);
             }
         }
-        for &check in rest {
-            let value = read(check);
-            if value != check >> 16 {
-                return Some((index, value));
-            }
-            index += 1;
-        }
-        None
+        // SAFETY: as above.
+        unsafe { first_mismatch(rest, first + 4 * blocks.len(), base) }
     }
 
     #[cold]
@@ -161,6 +148,20 @@ impl Memo {
         let end = self.used + HEADER_WORDS;
         Draft { memo: self, key, base: registers.frame_pointer_slot, end, sound: registers.return_address >> 48 == 0 }
     }
+}
+
+/// [`Memo::compare`] for some of an entry's checks, which start with number `first`.
+#[inline(always)]
+unsafe fn first_mismatch(checks: &[u64], first: usize, base: usize) -> Option<(usize, u64)> {
+    for (index, &check) in checks.iter().enumerate() {
+        // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
+        let word = unsafe { (base as *const usize).add(check as u16 as usize).read_volatile() };
+        let value = crate::arch::plain(word) as u64;
+        if value != check >> 16 {
+            return Some((first + index, value));
+        }
+    }
+    None
 }
 
 /// An entry in the making.

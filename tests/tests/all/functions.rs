@@ -279,10 +279,8 @@ fn first_instructions_that_depend_on_their_address_are_moved() {
     let sandbox = Sandbox::with(&["programs/first_instructions.c"]);
     let names = sandbox.launch(&["-F", "first_*", "./first_instructions"]).run().quiet();
     let summary = sandbox.exact_summary();
-    let calls =
-        |name: &str| items(&summary["functions"]).iter().find(|row| row["name"] == name).map(|row| &row["calls"]);
     assert!(names.lines().count() >= 7);
     for name in names.lines() {
-        assert_eq!(calls(name), Some(&2.into()), "{name}: {}", summary["unhooked_functions"]);
+        assert_eq!(row(&summary, name)["calls"], 2, "{name}: {}", summary["unhooked_functions"]);
     }
 }

@@ -1,5 +1,7 @@
 //! Counts the instructions of the hot paths, so that a regression shows without timing.
 
+use std::collections::HashMap;
+
 use inject_tests::*;
 
 /// What one more round of a workload takes. With a bare preload, that includes compressing its events.
@@ -36,9 +38,10 @@ fn the_hot_paths_stay_within_their_instructions() {
     ];
     let has_counter =
         sandbox.command(&["inject-info", "--parsable"]).run().quiet().contains("source:the CPU's counter");
+    let mut counts_alone = HashMap::new();
     let excess = rows.map(|(program, setting, bounds)| {
         let most = bounds[usize::from(!has_counter)] * if cfg!(target_arch = "x86_64") { 1 } else { 2 };
-        let alone = per_round(&sandbox, program, "");
+        let alone = *counts_alone.entry(program).or_insert_with(|| per_round(&sandbox, program, ""));
         let added = per_round(&sandbox, program, &format!("{agent} {setting}")) - alone;
         println!("{program} {setting}: {added} instructions added to a round");
         sandbox.exact_summary();
