@@ -5,7 +5,7 @@
 
 use std::cell::UnsafeCell;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use hook::Patcher;
@@ -38,6 +38,37 @@ pub struct Wiped {
     /// The complement of the image's serial number. A thread that has not met the image, or has
     /// been copied out of it, holds a number that does not match.
     image: AtomicU32,
+    /// The number of the current [`Era`].
+    era: AtomicU32,
+}
+
+/// A stretch of time in which nothing that a shortcut relies on has changed. What has been found to hold within one
+/// need not be looked at again until it is over. A fork ends it, and so does [`end_era`].
+#[derive(Clone, Copy)]
+pub struct Era {
+    /// It is odd.
+    pub number: u32,
+    page: &'static Wiped,
+}
+
+impl Era {
+    /// To be taken before looking at what it is to vouch for.
+    pub fn current() -> Option<Self> {
+        WIPED.get().map(|&page| Self { number: page.era.load(SeqCst), page }).filter(|era| era.number != 0)
+    }
+
+    #[inline(always)]
+    pub fn is_over(self) -> bool {
+        self.page.era.load(Relaxed) != self.number
+    }
+}
+
+/// To be called after each change that a shortcut must not miss.
+pub fn end_era() {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    if let Some(wiped) = WIPED.get() {
+        wiped.era.store(NEXT.fetch_add(2, SeqCst), SeqCst);
+    }
 }
 
 struct Shared(UnsafeCell<Option<State>>);
@@ -114,6 +145,7 @@ impl State {
         if let Some(wiped) = WIPED.get() {
             wiped.image.store(!self.recorder.serial(), Relaxed);
         }
+        end_era();
     }
 }
 

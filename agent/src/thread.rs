@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-use crate::functions::{Frames, vampir};
+use crate::functions::{Admission, Frames, vampir};
 use crate::heap::{PutOff, Sampler, Scope};
 use crate::hub::ThreadHub;
 use crate::recording::ThreadLanes;
@@ -13,6 +13,7 @@ pub struct Thread {
     pub lanes: ThreadLanes,
     pub hub: ThreadHub,
     pub frames: Frames,
+    pub admission: Admission,
     /// Whether it has turned off the recording of its calls.
     pub calls_off: Cell<bool>,
     pub vampir: vampir::Own,

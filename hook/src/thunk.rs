@@ -60,6 +60,7 @@ impl Thunk {
             if thunk.return_address() == return_address && ptr::eq(thunk.data().listener.load(Relaxed), listener) {
                 return Some(thunk);
             }
+            crate::rarely();
             link = thunk.data().earlier.load(Relaxed);
         }
         None

@@ -110,6 +110,7 @@ fn hook(state: &mut State, wanted: Wanted<'_>, by_import: bool) -> Result<Vec<&'
 /// Has the subscription in a slot hear of the functions' calls.
 pub fn attach(state: &mut State, wanted: Wanted<'_>, slot: usize) -> Result<(), Failure> {
     hook(state, wanted, true)?.iter().for_each(|traced| _ = traced.watchers.fetch_or(1 << slot, Relaxed));
+    state::end_era();
     Ok(())
 }
 

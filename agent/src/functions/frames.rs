@@ -51,6 +51,53 @@ pub struct Frames {
     chunks: Cell<Option<&'static Chunks>>,
 }
 
+/// A thread's first chunk.
+#[derive(Clone, Copy)]
+pub struct Shallow(&'static [Cell<Frame>; FIRST_CHUNK]);
+
+/// A thread's innermost frame, where that and the next place are in its first chunk.
+pub struct Top<'a> {
+    frames: &'a Frames,
+    places: &'static [Cell<Frame>; FIRST_CHUNK],
+    index: usize,
+}
+
+impl Shallow {
+    #[inline(always)]
+    pub fn top(self, frames: &Frames) -> Option<Top<'_>> {
+        let index = frames.depth().wrapping_sub(1);
+        (index < FIRST_CHUNK - 1).then_some(Top { frames, places: self.0, index })
+    }
+}
+
+impl Top<'_> {
+    #[inline(always)]
+    pub fn innermost(&self) -> Frame {
+        self.places[self.index].get()
+    }
+
+    /// The frame before it, or a blank.
+    #[inline(always)]
+    pub fn outer(&self) -> Frame {
+        self.places[self.index.wrapping_sub(1) % FIRST_CHUNK].get()
+    }
+
+    #[inline(always)]
+    pub fn push(&self, frame: Frame) {
+        self.frames.depth.set(self.index + 2);
+        compiler_fence(SeqCst);
+        self.places[self.index + 1].set(frame);
+    }
+
+    #[inline(always)]
+    pub fn pop(&self) {
+        // A constant would be copied through a vector register, which a shortcut may not use.
+        self.places[self.index].set(Frame { stack_pointer: std::hint::black_box(Frame::NOWHERE), ..Frame::BLANK });
+        compiler_fence(SeqCst);
+        self.frames.depth.set(self.index);
+    }
+}
+
 fn locate(index: usize) -> (usize, usize) {
     let chunk = (index / FIRST_CHUNK + 1).ilog2();
     (chunk as usize, index + FIRST_CHUNK - (FIRST_CHUNK << chunk))
@@ -82,34 +129,9 @@ impl Frames {
         self.get(self.depth().wrapping_sub(1))
     }
 
-    /// The places of the two innermost frames, outer first, if they and the next are in the first chunk. With one
-    /// frame, the outer is a blank.
-    #[inline(always)]
-    pub fn shallow(&self) -> Option<(&'static Cell<Frame>, &'static Cell<Frame>)> {
-        let (first, innermost) = (self.first.get()?, self.depth().wrapping_sub(1));
-        (innermost < FIRST_CHUNK - 1).then_some(())?;
-        Some((&first[innermost.checked_sub(1).unwrap_or(1)], &first[innermost]))
-    }
-
-    /// [`Frames::push`], after [`Frames::shallow`] has succeeded.
-    #[inline(always)]
-    pub fn push_shallow(&self, frame: Frame) {
-        let index = self.depth.replace(self.depth() + 1);
-        compiler_fence(SeqCst);
-        if let Some(first) = self.first.get()
-            && index < FIRST_CHUNK
-        {
-            first[index].set(frame);
-        }
-    }
-
-    /// Takes out the innermost frame, which is in this place.
-    #[inline(always)]
-    pub fn pop_shallow(&self, place: &Cell<Frame>) {
-        // A constant would be copied through a vector register, which a shortcut may not use.
-        place.set(Frame { stack_pointer: std::hint::black_box(Frame::NOWHERE), ..Frame::BLANK });
-        compiler_fence(SeqCst);
-        self.depth.update(|depth| depth.saturating_sub(1));
+    /// Its first chunk, once it has one.
+    pub fn shallow(&self) -> Option<Shallow> {
+        self.first.get().map(Shallow)
     }
 
     /// With their depths, innermost first.

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use hook::{Call, Thunk};
 
-use super::Traced;
 use super::frames::Frame;
 use super::marks::is_recording;
 use super::tell::{End, close, open, record_exit};
+use super::{Traced, plain};
 use crate::thread::Thread;
 use crate::{recording, stack, state};
 
@@ -90,6 +90,7 @@ pub unsafe extern "C-unwind" fn enter(call: &Call) -> usize {
     }
     let frame = Frame { stack_pointer, function: Some(function), is_recorded, is_chosen };
     let is_open = open(thread, function, frame, &call.arguments);
+    plain::admit(thread, function);
     match (thunk, inherited) {
         (Some(thunk), None) if is_open => return thunk.entry(),
         // SAFETY: the new thunk goes on where the old one would.

@@ -48,7 +48,10 @@ fn switch(change: impl FnOnce(&Thread)) {
 
 /// Turns the process's recording of calls off if it is on, and on if it is off.
 pub fn toggle() {
-    switch(|_| _ = TOGGLED.fetch_not(Relaxed));
+    switch(|_| {
+        TOGGLED.fetch_not(Relaxed);
+        state::end_era();
+    });
 }
 
 fn region(name: &[u8]) -> Option<&'static Traced> {
@@ -92,7 +95,10 @@ pub unsafe extern "C" fn mark(what: u32, name: *const u8, length: usize) {
         }
         abi::MARK_PROCESS_OFF | abi::MARK_PROCESS_ON => {
             let wanted = what == abi::MARK_PROCESS_ON;
-            switch(|_| TOGGLED.store(settings().is_some_and(|settings| settings.record_calls != wanted), Relaxed));
+            switch(|_| {
+                TOGGLED.store(settings().is_some_and(|settings| settings.record_calls != wanted), Relaxed);
+                state::end_era();
+            });
         }
         _ => {}
     }

@@ -30,6 +30,7 @@ pub use self::attach::{Wanted, attach, detach, replace};
 pub use self::frames::Frames;
 pub use self::marks::{connect, mark, toggle};
 pub use self::names::shown;
+pub use self::plain::Admission;
 pub use self::select::patch;
 pub use self::tell::publish_staged;
 use crate::{abi, hub, state};
@@ -46,6 +47,7 @@ pub struct Traced {
     callers: [AtomicUsize; 2],
     /// The serial number of the latest image that knows it, and then its number there.
     number: AtomicU64,
+    ticket: plain::Ticket,
     /// Its code; or its slot, if it is an import. 0 for a region.
     address: usize,
     symbol: Box<[u8]>,
@@ -63,7 +65,7 @@ impl Traced {
     fn leak(address: usize, symbol: &[u8], module: &str) -> &'static Self {
         let place = Box::leak(Box::new_uninit());
         let returns = Listener::for_returns(plain::exit_hook(place.as_ptr()));
-        let (chosen, watchers, callers, number, name, patch, original, is_partial) = Default::default();
+        let (chosen, watchers, callers, number, ticket, name, patch, original, is_partial) = Default::default();
         let (symbol, module) = (symbol.into(), module.into());
         place.write(Self {
             returns,
@@ -71,6 +73,7 @@ impl Traced {
             watchers,
             callers,
             number,
+            ticket,
             address,
             symbol,
             module,
@@ -95,6 +98,7 @@ impl Traced {
         self.callers[0].store(callers.start, Relaxed);
         self.callers[1].store(callers.len(), Relaxed);
         self.chosen.store(true, Relaxed);
+        state::end_era();
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ use hook::Call;
 use super::scope::Scope;
 use super::target::Target;
 use super::{divert, handlers};
+use crate::arch::prefetch;
 use crate::recording::with_lane;
 use crate::thread::Thread;
 
@@ -51,6 +52,8 @@ pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
         // SAFETY: the program or its allocator made this call.
         return unsafe { handlers::free(call) };
     }
+    // The allocator is about to need the block's header. That is fetched while the clock is read.
+    prefetch(block.wrapping_sub(size_of::<usize>()) as *const usize);
     with_lane(
         thread,
         #[inline(always)]

@@ -102,6 +102,7 @@ pub fn add(subscriber: Subscriber, priority: i32, locked: bool) -> io::Result<i6
     slot.state.store(LIVE | HELD, Publish);
     let kinds = if subscriber.attached { 0 } else { subscriber.kinds };
     (0..abi::KINDS).filter(|bit| kinds >> bit & 1 == 1).for_each(|bit| _ = WANTED[bit].fetch_or(1 << index, AcqRel));
+    state::end_era();
     Ok(handle_of(index, key))
 }
 

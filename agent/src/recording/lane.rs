@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, compiler_fence};
 
 use rustix::io::{self, Errno};
@@ -159,23 +159,25 @@ impl Seat {
         self.holder.load(Relaxed) != 0
     }
 
-    /// Only signal handlers compete for a lane, and they put it back before they return.
     #[inline(always)]
     fn take(&self, marker: usize) -> bool {
-        let taken = if self.contended.load(Relaxed) {
+        if self.contended.load(Relaxed) {
             hook::rarely();
-            self.holder.compare_exchange(0, marker, SeqCst, Relaxed).is_ok()
-        } else {
-            let is_free = !self.is_held();
-            if is_free {
-                self.holder.store(marker, Relaxed)
-            } else {
-                hook::rarely()
-            }
-            is_free
-        };
+            return self.holder.compare_exchange(0, marker, SeqCst, Relaxed).is_ok();
+        }
+        self.take_unshared(marker)
+    }
+
+    /// Only signal handlers compete for it, and they put it back before they return.
+    #[inline(always)]
+    fn take_unshared(&self, marker: usize) -> bool {
+        if self.is_held() {
+            hook::rarely();
+            return false;
+        }
+        self.holder.store(marker, Relaxed);
         compiler_fence(SeqCst);
-        taken
+        true
     }
 
     /// Takes it from a holder that will never return. If `desperate`, one that is not further out on
@@ -272,7 +274,9 @@ impl ThreadLanes {
         for _ in 0..if alongside { 3 } else { 1 } {
             let known = if last.is_none() { self.first() } else { None };
             let Ok(seat) = known.map_or_else(|| self.add(thread, last), Ok) else { return };
-            seat.contended.fetch_or(alongside, Relaxed);
+            if alongside && !seat.contended.swap(true, Relaxed) {
+                state::end_era();
+            }
             last = Some(seat);
         }
     }
@@ -294,26 +298,47 @@ pub fn with_spare_lane<T>(thread: &Thread, record: impl FnOnce(&mut Lane) -> T) 
     holding_lane(thread, SPARE, record)
 }
 
-/// Records what `make` returns for a rough stamp, if that needs no call: the thread's first lane must be free, have
-/// room, and stamp by the counter.
-#[inline(always)]
-pub fn with_ready_lane(thread: &Thread, make: impl FnOnce(u64) -> [u64; 3]) -> Option<()> {
-    let (seat, mut marker) = (thread.lanes.first()?, 0usize);
-    let address = &raw mut marker;
-    // SAFETY: a local variable.
-    unsafe { address.write_volatile(!(address as usize)) };
-    seat.take(address as usize | SPARE).then_some(())?;
-    // SAFETY: the lane is held.
-    let Lane { writer, unannounced, .. } = unsafe { &mut *seat.lane.get() };
-    let is_ready = *unannounced == 0 && writer.clock == Clock::Counter;
-    let is_pushed = is_ready && writer.push_quickly(|| make(Clock::Counter.roughly_now()));
-    if !is_pushed {
-        hook::rarely();
+/// A thread's first lane, which has been found to need no call for as long as the [`Era`](state::Era) lasts: its ring knows the
+/// thread, nobody shares it, and it stamps by the counter.
+#[derive(Clone, Copy)]
+pub struct ReadyLane(&'static Seat);
+
+impl ReadyLane {
+    pub fn of(thread: &Thread) -> Option<Self> {
+        let seat = thread.lanes.first().filter(|seat| !seat.contended.load(Relaxed) && !seat.is_held())?;
+        // SAFETY: the lane is this thread's, and a signal handler puts it back before it returns.
+        let (unannounced, clock) = unsafe { ((*seat.lane.get()).unannounced, (*seat.lane.get()).writer.clock) };
+        (unannounced == 0 && clock == Clock::Counter).then_some(Self(seat))
     }
-    seat.holder.store(0, std::sync::atomic::Ordering::Release);
-    // SAFETY: a local variable. The write also keeps it in place until here.
-    unsafe { address.write_volatile(0) };
-    is_pushed.then_some(())
+
+    /// Records an event of one operand with a rough stamp, and runs `first` before that, if the lane is free and has room.
+    ///
+    /// # Safety
+    ///
+    /// It must be the calling thread's, from the current era.
+    #[inline(always)]
+    pub unsafe fn push(self, head: Head, operand: usize, first: impl FnOnce()) -> Option<()> {
+        let (Self(seat), mut marker) = (self, 0usize);
+        let address = &raw mut marker;
+        // SAFETY: a local variable.
+        unsafe { address.write_volatile(!(address as usize)) };
+        seat.take_unshared(address as usize | SPARE).then_some(())?;
+        // SAFETY: the lane is held.
+        let is_pushed = unsafe { &mut (*seat.lane.get()).writer }.push_quickly(
+            #[inline(always)]
+            || {
+                first();
+                [head.0, Clock::Counter.roughly_now(), operand as u64]
+            },
+        );
+        if !is_pushed {
+            hook::rarely();
+        }
+        seat.holder.store(0, Release);
+        // SAFETY: a local variable. The write also keeps it in place until here.
+        unsafe { address.write_volatile(0) };
+        is_pushed.then_some(())
+    }
 }
 
 #[inline(always)]
@@ -328,7 +353,7 @@ fn holding_lane<T>(thread: &Thread, flags: usize, record: impl FnOnce(&mut Lane)
     };
     // SAFETY: the lane is held.
     let result = record(unsafe { &mut *seat.lane.get() });
-    seat.holder.store(0, std::sync::atomic::Ordering::Release);
+    seat.holder.store(0, Release);
     // SAFETY: a local variable. The write also keeps it in place until here.
     unsafe { address.write_volatile(0) };
     Some(result)

@@ -19,7 +19,7 @@ use trace::record::{CallId, Head, Kind};
 use trace::residency::{Residency, Schedule};
 use trace::settings::Level;
 
-pub use self::lane::{Lane, ThreadLanes, with_lane, with_ready_lane, with_spare_lane};
+pub use self::lane::{Lane, ReadyLane, ThreadLanes, with_lane, with_spare_lane};
 use self::pool::Pool;
 use self::writer::Writer;
 use crate::start::settings;

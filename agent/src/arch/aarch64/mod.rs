@@ -26,7 +26,7 @@ pub fn restart(_context: &mut libc::ucontext_t, _number_at: impl FnOnce(usize) -
 
 /// Starts to fetch a word that is about to be written.
 #[inline(always)]
-pub fn prefetch<T>(word: &T) {
+pub fn prefetch<T>(word: *const T) {
     // SAFETY: it changes nothing.
     unsafe { std::arch::asm!("prfm pstl1keep, [{}]", in(reg) word, options(readonly, nostack, preserves_flags)) };
 }

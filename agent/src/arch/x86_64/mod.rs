@@ -44,7 +44,7 @@ pub fn restart(context: &mut libc::ucontext_t, number_at: impl FnOnce(usize) -> 
 
 /// Starts to fetch a word that is about to be written.
 #[inline(always)]
-pub fn prefetch<T>(word: &T) {
+pub fn prefetch<T>(word: *const T) {
     // SAFETY: it changes nothing, and a CPU that lacks it takes it for a no-op.
     unsafe { std::arch::asm!("prefetchw [{}]", in(reg) word, options(readonly, nostack, preserves_flags)) };
 }
