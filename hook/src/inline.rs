@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use crate::frames::Entry;
+use crate::gate;
 use crate::symbols::Function;
 use crate::{Hook, Listener, Module, Patcher, Preserve, Refusal, Threads, arch, code};
 
@@ -94,9 +95,17 @@ impl Patcher {
         self.relays.add_for(&module.range(), Listener::leak(hook, function.address), hook.preserve)
     }
 
+    /// The listener that more is about to be put behind. A gate would lead calls past that as well.
+    fn last_listener(&self, function: usize) -> Option<&'static Listener> {
+        if self.gated.contains(&function) {
+            gate::close();
+        }
+        self.functions.get(&function).copied()
+    }
+
     /// Code for another patcher to take for a function that is patched here. Every call passes it after the listeners.
     pub fn pad(&mut self, function: usize) -> Option<usize> {
-        let last = self.functions.get(&function)?;
+        let last = self.last_listener(function)?;
         let pad = code::own_page(&arch::pad(last.next.load(Relaxed))).ok()?;
         last.next.store(pad, Release);
         Some(pad)
@@ -116,41 +125,9 @@ impl Patcher {
         hook: Hook,
         threads: Threads,
     ) -> Result<&'static Listener, Refusal> {
-        let listener = Listener::leak(hook, 0);
-        let relay = arch::listener_relay(listener, hook.preserve);
-        // SAFETY: the caller's promise.
-        unsafe { self.link(module, function, landings, (listener, relay, hook.preserve), threads) }
-    }
-
-    /// Like [`Patcher::attach`], for code that has the function's own signature. It goes on through [`Listener::next`].
-    ///
-    /// # Safety
-    ///
-    /// As for that, and the function's callers must keep to the calling convention.
-    pub unsafe fn attach_code(
-        &mut self,
-        module: &Module,
-        function: Function,
-        landings: &Landings,
-        code: usize,
-        threads: Threads,
-    ) -> Result<&'static Listener, Refusal> {
-        let listener = Listener::leak(Hook::new(arch::forward, 0), 0);
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.link(module, function, landings, (listener, arch::far_jump(code), Preserve::Convention), threads)
-        }
-    }
-
-    unsafe fn link(
-        &mut self,
-        module: &Module,
-        function: Function,
-        landings: &Landings,
-        (listener, relay, preserve): (&'static Listener, Vec<u8>, Preserve),
-        threads: Threads,
-    ) -> Result<&'static Listener, Refusal> {
-        if let Some(last) = self.functions.get(&function.address) {
+        let (listener, preserve) = (Listener::leak(hook, 0), hook.preserve);
+        let relay = arch::listener_relay(listener, preserve);
+        if let Some(last) = self.last_listener(function.address) {
             listener.next.store(last.next.load(Relaxed), Relaxed);
             last.next
                 .store(self.relays.add(&arch::must_reach(module.range(), function.address), |_| Ok(relay))?, Release);
@@ -165,14 +142,27 @@ impl Patcher {
             if threads == Threads::Running && !prologue.is_one_instruction() {
                 return Err(Refusal::Live);
             }
-            let relay = [prologue.preamble(), relay].concat();
-            let address = self.relays.add(&arch::must_reach(module.range(), address), |address| {
-                let trampoline = address + relay.len();
-                listener.next.store(trampoline, Release);
-                Ok([relay, prologue.trampoline(trampoline)?].concat())
+            let mut entry = 0;
+            self.relays.add(&arch::must_reach(module.range(), address), |start| {
+                entry = start;
+                let mut code = match hook.gate {
+                    // The patch leads past the relay: to the gate, which starts a cache line and runs on into the trampoline.
+                    Some(gate) => {
+                        entry = (start + relay.len()).next_multiple_of(64);
+                        let gap = vec![0; entry - start - relay.len()];
+                        let ahead = [relay, gap, prologue.preamble()].concat();
+                        let gate = arch::gate_code(gate, preserve, start + ahead.len(), start)?;
+                        [ahead, gate].concat()
+                    }
+                    None => [prologue.preamble(), relay].concat(),
+                };
+                listener.next.store(start + code.len(), Release);
+                code.extend(prologue.trampoline(start + code.len())?);
+                Ok(code)
             })?;
             // SAFETY: the listener leads to the trampoline, and live code loses one instruction only.
-            unsafe { code::redirect(prologue.address(), module.protection(function.address), address, threads)? };
+            unsafe { code::redirect(prologue.address(), module.protection(address), entry, threads)? };
+            self.gated.extend(hook.gate.map(|_| address));
         }
         self.functions.insert(function.address, listener);
         Ok(listener)

@@ -9,7 +9,7 @@
 //! - `import`: a module's GOT slot, which leads that module's calls to one.
 //! - `site`: a system-call instruction, which leads to a [`Watch`].
 //!
-//! A listener that runs ahead of a function sees it return through a [`Thunk`].
+//! A listener that runs ahead of a function sees it return through a [`Thunk`]. One that wants few calls has a [`gate`].
 //!
 //! `arch` plans each change as a pure function from bytes to bytes; `code` writes it.
 
@@ -17,6 +17,7 @@ mod arch;
 mod call;
 mod code;
 pub mod frames;
+pub mod gate;
 mod import;
 mod inline;
 mod listener;
@@ -26,7 +27,7 @@ mod site;
 pub mod symbols;
 mod thunk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 pub use arch::{Call, SystemCall, jump_buffer_stack_pointer, system_call};
@@ -84,6 +85,8 @@ pub struct Patcher {
     relays: code::Relays,
     /// The last listener of each patched function.
     functions: BTreeMap<usize, &'static Listener>,
+    /// Those that have a gate.
+    gated: BTreeSet<usize>,
     /// The relay for each target and hook of a bound import, so that the function keeps one address.
     imports: BTreeMap<(usize, usize, usize), usize>,
     /// How many thunks there are.
@@ -93,11 +96,18 @@ pub struct Patcher {
 impl Patcher {
     /// A patcher that has changed nothing yet.
     pub const fn new() -> Self {
-        Self { relays: code::Relays::new(), functions: BTreeMap::new(), imports: BTreeMap::new(), thunks: 0 }
+        Self {
+            relays: code::Relays::new(),
+            functions: BTreeMap::new(),
+            gated: BTreeSet::new(),
+            imports: BTreeMap::new(),
+            thunks: 0,
+        }
     }
 
     /// Forgets the patches in a module that is being unloaded: another may take its place.
     pub fn forget(&mut self, module: &Range<usize>) {
         self.functions.retain(|address, _| !module.contains(address));
+        self.gated.retain(|address| !module.contains(address));
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::Shortcut;
 use crate::arch::{self, Call};
+use crate::gate::Gate;
 
 /// Runs in place of a function whose arguments and result are integers or pointers. It reaches the
 /// function through [`Call::forward`].
@@ -38,12 +39,15 @@ pub struct Hook {
     pub preserve: Preserve,
     /// What to try first, where more is kept than the convention asks.
     pub shortcut: Shortcut,
+    /// Which calls may pass it by, if it is the first listener of a patch. Only [`Gate::Unmarked`] keeps more registers
+    /// than the convention asks.
+    pub gate: Option<Gate>,
 }
 
 impl Hook {
     /// One for callers that keep to the calling convention.
     pub fn new(handler: Handler, context: usize) -> Self {
-        Self { handler, context, preserve: Preserve::Convention, shortcut: Shortcut::default() }
+        Self { handler, context, preserve: Preserve::Convention, shortcut: Shortcut::default(), gate: None }
     }
 }
 

@@ -53,8 +53,10 @@ impl<'a, const WORDS: usize> Ring<'a, WORDS> {
         loop {
             let tail = self.tail();
             let count = self.head().wrapping_sub(tail).min(into.len().min(WORDS) as u64) as usize;
-            for (index, word) in into[..count].iter_mut().enumerate() {
-                *word = self.word(tail.wrapping_add(index as u64)).load(Relaxed);
+            let (wrapped, oldest) = self.words.split_at(tail as usize % WORDS);
+            let (first, second) = into[..count].split_at_mut(count.min(oldest.len()));
+            for (copy, words) in [(first, oldest), (second, wrapped)] {
+                copy.iter_mut().zip(words).for_each(|(place, word)| *place = word.load(Relaxed));
             }
             // Pairs with the fence in `has_room`: whoever saw an overwritten word also sees the moved tail.
             fence(Acquire);

@@ -130,7 +130,7 @@ macro_rules! hook {
         }
         static SHORTCUT: LazyLock<Shortcut> = LazyLock::new(|| Shortcut::checked(shortcut));
         let handler = if *SHORTCUT == Shortcut::default() { both } else { $general };
-        Hook { handler, context: $function as usize, preserve: Preserve::Frame, shortcut: *SHORTCUT }
+        Hook { preserve: Preserve::Frame, shortcut: *SHORTCUT, ..Hook::new(handler, $function as usize) }
     }};
 }
 

@@ -29,6 +29,7 @@ pub type PutOff = Queue<(usize, [usize; 6])>;
 type Header = Layout;
 
 pub fn arm() {
+    hook::gate::close();
     ARMED.store(true, Relaxed);
 }
 

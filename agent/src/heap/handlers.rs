@@ -81,8 +81,10 @@ unsafe fn diverted(thread: &Thread, call: &Call) -> Option<usize> {
 unsafe fn forward_in_scope(thread: &Thread, call: &Call, is_event: bool) -> (usize, bool) {
     let outer = thread.scope.replace(Scope::of(call));
     // SAFETY: the program made this call.
-    let result =
-        unsafe { if is_event && hub::wants(abi::HEAP_CALL) { intercept::forward(call) } else { call.forward() } };
+    let result = thread.sampler.around(
+        #[inline(always)]
+        || unsafe { if is_event && hub::wants(abi::HEAP_CALL) { intercept::forward(call) } else { call.forward() } },
+    );
     // What was there before is a call that a signal interrupted, or one that is long gone.
     (result, thread.scope.replace(outer).is(call))
 }

@@ -10,9 +10,8 @@ use trace::settings::Level;
 
 use super::align::{self, Aligner, USUAL_ALIGNMENT};
 use super::functions::{self, FUNCTIONS, Shape};
-use super::handlers;
-use super::sample::Gate;
 use super::target::Target;
+use super::{handlers, sample};
 use crate::environment::Environment;
 use crate::log;
 use crate::modules::Known;
@@ -102,21 +101,13 @@ struct Installer<'a> {
 impl Installer<'_> {
     /// Leads a function to its handler, behind a gate if it can have one. Returns the way past them.
     fn attach(&self, state: &mut State, symbol: &str, function: Function, hook: Hook) -> Result<usize, hook::Refusal> {
-        let (module, landings, threads) = (&self.known.module, &self.landings, self.threads);
-        let is_sampled = settings().is_some_and(|settings| settings.sample_bytes != 0);
-        let gate =
-            Gate::of(symbol).filter(|_| is_sampled && self.known.owner == Owner::Libc && threads == Threads::Absent);
-        // SAFETY: the function is the module's, was surveyed, and has the signature of its row and its gate.
-        unsafe {
-            let own = gate
-                .map(|(_, code)| state.patcher.attach_code(module, function, landings, code, threads))
-                .transpose()?;
-            let attached = state.patcher.attach(module, function, landings, hook, threads);
-            if let Some(((gate, _), own)) = gate.zip(own) {
-                gate.open([own, attached.unwrap_or(own)]);
-            }
-            attached.map(hook::Listener::next)
-        }
+        let in_libc = self.known.owner == Owner::Libc;
+        let may_have_gate =
+            sample::is_gated() && (in_libc || !self.found.keys().any(|&row| FUNCTIONS[row].symbol == "malloc"));
+        let hook = Hook { gate: sample::gate_for(symbol, in_libc).filter(|_| may_have_gate), ..hook };
+        // SAFETY: the function is the module's, was surveyed, and has the signature of its row.
+        unsafe { state.patcher.attach(&self.known.module, function, &self.landings, hook, self.threads) }
+            .map(hook::Listener::next)
     }
 
     fn hook_all(&self, state: &mut State) -> BTreeMap<&'static str, Hooked> {

@@ -12,7 +12,7 @@ use crate::thread::Thread;
 
 /// Whether a call would be the thread's outermost, with no subscriber to tell or to serve.
 #[inline(always)]
-pub fn is_plain(thread: &Thread) -> bool {
+fn is_plain(thread: &Thread) -> bool {
     thread.scope.get().is_none() && !divert::is_armed()
 }
 

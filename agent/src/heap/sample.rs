@@ -1,22 +1,19 @@
 //! Chooses the blocks to record: one for each so many bytes, at random, and then their frees.
 //!
-//! The distance to the next sampled byte is exponential, so a block's chance depends on its size alone. libc's `malloc`,
-//! `calloc`, `realloc` and `free` get gates, which pass the other calls on in a few instructions.
+//! The distance to the next sampled byte is exponential, so a block's chance depends on its size alone. The commonest
+//! functions get gates, which pass the other calls on in a few instructions. Each recorded block raises the mark of its address.
 
 use std::cell::Cell;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
-use hook::Listener;
+use hook::gate::{Allowance, Cost, Gate, MARKS, mark, mark_index};
 
-use super::plain::is_plain;
 use crate::start::settings;
 use crate::state;
 use crate::table::mix;
 use crate::thread::Thread;
-
-const BUCKETS: usize = 1 << 15;
 
 /// A thread's part. All zeros is one that has not drawn yet.
 pub struct Sampler {
@@ -31,15 +28,8 @@ struct Bucket {
     next: AtomicPtr<Bucket>,
 }
 
-/// How many blocks are in each chain of buckets. A count that reaches the top stays there.
-static COUNTS: [AtomicU8; BUCKETS] = [const { AtomicU8::new(0) }; _];
-static CHAINS: [AtomicPtr<Bucket>; BUCKETS] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
-
-/// Neighbours share a cache line of counts, and blocks that start their own pages do not all meet.
-#[inline(always)]
-fn chain_of(block: usize) -> usize {
-    (block >> 4 ^ block >> 19) % BUCKETS
-}
+/// The buckets for each mark, which counts their blocks until it reaches the top.
+static CHAINS: [AtomicPtr<Bucket>; MARKS] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
 
 /// Minus the natural logarithm of `fraction` / 2⁶⁴, with 24 binary places. Floating point would change the program's flags.
 fn minus_logarithm(fraction: u64) -> u64 {
@@ -72,6 +62,15 @@ impl Sampler {
         self.random.update(|state| if state == 0 { 0 } else { mix(state, crate::thread::pid().into()) | 1 });
     }
 
+    /// Makes a call that is counted as a whole, and takes back what gates count of the calls that serve it.
+    #[inline(always)]
+    pub fn around<T>(&self, call: impl FnOnce() -> T) -> T {
+        let left = self.bytes_left.get();
+        let result = call();
+        self.bytes_left.set(left);
+        result
+    }
+
     /// Counts a block off, unless the next sampled byte is in it.
     #[inline(always)]
     fn passes(&self, size: usize) -> bool {
@@ -102,12 +101,12 @@ impl Sampler {
 fn places(block: usize) -> impl Iterator<Item = &'static AtomicUsize> {
     // SAFETY: buckets are never freed.
     let follow = |link: &AtomicPtr<Bucket>| unsafe { link.load(Acquire).as_ref() };
-    std::iter::successors(follow(&CHAINS[chain_of(block)]), move |bucket| follow(&bucket.next))
+    std::iter::successors(follow(&CHAINS[mark_index(block)]), move |bucket| follow(&bucket.next))
         .flat_map(|bucket| &bucket.blocks)
 }
 
 fn count(block: usize, change: i8) {
-    let _ = COUNTS[chain_of(block)]
+    let _ = mark(block)
         .fetch_update(AcqRel, Acquire, |count| (count != u8::MAX).then(|| count.wrapping_add_signed(change)));
 }
 
@@ -115,7 +114,7 @@ fn count(block: usize, change: i8) {
 pub fn remember(block: usize) {
     count(block, 1);
     while !places(block).any(|place| place.compare_exchange(0, block, AcqRel, Relaxed).is_ok()) {
-        let chain = &CHAINS[chain_of(block)];
+        let chain = &CHAINS[mark_index(block)];
         state::exclusive(|| {
             chain.store(Box::leak(Box::new(Bucket { next: chain.load(Relaxed).into(), ..Bucket::default() })), Release)
         });
@@ -132,87 +131,28 @@ pub fn forget(block: usize) -> bool {
             .map(|place| (place.store(0, Release), count(block, -1)))
             .is_some()
     }
-    may_be_recorded(block) && search(block)
+    mark(block).load(Relaxed) != 0 && search(block)
 }
 
-#[inline(always)]
-fn may_be_recorded(block: usize) -> bool {
-    COUNTS[chain_of(block)].load(Relaxed) != 0
-}
-
-/// The two listeners behind which a gate goes on: its own, for a call that the handler must see, and the handler's.
-pub struct Gate([AtomicPtr<Listener>; 2]);
-
-static GATES: [Gate; 4] = [const { Gate([const { AtomicPtr::new(ptr::null_mut()) }; 2]) }; _];
-
-/// A function that takes one argument ignores the second.
-type Code = unsafe extern "C-unwind" fn(usize, usize) -> usize;
-
-impl Gate {
-    /// The gate for a function of libc, and its code, unless it has none or that is in use.
-    pub fn of(symbol: &str) -> Option<(&'static Self, usize)> {
-        let index = ["malloc", "calloc", "free", "realloc"].iter().position(|&name| name == symbol)?;
-        let code: [Code; _] = [malloc, calloc, free, realloc];
-        GATES[index].0[0].load(Relaxed).is_null().then_some((&GATES[index], code[index] as usize))
-    }
-
-    pub fn open(&self, listeners: [&'static Listener; 2]) {
-        self.0
-            .iter()
-            .zip(listeners)
-            .for_each(|(place, listener)| place.store(ptr::from_ref(listener).cast_mut(), Release));
-    }
-
-    #[inline(always)]
-    unsafe fn go_on(&self, passes: bool, first: usize, second: usize) -> usize {
-        // SAFETY: the gate is open, and what follows a listener has the function's signature.
-        unsafe {
-            let next = if passes { (*self.0[1].load(Relaxed)).next() } else { (*self.0[0].load(Relaxed)).next() };
-            std::mem::transmute::<usize, Code>(next)(first, second)
-        }
+/// The gate for a function of libc's, or of a module that leaves `malloc` to others.
+///
+/// A call that passes is not followed, so it must count no block twice, and its mappings must be known for the allocator's.
+pub fn gate_for(symbol: &str, in_libc: bool) -> Option<Gate> {
+    // SAFETY: a `Thread` is in static thread-local storage.
+    let allowance = unsafe { Allowance::of(&Thread::current().sampler.bytes_left) };
+    match (symbol, in_libc) {
+        ("malloc", true) => Some(Gate::Affordable(allowance, Cost::First)),
+        ("calloc", true) => Some(Gate::Affordable(allowance, Cost::Product)),
+        // It leaves a null block to `malloc`.
+        ("realloc", true) => Some(Gate::Both(allowance)),
+        ("free", true) => Some(Gate::Unmarked),
+        _ => symbol.starts_with("_Zd").then_some(Gate::Unmarked),
     }
 }
 
 /// Whether calls to libc's allocator may pass the handlers by.
 pub fn is_gated() -> bool {
-    !GATES[0].0[0].load(Relaxed).is_null()
-}
-
-#[inline(always)]
-fn passes(size: usize) -> bool {
-    let thread = Thread::current();
-    // Within another heap call, that has been counted. With subscribers, the handler counts.
-    is_plain(thread) && thread.sampler.passes(size)
-}
-
-unsafe extern "C-unwind" fn malloc(size: usize, unused: usize) -> usize {
-    // SAFETY: the program made this call.
-    unsafe { GATES[0].go_on(passes(size), size, unused) }
-}
-
-unsafe extern "C-unwind" fn calloc(count: usize, size: usize) -> usize {
-    // SAFETY: the program made this call.
-    unsafe { GATES[1].go_on(count.checked_mul(size).is_some_and(passes), count, size) }
-}
-
-unsafe extern "C-unwind" fn free(block: usize, unused: usize) -> usize {
-    let passes = !may_be_recorded(block) && !super::divert::is_armed();
-    // SAFETY: the program made this call.
-    unsafe { GATES[2].go_on(passes, block, unused) }
-}
-
-unsafe extern "C-unwind" fn realloc(block: usize, size: usize) -> usize {
-    let thread = Thread::current();
-    let left = thread.sampler.bytes_left.get();
-    if left <= size || may_be_recorded(block) || !is_plain(thread) {
-        // SAFETY: the program made this call.
-        return unsafe { GATES[3].go_on(false, block, size) };
-    }
-    // SAFETY: as above.
-    let new = unsafe { GATES[3].go_on(true, block, size) };
-    // libc may have called `malloc`, whose gate has then counted the same bytes.
-    thread.sampler.bytes_left.set(left - size);
-    new
+    settings().is_some_and(|settings| settings.sample_bytes != 0 && settings.malloc_hooks)
 }
 
 #[cfg(test)]

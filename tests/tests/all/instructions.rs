@@ -31,10 +31,10 @@ fn the_hot_paths_stay_within_their_instructions() {
     // calls.c is three calls, and its bound is close enough to show a shortcut that is refused. On aarch64 nothing has been
     // counted, and twice as many are allowed.
     let rows = [
-        ("churn", "", [990, 1040]),
-        ("churn", "INJECT_STACK_DEPTH=0", [695, 730]),
-        ("churn", "INJECT_SAMPLE=512K", [41, 41]),
-        ("calls", "INJECT_FUNCTION='*'", [2060, 3650]),
+        ("churn", "", [970, 1020]),
+        ("churn", "INJECT_STACK_DEPTH=0", [650, 690]),
+        ("churn", "INJECT_SAMPLE=512K", [23, 23]),
+        ("calls", "INJECT_FUNCTION='*'", [1740, 3650]),
     ];
     let has_counter =
         sandbox.command(&["inject-info", "--parsable"]).run().quiet().contains("source:the CPU's counter");

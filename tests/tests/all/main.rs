@@ -24,6 +24,7 @@ mod processes;
 mod reports;
 mod runtimes;
 mod settings;
+mod shortcuts;
 mod signals;
 mod subscribers;
 mod ucm;

@@ -29,7 +29,7 @@ pub fn listener_relay(listener: &'static Listener, preserve: Preserve) -> Vec<u8
 }
 
 /// Code, at any address, that goes on to `target`.
-pub fn far_jump(target: usize) -> Vec<u8> {
+fn far_jump(target: usize) -> Vec<u8> {
     let mut out = Assembler::new(0);
     out.instructions(&[load_literal(17, 8), BR_X17]);
     out.word(target);
@@ -62,6 +62,12 @@ impl Assembler {
 
     pub fn jump(&mut self, target: usize) -> Result<(), Refusal> {
         jump(self.start + self.code.len(), target).map(|bytes| self.code.extend(bytes))
+    }
+
+    /// A conditional jump, of those that reach 1 MiB.
+    pub fn branch(&mut self, opcode: u32, target: usize) {
+        let words = target.wrapping_sub(self.start + self.code.len()) as isize / 4;
+        self.instructions(&[opcode | (words as u32 & 0x7_ffff) << 5]);
     }
 
     /// Puts an address into a register, without touching a flag.

@@ -1,11 +1,13 @@
 //! aarch64: `prologue` and `approach` decide what to replace, `assemble` makes the bytes, and `entry`
-//! is the code between a relay and its handler. `pool` is where thunks lie, and `usage` looks at what code does.
+//! is the code between a relay and its handler. `gate` makes gates, `pool` is where thunks lie, and `usage` looks at what
+//! code does.
 //!
 //! A patch is always one instruction. `x16` and `x17` are free at a call and a return, since a linker's veneer may use them.
 
 mod approach;
 mod assemble;
 mod entry;
+mod gate;
 mod instruction;
 mod pool;
 mod prologue;
@@ -15,8 +17,9 @@ use std::arch::asm;
 use std::ops::Range;
 
 pub use approach::{Approach, SYSTEM_CALL_BYTES, possible_sites, sites};
-pub use assemble::{far_jump, jump, listener_relay, pad};
+pub use assemble::{jump, listener_relay, pad};
 pub use entry::{Call, FORWARD_BYTES, SystemCall, entry_for, fixed_relays, forward};
+pub use gate::{gate_code, thread_pointer};
 pub use pool::{THUNK_BYTES, THUNK_RETURN_OFFSET, THUNKS, pool, thunk_code, thunk_pushed_bytes};
 pub use prologue::{
     MAX_MOVED_BYTES, MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, jump_targets, jump_targets as far_jump_targets,

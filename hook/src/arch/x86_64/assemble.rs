@@ -31,7 +31,7 @@ pub fn listener_relay(listener: &'static Listener, preserve: Preserve) -> Vec<u8
 }
 
 /// Code, at any address, that goes on to `target`.
-pub fn far_jump(target: usize) -> Vec<u8> {
+fn far_jump(target: usize) -> Vec<u8> {
     [&[0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc][..], &target.to_le_bytes()].concat() // jmp [the word]
 }
 

@@ -1,9 +1,11 @@
 //! x86-64: `prologue` and `approach` decide what to replace, `assemble` makes the bytes, and `entry`
-//! is the code between a relay and its handler. `pool` is where thunks lie, and `usage` looks at what code does.
+//! is the code between a relay and its handler. `gate` makes gates, `pool` is where thunks lie, and `usage` looks at what
+//! code does.
 
 mod approach;
 mod assemble;
 mod entry;
+mod gate;
 mod pool;
 mod prologue;
 mod usage;
@@ -11,8 +13,9 @@ mod usage;
 use std::arch::asm;
 
 pub use approach::{Approach, SYSTEM_CALL_BYTES, possible_sites, sites};
-pub use assemble::{far_jump, jump, listener_relay, pad};
+pub use assemble::{jump, listener_relay, pad};
 pub use entry::{Call, FORWARD_BYTES, SystemCall, entry_for, fixed_relays, forward};
+pub use gate::{gate_code, thread_pointer};
 pub use pool::{THUNK_BYTES, THUNK_RETURN_OFFSET, THUNKS, pool, thunk_code, thunk_pushed_bytes};
 pub use prologue::{
     MAX_MOVED_BYTES, MAX_PROLOGUE_BYTES, Prologue, SHORT_JUMP_REACH, far_jump_targets, jump_targets, only_jump,
