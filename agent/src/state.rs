@@ -67,7 +67,7 @@ impl Era {
 pub fn end_era() {
     static NEXT: AtomicU32 = AtomicU32::new(1);
     if let Some(wiped) = WIPED.get() {
-        wiped.era.store(NEXT.fetch_add(2, SeqCst), SeqCst);
+        wiped.era.swap(NEXT.fetch_add(2, SeqCst), SeqCst);
     }
 }
 
