@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 
 from measure import (
     OUT,
@@ -134,13 +135,13 @@ def threads(rounds: int) -> None:
 
 
 def reports(rounds: int) -> None:
-    run(HEAPTRACK + PROGRAMS["objects.py"])
+    their_bytes = run(HEAPTRACK + PROGRAMS["objects.py"]).disk_bytes
     peer = ["heaptrack_print", *map(str, OUT.glob("heaptrack*"))]
-    run(inject() + PROGRAMS["objects.py"], keep_output=True)
+    our_bytes = run(inject() + PROGRAMS["objects.py"], keep_output=True).disk_bytes - their_bytes
     ours, theirs = [], []
     for _ in range(rounds):
-        ours.append(run(REPORT, keep_output=True))
-        theirs.append(run(peer, keep_output=True))
+        ours.append(replace(run(REPORT, keep_output=True), disk_bytes=our_bytes))
+        theirs.append(replace(run(peer, keep_output=True), disk_bytes=their_bytes))
     show("reports of objects.py", {"inject-report": ours, "heaptrack_print": theirs})
     shares = ratios([one.wall_s for one in ours], [one.wall_s for one in theirs])
     judge("report, of heaptrack_print's time", shares, 1, ".2f")
