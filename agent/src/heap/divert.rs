@@ -29,7 +29,9 @@ pub type PutOff = Queue<(usize, [usize; 6])>;
 type Header = Layout;
 
 pub fn arm() {
-    hook::gate::close();
+    if super::is_gated() {
+        hook::gate::close();
+    }
     ARMED.store(true, Relaxed);
 }
 
