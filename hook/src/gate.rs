@@ -15,7 +15,7 @@ pub(crate) static TABLE: [AtomicU8; MARKS + 1] = [const { AtomicU8::new(0) }; _]
 /// Which calls pass a listener by.
 #[derive(Clone, Copy, Debug)]
 pub enum Gate {
-    /// Those whose first argument is an address with a [`mark`] of 0. It changes no register.
+    /// Those whose first argument is an address with a [`mark`] of 0. It keeps the registers that its hook keeps.
     Unmarked,
     /// Those that cost less than the thread's allowance, which is then charged.
     Affordable(Allowance, Cost),

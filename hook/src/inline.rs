@@ -89,6 +89,18 @@ impl Module {
     }
 }
 
+/// The code for `start` that comes before a function's trampoline, and the address in it that the patch leads to.
+fn way_in(start: usize, preamble: Vec<u8>, relay: Vec<u8>, hook: Hook) -> Result<(Vec<u8>, usize), Refusal> {
+    let Some(gate) = hook.gate else { return Ok(([preamble, relay].concat(), start)) };
+    // The patch leads past the relay: to the gate, which starts a cache line and runs on into the trampoline.
+    let mut code = relay;
+    let entry = (start + code.len()).next_multiple_of(64);
+    code.resize(entry - start, 0);
+    code.extend(preamble);
+    code.extend(arch::gate_code(gate, hook.preserve, start + code.len(), start)?);
+    Ok((code, entry))
+}
+
 impl Patcher {
     /// An address that calls `function` through `hook`. The function itself is left as it is.
     pub fn wrap(&mut self, module: &Module, function: Function, hook: Hook) -> Result<usize, Refusal> {
@@ -144,18 +156,8 @@ impl Patcher {
             }
             let mut entry = 0;
             self.relays.add(&arch::must_reach(module.range(), address), |start| {
-                entry = start;
-                let mut code = match hook.gate {
-                    // The patch leads past the relay: to the gate, which starts a cache line and runs on into the trampoline.
-                    Some(gate) => {
-                        entry = (start + relay.len()).next_multiple_of(64);
-                        let gap = vec![0; entry - start - relay.len()];
-                        let ahead = [relay, gap, prologue.preamble()].concat();
-                        let gate = arch::gate_code(gate, preserve, start + ahead.len(), start)?;
-                        [ahead, gate].concat()
-                    }
-                    None => [prologue.preamble(), relay].concat(),
-                };
+                let mut code;
+                (code, entry) = way_in(start, prologue.preamble(), relay, hook)?;
                 listener.next.store(start + code.len(), Release);
                 code.extend(prologue.trampoline(start + code.len())?);
                 Ok(code)

@@ -28,17 +28,14 @@ pub fn listener_relay(listener: &'static Listener, preserve: Preserve) -> Vec<u8
     out.code
 }
 
-/// Code, at any address, that goes on to `target`.
-fn far_jump(target: usize) -> Vec<u8> {
+/// Code, at any address, that goes on to `target`, after instructions that do nothing, and that a patcher without a decoder
+/// can move.
+pub fn pad(target: usize) -> Vec<u8> {
     let mut out = Assembler::new(0);
+    out.instructions(&[0xd100_03ff; 8]); // sub sp, sp, 0
     out.instructions(&[load_literal(17, 8), BR_X17]);
     out.word(target);
     out.code
-}
-
-/// The same, after instructions that do nothing, and that a patcher without a decoder can move.
-pub fn pad(target: usize) -> Vec<u8> {
-    [0xd100_03ff_u32.to_le_bytes().repeat(8), far_jump(target)].concat() // sub sp, sp, 0
 }
 
 /// Code in the making, for a known address.

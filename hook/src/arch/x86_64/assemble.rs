@@ -30,14 +30,14 @@ pub fn listener_relay(listener: &'static Listener, preserve: Preserve) -> Vec<u8
     out.code
 }
 
-/// Code, at any address, that goes on to `target`.
-fn far_jump(target: usize) -> Vec<u8> {
-    [&[0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc][..], &target.to_le_bytes()].concat() // jmp [the word]
-}
-
-/// The same, after instructions that do nothing, and that a patcher without a decoder can move.
+/// Code, at any address, that goes on to `target`, after instructions that do nothing, and that a patcher without a decoder
+/// can move.
 pub fn pad(target: usize) -> Vec<u8> {
-    [[0x48, 0x81, 0xec, 0, 0, 0, 0].repeat(3), far_jump(target)].concat() // sub rsp, 0
+    let mut out = Assembler::new(0);
+    out.bytes(&[0x48, 0x81, 0xec, 0, 0, 0, 0].repeat(3)); // sub rsp, 0
+    out.bytes(&[0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc]); // jmp [the word]
+    out.word(target);
+    out.code
 }
 
 /// Code in the making, for a known address.
