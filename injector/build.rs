@@ -10,10 +10,11 @@ use std::{env, fs};
 fn main() -> Result<(), Box<dyn Error>> {
     let source = |name: &str| env::var(format!("DEP_INJECT_AGENT_{name}"));
     let (agent, hook, trace) = (source("AGENT")?, source("HOOK")?, source("TRACE")?);
+    let protocol = source("PROTOCOL")?;
     // A package has its lock file beside the manifest, and a checkout one folder up.
     let lock = ["Cargo.lock", "../Cargo.lock"].into_iter().find(|path| Path::new(path).exists());
     let commits = Some("../.git/logs/HEAD").filter(|path| Path::new(path).exists());
-    for path in ["build.rs", &agent, &hook, &trace].into_iter().chain(lock).chain(commits) {
+    for path in ["build.rs", &agent, &hook, &protocol, &trace].into_iter().chain(lock).chain(commits) {
         println!("cargo::rerun-if-changed={path}");
     }
     let (package, target) = (PathBuf::from(env::var("OUT_DIR")?).join("preload"), env::var("TARGET")?);
@@ -36,6 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         [patch.crates-io]
         inject-agent = { path = agent }
         inject-hook = { path = hook }
+        inject-protocol = { path = protocol }
         inject-trace = { path = trace }
 
         [profile.release.package.inject-agent]

@@ -1,4 +1,4 @@
-//! Numbers the calls that events can name: the mapping system calls, then the heap functions, then CUDA's.
+//! SyscallSet the calls that events can name: the mapping system calls, then the heap functions, then CUDA's.
 
 use trace::record::CallId;
 

@@ -4,8 +4,8 @@
 use std::ffi::{CStr, c_char};
 use std::{ptr, slice};
 
-use trace::handoff::{self, Sender};
-use trace::settings::Settings;
+use protocol::handoff::{self, Sender};
+use protocol::settings::Settings;
 
 unsafe extern "C" {
     static __libc_stack_end: *mut usize;

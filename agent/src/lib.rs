@@ -12,7 +12,7 @@
 //! | See a function's calls, or replace it | [`attach`], [`replace`] |
 //! | Mark a part of the program for the trace | [`region`], [`record_calls`] |
 //! | See events later, with no restrictions | [`Subscriber::channel`], [`Subscriber::spawn`] |
-//! | Watch a program that does not link this crate | [`subscriber!`] |
+//! | SyscallHook a program that does not link this crate | [`subscriber!`] |
 //!
 //! Nothing is hooked until the first subscription, and no trace is written. All the copies of this crate in
 //! a process, and `libagent.so`, share one set of hooks.
@@ -72,7 +72,7 @@ pub mod internal {
 
     /// The names of the settings.
     pub fn setting_names() -> impl Iterator<Item = &'static str> {
-        trace::settings::TABLE.iter().map(|row| row.name)
+        protocol::settings::TABLE.iter().map(|row| row.name)
     }
 
     /// Runs a subscriber's first function, and returns what `agent_subscriber_v1` should.

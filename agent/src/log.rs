@@ -2,7 +2,7 @@
 
 use std::fmt::Arguments;
 
-use trace::settings::Level;
+use protocol::settings::Level;
 
 use crate::start::settings;
 

@@ -13,9 +13,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use hook::symbols::Exports;
 use hook::{Call, Hook, Module, Threads};
+use protocol::settings::{Level, MmapHookMode};
 use trace::message::{self, Message};
 use trace::record::Owner;
-use trace::settings::{Level, MmapHookMode};
 
 use crate::abi::{self, Event};
 use crate::environment::Environment;

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, Landings, Threads};
+use hook::{Call, Hook, JumpTargets, Threads};
 
-use trace::settings::Pinning;
+use protocol::settings::Pinning;
 
 use crate::functions::vampir;
 use crate::log::say;
@@ -25,7 +25,7 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     let Some(function) = Exports::of(&known.module).function("__libc_start_main").filter(|_| are_wanted()) else {
         return;
     };
-    let (hook, landings) = (Hook::new(start_main, 0), Landings::survey(&known.module, [function]));
+    let (hook, landings) = (Hook::new(start_main, 0), JumpTargets::scan(&known.module, [function]));
     // SAFETY: the function is the module's, was surveyed, and takes seven pointers and integers.
     if let Err(refusal) = unsafe { state.patcher.attach(&known.module, function, &landings, hook, threads) } {
         say(format_args!("cannot load subscribers: __libc_start_main cannot be patched, because {refusal}"));

@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::sync::LazyLock;
 
-use hook::{Numbers, is_readable, system_call};
+use hook::{SyscallSet, is_readable, system_call};
 use libc::{SIG_DFL, siginfo_t, ucontext_t};
 
 use crate::functions::{self, vampir};
@@ -112,7 +112,7 @@ pub fn catching(signal: c_int, work: impl FnOnce()) {
 /// The number of the system call at an address, if it is one that waits.
 fn wait_at(address: usize) -> Option<i64> {
     let sites = |state: &mut state::State| {
-        state.modules.at(address).map(|known| known.module.sites(&Numbers::default().with(arch::WAITS), &(0..0)))
+        state.modules.at(address).map(|known| known.module.sites(&SyscallSet::default().with(arch::WAITS), &(0..0)))
     };
     state::with(|state| sites(state)?.iter().find(|site| site.address == address)?.number)?
 }

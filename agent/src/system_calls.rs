@@ -3,9 +3,9 @@
 use std::sync::LazyLock;
 
 use hook::symbols::Exports;
-use hook::{Numbers, Refusal, SystemCall, Threads, Watch, system_call};
+use hook::{Refusal, SyscallHook, SyscallSet, SystemCall, Threads, system_call};
+use protocol::settings::MmapHookMode;
 use trace::record::Owner;
-use trace::settings::MmapHookMode;
 
 use crate::modules::{self, Known};
 use crate::stack::Start;
@@ -18,14 +18,15 @@ fn catches_mappings() -> bool {
     settings().is_some_and(|settings| settings.mmap_hook_mode == MmapHookMode::Patch)
 }
 
-fn caught() -> Numbers {
+fn caught() -> SyscallSet {
     let mapping_calls = mapping::CALLS.iter().filter(|_| catches_mappings());
-    mapping_calls.fold(Numbers::default(), |numbers, &(number, _)| numbers.with(&[number]))
+    mapping_calls.fold(SyscallSet::default(), |numbers, &(number, _)| numbers.with(&[number]))
 }
 
-static IN_LIBC: LazyLock<Watch> = LazyLock::new(|| Watch { numbers: process::with_calls(caught()), handler: anywhere });
-static ELSEWHERE: LazyLock<Watch> = LazyLock::new(|| Watch { numbers: caught(), handler: inline });
-static IN_LOADER: LazyLock<Watch> = LazyLock::new(|| Watch {
+static IN_LIBC: LazyLock<SyscallHook> =
+    LazyLock::new(|| SyscallHook { numbers: process::with_calls(caught()), handler: anywhere });
+static ELSEWHERE: LazyLock<SyscallHook> = LazyLock::new(|| SyscallHook { numbers: caught(), handler: inline });
+static IN_LOADER: LazyLock<SyscallHook> = LazyLock::new(|| SyscallHook {
     numbers: caught().with(&[libc::SYS_mmap, libc::SYS_munmap, libc::SYS_mprotect]),
     handler: in_loader,
 });
@@ -36,7 +37,7 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     // UCX overwrites libc's wrappers, and then makes some of their calls itself.
     let is_ucx = exports.soname().is_some_and(|name| name.starts_with(b"libucm.so"));
     let scan_all = settings().is_some_and(|settings| settings.scan_all_syscalls);
-    let (watch, any_number): (&'static Watch, _) = match known.owner {
+    let (watch, any_number): (&'static SyscallHook, _) = match known.owner {
         Owner::Libc => (&IN_LIBC, exports.function("syscall").map_or(0..0, |any| any.address..any.address + any.size)),
         Owner::Loader => (&IN_LOADER, 0..0),
         // A linked agent would catch its own calls.
@@ -56,7 +57,7 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     for (index, site) in sites.into_iter().enumerate() {
         let (offset, maps) = (site.address - module.bias(), site.number.is_none_or(|number| caught().contains(number)));
         // SAFETY: the site is the module's, and each module comes here once.
-        match unsafe { state.patcher.watch(module, site, watch, threads) } {
+        match unsafe { state.patcher.hook_site(module, site, watch, threads) } {
             Ok(()) => {}
             Err(refusal @ Refusal::System(_)) if index == 0 && maps_memory => {
                 return fall_back(state, known, refusal.to_string());

@@ -12,7 +12,7 @@ use crate::symbols::Function;
 use crate::{Hook, Listener, Module, Patcher, Preserve, Refusal, Threads, arch, code};
 
 /// The jumps that go near the start of some functions: where each goes, and where it is.
-pub struct Landings(Vec<(usize, usize)>);
+pub struct JumpTargets(Vec<(usize, usize)>);
 
 /// The bytes of a function that a patch may move.
 fn movable(function: Function) -> Range<usize> {
@@ -20,9 +20,9 @@ fn movable(function: Function) -> Range<usize> {
     function.address..function.address + whole.max(arch::MAX_PROLOGUE_BYTES)
 }
 
-impl Landings {
+impl JumpTargets {
     /// Looks through `module` once, for all the `functions` that are to be patched.
-    pub fn survey(module: &Module, functions: impl IntoIterator<Item = Function>) -> Self {
+    pub fn scan(module: &Module, functions: impl IntoIterator<Item = Function>) -> Self {
         let mut spans: Vec<Range<usize>> =
             functions.into_iter().map(|function| movable(module.sized(function))).collect();
         spans.sort_unstable_by_key(|span| (span.start, span.end));
@@ -116,7 +116,7 @@ impl Patcher {
     }
 
     /// Code for another patcher to take for a function that is patched here. Every call passes it after the listeners.
-    pub fn pad(&mut self, function: usize) -> Option<usize> {
+    pub fn patchable_stub(&mut self, function: usize) -> Option<usize> {
         let last = self.last_listener(function)?;
         let pad = code::own_page(&arch::pad(last.next.load(Relaxed))).ok()?;
         last.next.store(pad, Release);
@@ -133,7 +133,7 @@ impl Patcher {
         &mut self,
         module: &Module,
         function: Function,
-        landings: &Landings,
+        landings: &JumpTargets,
         hook: Hook,
         threads: Threads,
     ) -> Result<&'static Listener, Refusal> {

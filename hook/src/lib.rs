@@ -7,7 +7,7 @@
 //!
 //! - `inline`: a function's first instructions, which lead every caller to a [`Listener`].
 //! - `import`: a module's GOT slot, which leads that module's calls to one.
-//! - `site`: a system-call instruction, which leads to a [`Watch`].
+//! - `site`: a system-call instruction, which leads to a [`SyscallHook`].
 //!
 //! A listener that runs ahead of a function sees it return through a [`Thunk`]. One that wants few calls has a [`gate`].
 //!
@@ -16,13 +16,13 @@
 mod arch;
 mod call;
 mod code;
+mod fast_path;
 pub mod frames;
 pub mod gate;
 mod import;
 mod inline;
 mod listener;
 mod module;
-mod shortcut;
 mod site;
 pub mod symbols;
 mod thunk;
@@ -33,18 +33,18 @@ use std::ops::Range;
 pub use arch::{Call, SystemCall, jump_buffer_stack_pointer, system_call};
 pub use call::Registers;
 pub use code::is_readable;
+pub use fast_path::{FastPath, FastPathResult};
 pub use import::Import;
-pub use inline::{Landings, obstacle_in};
+pub use inline::{JumpTargets, obstacle_in};
 pub use listener::{Handler, Hook, Listener, Preserve, on_unwind};
 pub use module::{Module, modules, page_size, unlisted_module_at, with_modules};
-pub use shortcut::{Attempt, Shortcut};
-pub use site::{Numbers, Site, Watch};
+pub use site::{Site, SyscallHook, SyscallSet};
 pub use thunk::Thunk;
 
 /// Has the compiler move the branch that calls it out of the way.
 #[cold]
 #[inline(always)]
-pub fn rarely() {}
+pub fn cold_path() {}
 
 /// Whether another thread could be running the code that is being patched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::Shortcut;
+use crate::FastPath;
 use crate::arch::{self, Call};
 use crate::gate::Gate;
 
@@ -38,7 +38,7 @@ pub struct Hook {
     /// What to keep from it.
     pub preserve: Preserve,
     /// What to try first, where more is kept than the convention asks.
-    pub shortcut: Shortcut,
+    pub fast_path: FastPath,
     /// Which calls may pass it by, if it is the first listener of a patch. Only [`Gate::Unmarked`] keeps more registers
     /// than the convention asks.
     pub gate: Option<Gate>,
@@ -47,7 +47,7 @@ pub struct Hook {
 impl Hook {
     /// One for callers that keep to the calling convention.
     pub fn new(handler: Handler, context: usize) -> Self {
-        Self { handler, context, preserve: Preserve::Convention, shortcut: Shortcut::default(), gate: None }
+        Self { handler, context, preserve: Preserve::Convention, fast_path: FastPath::default(), gate: None }
     }
 }
 
@@ -60,14 +60,14 @@ pub struct Listener {
     pub(crate) context: usize,
     /// For an import, its slot. That is how aarch64's loader tells which function to look up.
     pub(crate) slot: AtomicUsize,
-    pub(crate) shortcut: Shortcut,
+    pub(crate) fast_path: FastPath,
 }
 
 impl Listener {
     /// One for [`Thunk`](crate::Thunk)s to lead to. The handler must return [`Call::result`].
-    pub fn for_returns(Hook { handler, context, shortcut, .. }: Hook) -> Self {
+    pub fn for_returns(Hook { handler, context, fast_path, .. }: Hook) -> Self {
         let (next, slot) = Default::default();
-        Self { next, handler: AtomicUsize::new(handler as usize), context, slot, shortcut }
+        Self { next, handler: AtomicUsize::new(handler as usize), context, slot, fast_path }
     }
 
     /// Its [`Hook::context`].
@@ -87,7 +87,7 @@ impl Listener {
     /// # Safety
     ///
     /// That must do all that the function's callers rely on.
-    pub unsafe fn lead_to(&self, code: usize) {
+    pub unsafe fn set_next(&self, code: usize) {
         self.next.store(code, Release);
     }
 

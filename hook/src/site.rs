@@ -1,7 +1,7 @@
 //! Patches the instructions that make system calls, and so catches those that libc makes for itself.
 //!
 //! The patch replaces an instruction shortly before the system call. Its relay runs the instructions
-//! from there on, asks a [`Watch`], and goes back to the system call or to just after it.
+//! from there on, asks a [`SyscallHook`], and goes back to the system call or to just after it.
 
 use std::ops::Range;
 
@@ -13,9 +13,9 @@ use crate::{Module, Patcher, Refusal, Threads, code};
 /// A set of system-call numbers.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Numbers([u64; Self::LIMIT / 64]);
+pub struct SyscallSet([u64; Self::LIMIT / 64]);
 
-impl Numbers {
+impl SyscallSet {
     pub(crate) const LIMIT: usize = 512;
 
     /// The set with these too.
@@ -32,9 +32,9 @@ impl Numbers {
 
 /// What patched sites lead to.
 #[repr(C)]
-pub struct Watch {
+pub struct SyscallHook {
     /// The system calls to stop at. Others go on at once.
-    pub numbers: Numbers,
+    pub numbers: SyscallSet,
     /// Either makes the call, [finishes](SystemCall::finish) it and returns true, or returns false to
     /// have it made in its own place. The general and 128-bit registers are saved around it.
     pub handler: unsafe extern "C-unwind" fn(&mut SystemCall) -> bool,
@@ -54,7 +54,7 @@ impl Module {
     ///
     /// Bytes count as a site only if decoding from the start of their function arrives at them, so code
     /// without unwind tables is left out.
-    pub fn sites(&self, numbers: &Numbers, anywhere: &Range<usize>) -> Vec<Site> {
+    pub fn sites(&self, numbers: &SyscallSet, anywhere: &Range<usize>) -> Vec<Site> {
         let (mut sites, mut decoded_to) = (Vec::new(), 0);
         for code in self.code() {
             for (address, likely) in arch::possible_sites(code, code.as_ptr() as usize, numbers) {
@@ -79,11 +79,11 @@ impl Patcher {
     /// # Safety
     ///
     /// The site must be in `module` and not yet patched, and `threads` must be true.
-    pub unsafe fn watch(
+    pub unsafe fn hook_site(
         &mut self,
         module: &Module,
         site: Site,
-        watch: &'static Watch,
+        watch: &'static SyscallHook,
         threads: Threads,
     ) -> Result<(), Refusal> {
         let approach = site.approach?;

@@ -60,7 +60,7 @@ impl Thunk {
             if thunk.return_address() == return_address && ptr::eq(thunk.data().listener.load(Relaxed), listener) {
                 return Some(thunk);
             }
-            crate::rarely();
+            crate::cold_path();
             link = thunk.data().earlier.load(Relaxed);
         }
         None

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use inject_hook::symbols::Function;
-use inject_hook::{Call, Hook, Landings, Listener, Patcher, Refusal, Threads};
+use inject_hook::{Call, Hook, JumpTargets, Listener, Patcher, Refusal, Threads};
 
 const FUNCTIONS: usize = 2000;
 /// Where it can be odd, the functions start at many alignments.
@@ -57,7 +57,7 @@ unsafe extern "C-unwind" fn multiply(call: &Call) -> usize {
 
 fn attach(
     patcher: &mut Patcher,
-    landings: &Landings,
+    landings: &JumpTargets,
     index: usize,
     factor: usize,
     threads: Threads,
@@ -72,7 +72,7 @@ fn attach(
 fn functions_are_patched_under_running_threads_and_share_their_patches() {
     // SAFETY: nothing is loaded meanwhile.
     let program = unsafe { inject_hook::modules(|_| true) }.next().unwrap();
-    let (mut patcher, landings) = (Patcher::new(), Landings::survey(&program, (0..FUNCTIONS).map(function)));
+    let (mut patcher, landings) = (Patcher::new(), JumpTargets::scan(&program, (0..FUNCTIONS).map(function)));
     let (next, done) = (AtomicUsize::new(0), AtomicBool::new(false));
     let outcomes: Vec<_> = std::thread::scope(|scope| {
         for _ in 0..3 {

@@ -30,7 +30,7 @@ impl Environment {
 
     /// A warning for each that looks like a setting, and is none.
     pub fn strangers(&self) -> Vec<String> {
-        trace::settings::strangers(self.0.keys().map(|name| name.as_bytes()))
+        protocol::settings::strangers(self.0.keys().map(|name| name.as_bytes()))
     }
 }
 
@@ -83,7 +83,7 @@ impl Manuals {
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
-    trace::settings::size(text.as_bytes()).ok_or("it takes a size such as 512K, 1.5 GB, 4MiB or 0x1000")
+    protocol::settings::size(text.as_bytes()).ok_or("it takes a size such as 512K, 1.5 GB, 4MiB or 0x1000")
 }
 
 #[derive(clap::Args)]

@@ -9,12 +9,13 @@ use std::process::{self, ExitStatus, Stdio};
 use std::{env, io, thread};
 
 use agent::{Events, Record};
+use protocol::claim::claim;
+use protocol::job::Job;
 use report::View;
 use trace::folder::Folder;
-use trace::job::Job;
 use trace::message::Ending;
 
-use trace::settings::Settings;
+use protocol::settings::Settings;
 
 use crate::launch::exec::Exec;
 use crate::launch::library;
@@ -181,7 +182,7 @@ impl Command {
         let temporary = tempfile::tempdir_in(library::temporary_folder(&settings))?;
         let folder = Folder::new(&self.trace.clone().unwrap_or_else(|| temporary.path().join("trace")))?;
         let unusable = |error| io::Error::other(format!("cannot record into {:?}: {error}", folder.path()));
-        folder.claim(Job::of(|_| None), settings.overwrite).map_err(unusable)?;
+        claim(&folder, Job::of(|_| None), settings.overwrite).map_err(unusable)?;
 
         let mut translator = Translator::default();
         let mut child = self.spawn(&program, &settings, &folder).inspect_err(|_| folder.abandon())?;

@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 use agent::Record;
 use trace::folder::ImageName;
 use trace::read::{Callee, Image, OpenError, Trace, What};
-use trace::settings;
+use trace::record::Events;
 
 /// Records cross to the iterator's thread this many at a time.
 const BATCH: usize = 1024;
@@ -35,9 +35,7 @@ pub struct Translator {
 impl Translator {
     pub fn record(&mut self, image: &Image, tid: u32, time_ns: u64, what: &What<'_>) -> Option<Record> {
         // Modules are always in a trace, for the sake of its stacks.
-        if matches!(what, What::Load(_) | What::Unload(_))
-            && !settings::Events(image.info.events).contains(settings::Events::MODULE)
-        {
+        if matches!(what, What::Load(_) | What::Unload(_)) && !Events(image.info.events).contains(Events::MODULE) {
             return None;
         }
         let calls =

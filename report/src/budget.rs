@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use trace::settings::Events;
+use trace::record::Events;
 
 use crate::formats::text::stack_lines;
 use crate::summary::Process;

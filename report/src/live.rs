@@ -4,8 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use protocol::notice::{self, Notice};
 use trace::folder::{Folder, Place};
-use trace::notice::{self, Notice};
 use trace::read::{Tail, Trace};
 
 use crate::formats::text::describe;

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
+use protocol::settings::Glob;
 use trace::read::{Event, Image, OpenError, Trace, What};
 use trace::record::{Kind, StackId};
-use trace::settings::Glob;
 
 use crate::formats::Options;
 use crate::stacks::{Stack, Stacks};

@@ -5,19 +5,19 @@ use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, FlockOperation, Mode, OFlags};
-use rustix::io::{self, Errno};
+use rustix::fs::{self, OFlags};
+use rustix::io;
 use rustix::process::getcwd;
 
 use crate::FORMAT_VERSION;
 use crate::file::{File, check_size_limit, list, read_small};
-use crate::job::Job;
 
 const MANIFEST: &str = "manifest";
 const LIVE: &str = "live";
 const SIGNATURE: &str = "inject trace\n";
 
-pub(crate) fn random() -> u64 {
+/// A number that no other process is likely to get.
+pub fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
     u64::from_le_bytes(bytes) ^ crate::clock::wall_ns()
@@ -82,9 +82,17 @@ pub struct ImageFiles {
 
 /// What a folder's manifest says.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Manifest {
-    Sound { version: u16, run: u64 },
+pub enum Manifest {
+    /// The folder holds a trace.
+    Sound {
+        /// The trace's format.
+        version: u16,
+        /// The ID of the run that wrote it.
+        run: u64,
+    },
+    /// It begins as a manifest does, but fails its checksum.
     Damaged,
+    /// It is some other program's file.
     Foreign,
 }
 
@@ -105,20 +113,6 @@ impl Manifest {
     }
 }
 
-/// Why a run cannot record into a folder.
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum ClaimError {
-    /// Another run's trace is there.
-    #[error("it holds the trace of another run")]
-    Taken,
-    /// Something else is there.
-    #[error("it is not empty, and holds no trace")]
-    Occupied,
-    /// The system refused.
-    #[error(transparent)]
-    System(#[from] Errno),
-}
-
 /// A trace's folder.
 #[derive(Clone, Debug)]
 pub struct Folder(PathBuf);
@@ -132,53 +126,13 @@ impl Folder {
         Ok(Self(Path::new(OsStr::from_bytes(getcwd(Vec::new())?.as_bytes())).join(path)))
     }
 
-    /// `inject.PROGRAM.PID`. The ranks of a job have its number in place of their own.
-    pub fn default_name(program: &OsStr, job: Job) -> PathBuf {
-        let name = Path::new(program).file_name().unwrap_or_default().as_bytes();
-        let pid = job.rank.map_or(rustix::process::getpid().as_raw_pid() as u64, |_| job.id).to_string();
-        OsStr::from_bytes(&[b"inject.", &name[..name.len().min(200)], b".", pid.as_bytes()].concat()).into()
-    }
-
     /// Its absolute path.
     pub fn path(&self) -> &Path {
         &self.0
     }
 
-    /// Makes the folder this run's, creating it if need be. The other ranks of the run may be doing the same.
-    pub fn claim(&self, job: Job, overwrite: bool) -> Result<(), ClaimError> {
-        // Where locks do not reach across machines, a rank can meet another's manifest half written.
-        for _ in 0..job.rank.map_or(0, |_| 5) {
-            match self.claim_once(job, overwrite) {
-                Err(ClaimError::Occupied) => {
-                    _ = rustix::thread::nanosleep(&rustix::thread::Timespec { tv_sec: 0, tv_nsec: 100_000_000 })
-                }
-                settled => return settled,
-            }
-        }
-        self.claim_once(job, overwrite)
-    }
-
-    fn claim_once(&self, job: Job, overwrite: bool) -> Result<(), ClaimError> {
-        make_folders(&self.0)?;
-        let folder = File::open(&self.0, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        let _ = fs::flock(&folder, FlockOperation::LockExclusive);
-        // In a job with no name, a rank knows an earlier run by the mark that its namesake has left.
-        let mark = job.rank.filter(|_| job.is_nameless).map(|rank| self.0.join(format!("{rank}.rank")));
-        let is_repeat = mark.as_ref().is_some_and(|mark| fs::stat(mark).is_ok());
-        match self.manifest() {
-            Ok(Manifest::Sound { version: FORMAT_VERSION, run }) if run == job.id && !is_repeat => {}
-            Ok(Manifest::Foreign) => return Err(ClaimError::Occupied),
-            Ok(_) if overwrite => self.remove_records().and_then(|()| self.write_manifest(job.id))?,
-            Ok(_) => return Err(ClaimError::Taken),
-            Err(Errno::NOENT) if list(&self.0)?.is_empty() => self.write_manifest(job.id)?,
-            Err(Errno::NOENT) => return Err(ClaimError::Occupied),
-            Err(error) => return Err(error.into()),
-        }
-        mark.map(|mark| File::open(mark, OFlags::WRONLY | OFlags::CREATE)).transpose()?;
-        Ok(make_folders(&self.live())?)
-    }
-
-    fn write_manifest(&self, run: u64) -> io::Result<()> {
+    /// Marks the folder as the trace of a run, in the current format.
+    pub fn write_manifest(&self, run: u64) -> io::Result<()> {
         let (path, text) = (self.0.join(MANIFEST), Manifest::text(FORMAT_VERSION, run));
         check_size_limit(|| Ok(text.len() as u64))?;
         let manifest = File::open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
@@ -192,7 +146,8 @@ impl Folder {
         }
     }
 
-    fn remove_records(&self) -> io::Result<()> {
+    /// Deletes the trace's files, except the manifest.
+    pub fn remove_records(&self) -> io::Result<()> {
         let _ = fs::unlink(self.0.join("names"));
         self.files_ending(".rank").into_iter().chain(self.totals()).try_for_each(fs::unlink)?;
         self.live_images().unwrap_or_default().into_iter().try_for_each(|name| fs::unlink(self.image(name).rings))?;
@@ -216,7 +171,8 @@ impl Folder {
         (Self(self.live().join(&name)), self.0.join(name + ".totals"))
     }
 
-    pub(crate) fn manifest(&self) -> io::Result<Manifest> {
+    /// Reads the manifest.
+    pub fn manifest(&self) -> io::Result<Manifest> {
         read_small(self.0.join(MANIFEST), &mut [0; 256]).map(Manifest::parse)
     }
 
@@ -225,7 +181,8 @@ impl Folder {
         names(&self.0, ".events")
     }
 
-    pub(crate) fn live(&self) -> PathBuf {
+    /// The subfolder for the files that are needed only while processes run.
+    pub fn live(&self) -> PathBuf {
         self.0.join(LIVE)
     }
 
@@ -243,17 +200,6 @@ impl Folder {
     pub fn image(&self, name: ImageName) -> ImageFiles {
         let path = |file: String| CString::new(self.0.join(file).into_os_string().into_vec()).unwrap_or_default();
         ImageFiles { events: path(format!("{name}.events")), rings: path(format!("{LIVE}/{name}.rings")) }
-    }
-}
-
-fn make_folders(path: &Path) -> io::Result<()> {
-    match (fs::mkdir(path, Mode::RWXU), path.parent()) {
-        (Err(Errno::EXIST), _) => Ok(()),
-        (Err(Errno::NOENT), Some(parent)) if fs::stat(parent).is_err() => {
-            make_folders(parent)?;
-            make_folders(path)
-        }
-        (made, _) => made,
     }
 }
 

@@ -133,6 +133,28 @@ impl Head {
     }
 }
 
+/// A set of families of events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Events(pub u32);
+
+impl Events {
+    /// Allocations and frees.
+    pub const HEAP: Self = Self(1);
+    /// Changes to the address space.
+    pub const MAP: Self = Self(2);
+    /// Libraries loaded and unloaded.
+    pub const MODULE: Self = Self(4);
+    /// Allocations on a GPU.
+    pub const GPU: Self = Self(8);
+    /// Every family.
+    pub const ALL: Self = Self(15);
+
+    /// Whether `family` is in the set.
+    pub fn contains(self, family: Self) -> bool {
+        self.0 & family.0 != 0
+    }
+}
+
 /// On whose behalf a range was mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {

@@ -45,7 +45,7 @@ fn choose() -> &'static Table {
         chosen = tables.min_by_key(|table| table.running.load(Acquire) == 0);
     });
     let chosen = chosen.unwrap_or_else(hub::table);
-    hub::pin(std::ptr::from_ref(chosen).cast(), trace::settings::Pinning::Lazy);
+    hub::pin(std::ptr::from_ref(chosen).cast(), protocol::settings::Pinning::Lazy);
     CHOSEN.get_or_init(|| chosen)
 }
 

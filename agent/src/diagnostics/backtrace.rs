@@ -4,8 +4,8 @@ use std::ffi::CString;
 use std::os::unix::ffi::OsStringExt;
 
 use hook::symbols::{self, Exports, Symbol};
+use protocol::notice::{self, Notice};
 use trace::message::{Crash, Message};
-use trace::notice::{self, Notice};
 use trace::read::{self, Parsed, What};
 
 use super::wait_until;

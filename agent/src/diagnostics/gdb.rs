@@ -3,10 +3,10 @@
 use std::ffi::{CString, c_char};
 
 use hook::system_call;
+use protocol::notice::Notice;
 use rustix::fd::{AsFd, AsRawFd, IntoRawFd};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{PTracer, getpid, set_ptracer};
-use trace::notice::Notice;
 
 use super::backtrace::print;
 use crate::environment::Environment;

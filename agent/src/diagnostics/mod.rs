@@ -12,10 +12,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use hook::system_call;
 use libc::{siginfo_t, ucontext_t};
+use protocol::notice::Notice;
+use protocol::settings::Backtracer;
 use rustix::process::{PTracer, set_ptracer};
-use trace::notice::Notice;
-use trace::residency::Residency;
-use trace::settings::Backtracer;
 
 use self::backtrace::{Backtrace, print};
 use crate::start::settings;
@@ -184,8 +183,8 @@ pub fn dump(signal: c_int, info: &siginfo_t, context: &ucontext_t) -> bool {
         }
     });
     print(|state| {
-        let resident =
-            Residency::total("thread-self", state.recorder.info.page_size).map_or(0, |total| total.resident_bytes);
+        let resident = protocol::residency::total("thread-self", state.recorder.info.page_size)
+            .map_or(0, |total| total.resident_bytes);
         let before = vec![format!("resident: {:.1} MiB", resident as f64 / f64::from(1 << 20))];
         Notice { before, sum_up: Some(thread::pid()), ..Notice::default() }
     });

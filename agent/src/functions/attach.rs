@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use hook::Threads;
 use hook::symbols::Function;
+use protocol::settings::Glob;
 use rustix::io::Errno;
-use trace::settings::Glob;
 
 use super::names::{self, Names};
 use super::{Traced, install, select};
@@ -138,7 +138,7 @@ pub unsafe fn replace(
         state::exclusive(|| unsafe {
             let traced = Traced::from_context(context as usize);
             if let Some(patch) = traced.patch.get() {
-                patch.lead_to(traced.original.swap(0, Relaxed));
+                patch.set_next(traced.original.swap(0, Relaxed));
             }
         });
     }
@@ -150,6 +150,6 @@ pub unsafe fn replace(
     traced.original.store(patch.next(), Relaxed);
     original.store(patch.next(), Release);
     // SAFETY: the caller's promise.
-    unsafe { patch.lead_to(replacement) };
+    unsafe { patch.set_next(replacement) };
     Ok((std::ptr::from_ref(traced).cast_mut().cast(), restore))
 }

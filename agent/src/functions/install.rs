@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hook::symbols::{Exports, Function};
-use hook::{Handler, Hook, Import, Landings, Module, Preserve, Refusal, Threads, Thunk};
+use hook::{Handler, Hook, Import, JumpTargets, Module, Preserve, Refusal, Threads, Thunk};
 use trace::record::Owner;
 
 use super::{Traced, handlers, plain};
@@ -60,7 +60,7 @@ pub fn guard(state: &mut State, threads: Threads) {
         let rows = GUARDS.iter().flat_map(|&(names, handler)| names.split(' ').map(move |name| (name, handler)));
         let defined = rows.filter_map(|(name, handler)| Some((name, handler, Exports::of(&module).function(name)?)));
         let new = Vec::from_iter(defined.filter(|(.., function)| state.functions.guarded.insert(function.address)));
-        let landings = Landings::survey(&module, new.iter().map(|&(.., function)| function));
+        let landings = JumpTargets::scan(&module, new.iter().map(|&(.., function)| function));
         for (name, handler, function) in new {
             // SAFETY: the function is the module's and was surveyed, and the handler suits any signature.
             if unsafe { state.patcher.attach(&module, function, &landings, ahead(handler), threads) }.is_err() {
@@ -78,7 +78,7 @@ pub fn guard(state: &mut State, threads: Threads) {
 /// Patches functions of one module, and returns what came of each.
 pub fn functions(state: &mut State, known: &Known, wanted: &[(&[u8], Function)], threads: Threads) -> Vec<Outcome> {
     let module = &known.module;
-    let landings = Landings::survey(module, wanted.iter().map(|&(_, function)| function));
+    let landings = JumpTargets::scan(module, wanted.iter().map(|&(_, function)| function));
     // With `-finstrument-functions`, and on aarch64 with `-pg`, every function looks at its caller, only to tell the profiler.
     let is_instrumented = || {
         let mut found = module.imports().any(|import| is_among(import.name, "__cyg_profile_func_enter _mcount"));

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 
 use cpp_demangle::DemangleOptions;
-use trace::settings::Glob;
+use protocol::settings::Glob;
 
 /// A longer name is cut short, so that it fits in a record.
 const MAX_NAME_BYTES: usize = 8000;

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, compiler_fence};
 
-use hook::{Attempt, Call, Hook, Preserve, Shortcut, Thunk};
+use hook::{Call, FastPath, FastPathResult, Hook, Preserve, Thunk};
 use trace::record::{CallId, Head, Kind};
 
 use super::frames::{Frame, Shallow};
@@ -120,7 +120,7 @@ unsafe fn try_exit(call: &Call) -> Option<usize> {
 /// The hook that tries `$plain`, where it can before the vector registers are saved, and otherwise runs `$general`.
 macro_rules! hook {
     ($plain:ident, $general:path, $function:expr) => {{
-        unsafe extern "C" fn shortcut(call: &Call) -> Attempt {
+        unsafe extern "C" fn shortcut(call: &Call) -> FastPathResult {
             // SAFETY: the listener has the context below.
             unsafe { $plain(call) }.into()
         }
@@ -128,9 +128,9 @@ macro_rules! hook {
             // SAFETY: as above.
             unsafe { $plain(call).unwrap_or_else(|| $general(call)) }
         }
-        static SHORTCUT: LazyLock<Shortcut> = LazyLock::new(|| Shortcut::checked(shortcut));
-        let handler = if *SHORTCUT == Shortcut::default() { both } else { $general };
-        Hook { preserve: Preserve::Frame, shortcut: *SHORTCUT, ..Hook::new(handler, $function as usize) }
+        static SHORTCUT: LazyLock<FastPath> = LazyLock::new(|| FastPath::checked(shortcut));
+        let handler = if *SHORTCUT == FastPath::default() { both } else { $general };
+        Hook { preserve: Preserve::Frame, fast_path: *SHORTCUT, ..Hook::new(handler, $function as usize) }
     }};
 }
 

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use hook::Threads;
 use hook::symbols::{self, Exports, Function, Symbol};
+use protocol::settings::{Glob, Settings};
 use trace::message::{self, Hooked, Message, Unhooked};
-use trace::settings::{Glob, Settings};
 
 use super::install::{self, Outcome};
 use super::names::{self, Names};

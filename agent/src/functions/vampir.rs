@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32};
 
+use protocol::settings::VT_HOOK_NAMES;
 use trace::clock::monotonic_ns;
-use trace::settings::VT_HOOK_NAMES;
 
 use crate::abi::{self, Event};
 use crate::table::{Table, mix};

@@ -2,8 +2,8 @@
 
 use hook::Call;
 use trace::gpu::{Memory, Space};
+use trace::record::Events;
 use trace::record::{Head, Kind};
-use trace::settings::Events;
 
 use super::driver;
 use super::request::{Request, read};

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use hook::symbols::Exports;
-use hook::{Hook, Import, Landings, Module, Threads};
+use hook::{Hook, Import, JumpTargets, Module, Threads};
 
 pub use self::handler::Scope;
 pub use self::table::ROWS;
@@ -81,7 +81,7 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
             found.entry(function.address).or_insert((place, function));
         }
     }
-    let landings = Landings::survey(module, found.values().map(|&(_, function)| function));
+    let landings = JumpTargets::scan(module, found.values().map(|&(_, function)| function));
     for &(place, function) in found.values() {
         // SAFETY: the function is the module's, was surveyed, and has the signature of its row.
         let outcome = unsafe { state.patcher.attach(module, function, &landings, hook(place), threads) };

@@ -59,7 +59,7 @@ impl Tracker {
         self.blocks.entry(block.memory.serial).and_modify(|held| held.references += block.references).or_insert(block);
     }
 
-    /// Numbers a new block. Also returns the one that was at its address, whose free was missed.
+    /// SyscallSet a new block. Also returns the one that was at its address, whose free was missed.
     pub fn add(&mut self, mut block: Block) -> (Memory, Option<Memory>) {
         let stale = self.serials.get(&block.name).filter(|_| !matches!(block.name, Name::Handle(_)));
         let stale = stale.and_then(|serial| self.blocks.remove(serial)).map(|stale| stale.memory);

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hook::symbols::{self, Exports, Function};
-use hook::{Hook, Import, Landings, Module, Preserve, Threads};
+use hook::{Hook, Import, JumpTargets, Module, Preserve, Threads};
+use protocol::settings::Level;
 use trace::record::Owner;
-use trace::settings::Level;
 
 use super::align::{self, Aligner, USUAL_ALIGNMENT};
 use super::functions::{self, FUNCTIONS, Shape};
@@ -93,7 +93,7 @@ struct Hooked {
 struct Installer<'a> {
     known: &'a Known,
     found: BTreeMap<usize, Function>,
-    landings: Landings,
+    landings: JumpTargets,
     preserve: Preserve,
     threads: Threads,
 }
@@ -181,7 +181,7 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     // Only within a program can the compiler be sure which `malloc` it calls, and lean on its registers.
     let preserve = if module.is_program() { Preserve::Everything } else { Preserve::Convention };
     let installer =
-        Installer { known, landings: Landings::survey(module, found.values().copied()), found, preserve, threads };
+        Installer { known, landings: JumpTargets::scan(module, found.values().copied()), found, preserve, threads };
     let all = installer.hook_all(state);
     for (&symbol, Hooked { target, .. }) in &all {
         let free = if matches!(target.shape, Shape::Free) { symbol } else { functions::free_for(symbol) };

@@ -29,7 +29,7 @@ unsafe fn forward(thread: &Thread, call: &Call) -> (usize, bool) {
 pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
     let thread = Thread::current();
     if !is_plain(thread) {
-        hook::rarely();
+        hook::cold_path();
         // SAFETY: the program or its allocator made this call.
         return unsafe { handlers::allocate(call) };
     }
@@ -48,7 +48,7 @@ pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
 pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
     let (thread, block) = (Thread::current(), call.arguments[0]);
     if !is_plain(thread) || block == 0 || Target::of(call).is_housekeeping(call) {
-        hook::rarely();
+        hook::cold_path();
         // SAFETY: the program or its allocator made this call.
         return unsafe { handlers::free(call) };
     }

@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicUsize;
 
 use hook::symbols::Function;
 use hook::{Call, Handler, Hook, Preserve};
+use trace::record::Events;
 use trace::record::{CallId, Owner};
-use trace::settings::Events;
 
 use super::functions::{self, FUNCTIONS, Shape, Size};
 use super::handlers::{allocate, free, reallocate};

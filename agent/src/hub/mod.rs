@@ -14,8 +14,8 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_long, c_void};
 use std::sync::atomic::AtomicU32;
 
+use protocol::settings::Pinning;
 use rustix::io::Errno;
-use trace::settings::Pinning;
 
 pub use self::lock::{acquire as lock, release as unlock};
 pub use self::slots::{Phase, publish, publish_among, wanting, wants};

@@ -12,7 +12,7 @@ use std::ffi::CStr;
 use hook::{Registers, system_call};
 use trace::record::{CallId, Head, Kind, Mapping, Owner};
 
-use trace::settings::Events;
+use trace::record::Events;
 
 pub use self::announce::KINDS;
 use self::effects::{Effect, Request};

@@ -8,13 +8,13 @@ use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 
 use hook::{is_readable, system_call};
+use protocol::handoff::{self, Sender};
+use protocol::program;
+use protocol::settings::Settings;
 use rustix::fd::BorrowedFd;
 use rustix::fs::{self, Access};
 use trace::folder::Folder;
-use trace::handoff::{self, Sender};
 use trace::message::{Ending, Exec, Message};
-use trace::program;
-use trace::settings::Settings;
 
 use crate::environment::strings;
 use crate::state::{self, State};

@@ -4,7 +4,7 @@ mod exec;
 mod wait;
 
 use hook::symbols::Exports;
-use hook::{Call, Handler, Hook, Landings, Numbers, SystemCall, Threads, system_call};
+use hook::{Call, Handler, Hook, JumpTargets, SyscallSet, SystemCall, Threads, system_call};
 use libc::{CLONE_SETTLS, CLONE_VFORK, CLONE_VM};
 use trace::message::Ending;
 use trace::record::Owner;
@@ -17,7 +17,7 @@ use crate::thread::Thread;
 use crate::{diagnostics, functions, hub, recording, signals};
 
 /// `numbers`, and the system calls that [`intercept`] wants to see.
-pub fn with_calls(numbers: Numbers) -> Numbers {
+pub fn with_calls(numbers: SyscallSet) -> SyscallSet {
     let numbers = FORKS.iter().fold(numbers, |numbers, &(number, _)| numbers.with(&[number]));
     let for_the_trace = [libc::SYS_execve, libc::SYS_execveat, libc::SYS_wait4, libc::SYS_waitid, libc::SYS_exit_group];
     let numbers = numbers.with(if signals::is_on() { &[libc::SYS_rt_sigaction] } else { &[] });
@@ -123,7 +123,7 @@ pub fn patch(state: &mut State, known: &Known, threads: Threads) {
     }
     let exports = Exports::of(&known.module);
     let found = FUNCTIONS.map(|(name, handler, context)| Some((exports.function(name)?, Hook::new(handler, context))));
-    let landings = Landings::survey(&known.module, found.iter().flatten().map(|&(function, _)| function));
+    let landings = JumpTargets::scan(&known.module, found.iter().flatten().map(|&(function, _)| function));
     for (function, hook) in found.into_iter().flatten() {
         // Without one of them nothing is lost silently: the image stays unsealed, or its losses are counted.
         // SAFETY: the function is the module's, was surveyed, and takes only integers and pointers.

@@ -162,7 +162,7 @@ impl Seat {
     #[inline(always)]
     fn take(&self, marker: usize) -> bool {
         if self.contended.load(Relaxed) {
-            hook::rarely();
+            hook::cold_path();
             return self.holder.compare_exchange(0, marker, SeqCst, Relaxed).is_ok();
         }
         self.take_unshared(marker)
@@ -172,7 +172,7 @@ impl Seat {
     #[inline(always)]
     fn take_unshared(&self, marker: usize) -> bool {
         if self.is_held() {
-            hook::rarely();
+            hook::cold_path();
             return false;
         }
         self.holder.store(marker, Relaxed);
@@ -332,7 +332,7 @@ impl ReadyLane {
             },
         );
         if !is_pushed {
-            hook::rarely();
+            hook::cold_path();
         }
         seat.holder.store(0, Release);
         // SAFETY: a local variable. The write also keeps it in place until here.

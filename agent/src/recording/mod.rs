@@ -9,6 +9,8 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use protocol::residency::Schedule;
+use protocol::settings::Level;
 use rustix::io::{self, Errno};
 use trace::clock::Clock;
 use trace::drain::{self, Scratch};
@@ -16,8 +18,6 @@ use trace::folder::{Folder, ImageFiles, Place};
 use trace::live::{MappedSlot, Status};
 use trace::message::{Ending, Info, Message};
 use trace::record::{CallId, Head, Kind};
-use trace::residency::{Residency, Schedule};
-use trace::settings::Level;
 
 pub use self::lane::{Lane, ReadyLane, ThreadLanes, with_lane, with_spare_lane};
 use self::pool::Pool;
@@ -203,7 +203,7 @@ impl Recorder {
         };
         // The first thread may have ended.
         let reading = if at_exit {
-            Residency::detailed("thread-self", page_size)
+            protocol::residency::detailed("thread-self", page_size)
         } else {
             self.schedule.read(|| "thread-self".into(), page_size)
         };

@@ -71,7 +71,7 @@ impl Writer {
             Clock::Counter if LOADS_KEEP_ORDER && !HAS_RIVALS.load(Relaxed) => Clock::Counter.roughly_now(),
             Clock::Counter => Clock::Counter.now(),
             Clock::System => {
-                hook::rarely();
+                hook::cold_path();
                 Clock::System.now()
             }
         }

@@ -9,9 +9,10 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use hook::Module;
 use hook::symbols::Exports;
+use protocol::settings::{Level, MmapHookMode, SettingError, Settings};
 use rustix::io::Errno;
+use trace::record::Events;
 use trace::record::Owner;
-use trace::settings::{Events, Level, MmapHookMode, SettingError, Settings};
 
 use crate::modules::Hooks;
 use crate::recording::Recorder;

@@ -6,12 +6,13 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use hook::symbols::Exports;
+use protocol::claim::{ClaimError, claim, default_name};
+use protocol::handoff::Sender;
+use protocol::job::Job;
+use protocol::settings::{self, Level, Rate, Settings};
 use trace::clock::{self, Clock};
-use trace::folder::{ClaimError, Folder, Place};
-use trace::handoff::Sender;
-use trace::job::Job;
+use trace::folder::{Folder, Place};
 use trace::message::Info;
-use trace::settings::{self, Level, Rate, Settings};
 
 use crate::environment::Environment;
 use crate::log::{self, say};
@@ -66,8 +67,8 @@ fn settings_from(environment: &Environment, job: Job) -> Settings {
 fn first_of_run(environment: &Environment, job: Job) -> Option<(Settings, Folder)> {
     let settings = Some(settings_from(environment, job)).filter(|settings| !settings.is_off)?;
     let program = OsStr::from_bytes(environment.arguments().next().unwrap_or_default());
-    let path = settings.output.clone().unwrap_or_else(|| Folder::default_name(program, job));
-    let claim = |folder: Folder| folder.claim(job, settings.overwrite).map(|()| folder);
+    let path = settings.output.clone().unwrap_or_else(|| default_name(program, job));
+    let claim = |folder: Folder| claim(&folder, job, settings.overwrite).map(|()| folder);
     match Folder::new(&path).map_err(ClaimError::from).and_then(claim) {
         Ok(folder) => {
             if settings.output.is_none() && settings.log_level >= Level::Warn && job.rank.unwrap_or(0) == 0 {

@@ -12,10 +12,10 @@ use clap::builder::PossibleValue;
 use clap::{CommandFactory, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use inject_run::cli::{Gate, Manuals, OVER_BUDGET, OneOf};
+use protocol::settings::Glob;
 use report::formats::{FORMATS, Options};
 use report::words::printable;
 use report::{Direction, Filter, Measure, Search, View};
-use trace::settings::Glob;
 
 const DIRECTIONS: [(&str, Direction); 2] = [("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)];
 
@@ -24,7 +24,7 @@ fn number<T: std::str::FromStr>(text: &str) -> Result<T, T::Err> {
 }
 
 fn time(text: &str) -> Result<u64, &'static str> {
-    trace::settings::duration_ns(text.as_bytes()).ok_or("it takes a time with its unit, such as 250ms or 1.5s")
+    protocol::settings::duration_ns(text.as_bytes()).ok_or("it takes a time with its unit, such as 250ms or 1.5s")
 }
 
 /// Tells where the memory went in a trace that inject-run or libagent.so recorded.

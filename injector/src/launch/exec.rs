@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{io, ptr};
 
+use protocol::handoff::{self, Sender};
+use protocol::program::Obstacle;
+use protocol::settings::Settings;
 use trace::folder::Folder;
-use trace::handoff::{self, Sender};
-use trace::program::Obstacle;
-use trace::settings::Settings;
 
 use super::program::Program;
 

@@ -7,10 +7,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use protocol::handoff::can_preload;
+use protocol::settings::Settings;
 use rustix::fs::StatVfsMountFlags;
 use rustix::process::{getegid, geteuid};
-use trace::handoff::can_preload;
-use trace::settings::Settings;
 
 static AGENT: &[u8] = include_bytes!(env!("AGENT_FILE"));
 

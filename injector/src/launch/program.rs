@@ -5,9 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+use protocol::program::{Obstacle, obstacle};
 use rustix::fs::{self, Access, CWD};
 use rustix::io::Errno;
-use trace::program::{Obstacle, obstacle};
 
 /// Where `execvp` looks when there is no `PATH`.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";

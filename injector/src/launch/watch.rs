@@ -6,6 +6,9 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+use protocol::notice::Notice;
+use protocol::residency::Schedule;
+use protocol::settings::Settings;
 use report::live::{Aggregator, Printer};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
@@ -14,10 +17,7 @@ use trace::drain::{self, Scratch};
 use trace::folder::{Folder, ImageFiles, ImageName, Place};
 use trace::live::{MappedSlot, RING_WORDS};
 use trace::message::Ending;
-use trace::notice::Notice;
 use trace::read::{Event, Image, Tail};
-use trace::residency::Schedule;
-use trace::settings::Settings;
 
 /// A ring is drained when it holds this many words. Less makes small chunks, which compress badly.
 const WORTH_DRAINING: u64 = RING_WORDS as u64 / 4;

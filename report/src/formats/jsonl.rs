@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use trace::read::{Event, Image, Leaving, What};
+use trace::record::Events;
 use trace::record::{Kind, StackId};
-use trace::settings::Events;
 
 use super::named::each_event;
 use super::{Options, Out, write_json};

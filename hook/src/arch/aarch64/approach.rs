@@ -4,7 +4,7 @@ use super::assemble::Assembler;
 use super::entry;
 use super::instruction::{Instruction, Kind, SVC, decode};
 use super::prologue::jump_targets;
-use crate::{Numbers, Refusal, Site, Watch};
+use crate::{Refusal, Site, SyscallHook, SyscallSet};
 
 pub const SYSTEM_CALL_BYTES: usize = 4;
 /// How far before an `svc` its number is looked for, at first.
@@ -12,7 +12,7 @@ const LOOK_BACK: usize = 512;
 
 /// The address of everything in `code` that looks like an `svc`, and whether something shortly
 /// before it looks like loading one of `numbers`. This spares decoding most functions.
-pub fn possible_sites(code: &[u8], address: usize, numbers: &Numbers) -> impl Iterator<Item = (usize, bool)> {
+pub fn possible_sites(code: &[u8], address: usize, numbers: &SyscallSet) -> impl Iterator<Item = (usize, bool)> {
     decode(code, address).filter(|instruction| instruction.word == SVC).map(move |site| {
         let at = site.address - address;
         (
@@ -75,7 +75,7 @@ impl Approach {
     }
 
     /// The relay, for `address`. A system call keeps every register but its result.
-    pub fn relay(&self, address: usize, watch: &'static Watch) -> Result<Vec<u8>, Refusal> {
+    pub fn relay(&self, address: usize, watch: &'static SyscallHook) -> Result<Vec<u8>, Refusal> {
         const RESTORE: u32 = 0xa8c2_47f0; // ldp x16, x17, [sp], 32
         let mut out = Assembler::new(address);
         self.replaced.map_or(Ok(()), |replaced| out.moved(&replaced.word.to_le_bytes(), replaced.address, false))?;

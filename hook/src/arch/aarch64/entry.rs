@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::pool::{HALF_BYTES, THUNK_RETURN_OFFSET};
 use crate::listener::personality;
-use crate::{Listener, Numbers, Preserve, Registers, Watch};
+use crate::{Listener, Preserve, Registers, SyscallHook, SyscallSet};
 
 /// The call in [`forward`] returns within this many bytes of its start.
 pub const FORWARD_BYTES: usize = 64;
@@ -80,7 +80,7 @@ impl Call {
     }
 }
 
-/// A system call that a [`Watch`] has caught.
+/// A system call that a [`SyscallHook`] has caught.
 #[repr(C)]
 pub struct SystemCall {
     /// Its arguments.
@@ -358,7 +358,7 @@ pub unsafe extern "C-unwind" fn forward(call: &Call) -> usize {
         )
 }
 
-/// Called from a site's relay with the [`Watch`] in `x16`. Leaves `x16` zero if the call is still to be made.
+/// Called from a site's relay with the [`SyscallHook`] in `x16`. Leaves `x16` zero if the call is still to be made.
 ///
 /// Its unwind rules skip the relay, which has none, and lead straight to the site.
 #[unsafe(naked)]
@@ -401,8 +401,8 @@ unsafe extern "C-unwind" fn enter_site() {
         ".cfi_def_cfa_offset 32",
         "ret",
         ".cfi_endproc",
-        limit_bits = const Numbers::LIMIT.ilog2(),
-        handler = const offset_of!(Watch, handler),
+        limit_bits = const SyscallSet::LIMIT.ilog2(),
+        handler = const offset_of!(SyscallHook, handler),
         has_sve = sym HAS_SVE,
     )
 }

@@ -5,7 +5,7 @@ use iced_x86::{Code, FlowControl, Instruction, OpKind, Register};
 use super::assemble::{Assembler, decoder};
 use super::prologue::jump_targets;
 use super::{JUMP_BYTES, entry};
-use crate::{Numbers, Refusal, Site, Watch};
+use crate::{Refusal, Site, SyscallHook, SyscallSet};
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 pub const SYSTEM_CALL_BYTES: usize = SYSCALL.len();
@@ -14,7 +14,7 @@ const LOOK_BACK: usize = 96;
 
 /// The address of everything in `code` that looks like a `syscall`, and whether something shortly
 /// before it looks like loading one of `numbers`. This spares decoding most functions.
-pub fn possible_sites(code: &[u8], address: usize, numbers: &Numbers) -> impl Iterator<Item = (usize, bool)> {
+pub fn possible_sites(code: &[u8], address: usize, numbers: &SyscallSet) -> impl Iterator<Item = (usize, bool)> {
     memchr::memmem::find_iter(code, &SYSCALL).map(move |at| {
         let before = &code[at.saturating_sub(LOOK_BACK)..at];
         let loads_number = |opcode: usize| match before[opcode..] {
@@ -97,7 +97,7 @@ impl Approach {
     }
 
     /// The relay, for `address`. It may use `rcx` and `r11`, which a system call destroys anyway.
-    pub fn relay(&self, address: usize, watch: &'static Watch) -> Result<Vec<u8>, Refusal> {
+    pub fn relay(&self, address: usize, watch: &'static SyscallHook) -> Result<Vec<u8>, Refusal> {
         let site = self.address + self.code.len();
         let mut out = Assembler::new(address);
         out.moved(&self.code, self.address)?;

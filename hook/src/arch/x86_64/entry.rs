@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::Acquire;
 
 use crate::listener::personality;
-use crate::{Listener, Numbers, Preserve, Registers, Watch};
+use crate::{Listener, Preserve, Registers, SyscallHook, SyscallSet};
 
 /// The call in [`forward`] returns within this many bytes of its start.
 pub const FORWARD_BYTES: usize = 48;
@@ -85,7 +85,7 @@ impl Call {
     }
 }
 
-/// A system call that a [`Watch`] has caught.
+/// A system call that a [`SyscallHook`] has caught.
 #[repr(C)]
 pub struct SystemCall {
     rax: usize,
@@ -224,7 +224,7 @@ pub unsafe extern "C-unwind" fn enter_preserving() {
         personality = sym personality,
         listener = const offset_of!(Call, listener),
         handler = const offset_of!(Listener, handler),
-        shortcut = const offset_of!(Listener, shortcut),
+        shortcut = const offset_of!(Listener, fast_path),
     )
 }
 
@@ -255,7 +255,7 @@ pub unsafe extern "C-unwind" fn enter_ahead() {
         ".cfi_endproc",
         listener = const offset_of!(Call, listener),
         handler = const offset_of!(Listener, handler),
-        shortcut = const offset_of!(Listener, shortcut),
+        shortcut = const offset_of!(Listener, fast_path),
         next = const offset_of!(Listener, next),
     )
 }
@@ -298,7 +298,7 @@ pub unsafe extern "C-unwind" fn forward(call: &Call) -> usize {
     )
 }
 
-/// Called from a site's relay with the [`Watch`] in `r11`. Leaves `rcx` zero if the call has been made.
+/// Called from a site's relay with the [`SyscallHook`] in `r11`. Leaves `rcx` zero if the call has been made.
 ///
 /// Its unwind rules skip the relay, which has none, and lead straight to the site.
 #[unsafe(naked)]
@@ -334,7 +334,7 @@ pub unsafe extern "C-unwind" fn enter_site() {
         ".cfi_restore rbp",
         "ret",
         ".cfi_endproc",
-        limit = const Numbers::LIMIT,
-        handler = const offset_of!(Watch, handler),
+        limit = const SyscallSet::LIMIT,
+        handler = const offset_of!(SyscallHook, handler),
     )
 }

@@ -13,9 +13,9 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::Parser;
 use inject_run::cli::{Environment, Manuals};
+use protocol::settings::Settings;
 use report::words::printable;
 use serde_json::{Value, json};
-use trace::settings::Settings;
 
 /// Says what inject can do here, what it can be told, and what it could trace in a program.
 #[derive(Parser)]

@@ -1,7 +1,7 @@
 //! The table of settings, as facts and for the manual.
 
+use protocol::settings::{Flag, PREFIX, Setting, Settings, TABLE};
 use serde_json::{Value, json};
-use trace::settings::{Flag, PREFIX, Setting, Settings, TABLE};
 
 pub fn facts(settings: &Settings) -> Value {
     let describe = |(row, value, origin): (&Setting, String, &str)| {

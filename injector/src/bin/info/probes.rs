@@ -5,15 +5,15 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use agent::Events;
+use protocol::settings::{PREFIX, Settings};
 use rustix::thread::{MembarrierCommand, membarrier};
 use serde_json::{Value, json};
-use trace::settings::{self, PREFIX, Settings};
 
-const FAMILIES: [(&str, settings::Events, Events); 4] = [
-    ("heap", settings::Events::HEAP, Events::HEAP),
-    ("map", settings::Events::MAP, Events::MAPPINGS),
-    ("module", settings::Events::MODULE, Events::MODULES),
-    ("gpu", settings::Events::GPU, Events::GPU),
+const FAMILIES: [(&str, trace::record::Events, Events); 4] = [
+    ("heap", trace::record::Events::HEAP, Events::HEAP),
+    ("map", trace::record::Events::MAP, Events::MAPPINGS),
+    ("module", trace::record::Events::MODULE, Events::MODULES),
+    ("gpu", trace::record::Events::GPU, Events::GPU),
 ];
 
 fn find_driver() -> Result<(), String> {

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use hook::symbols::Function;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
+use protocol::program::{Obstacle, obstacle};
 use serde_json::{Value, json};
-use trace::program::{Obstacle, obstacle};
 
 /// Parts of the names that give an allocator away, in a library or in a symbol.
 const ALLOCATORS: [(&str, &str, &str); 4] = [

@@ -24,17 +24,18 @@ use inject_run::launch::exec::Exec;
 use inject_run::launch::library;
 use inject_run::launch::program::{CannotRun, Program};
 use inject_run::launch::watch::Watch;
+use protocol::claim::{ClaimError, claim, default_name};
+use protocol::job::Job;
+use protocol::program::Obstacle;
+use protocol::settings::{Level, Settings};
 use report::live::{Aggregator, Epilogue};
 use report::words::printable;
 use report::{Filter, Verdict, View};
 use trace::clock::Clock;
 use trace::drain::{self, Scratch};
-use trace::folder::{ClaimError, Folder, Place};
-use trace::job::Job;
+use trace::folder::{Folder, Place};
 use trace::message::{Ending, Info};
-use trace::program::Obstacle;
 use trace::read::Trace;
-use trace::settings::{Level, Settings};
 
 use self::child::Child;
 use self::options::Options;
@@ -122,13 +123,13 @@ fn record(
     let agent = library::unpack(settings)?;
     // Only trying shows whether the kernel runs a foreign program, so an old trace stays until then.
     let may_not_run = program.obstacle == Some(Obstacle::Foreign);
-    let is_claimed = match folder.claim(job, settings.overwrite && !may_not_run) {
+    let is_claimed = match claim(&folder, job, settings.overwrite && !may_not_run) {
         Err(ClaimError::Taken) if settings.overwrite => false,
         claimed => claimed.map(|()| true).map_err(|error| cannot_use(path, error))?,
     };
     let (passage, totals) = folder.for_totals();
     let aggregates = settings.aggregate && program.obstacle.is_none() && !settings.is_off;
-    aggregates.then(|| passage.claim(job, true)).transpose().map_err(|error| cannot_use(passage.path(), error))?;
+    aggregates.then(|| claim(&passage, job, true)).transpose().map_err(|error| cannot_use(passage.path(), error))?;
     let (events, aggregator) = if aggregates { (&passage, Some(Aggregator::new(totals))) } else { (folder, None) };
 
     let info = Info::of_this_process(Place::here(), Clock::System, options.command.iter().map(|word| word.as_bytes()));
@@ -150,7 +151,7 @@ fn record(
         let usual = if settings.is_off { "EVENTS is no" } else { "it ended before the agent could start" };
         let reason = program.obstacle.map_or(usual.into(), |why| why.to_string());
         let info = Info { untraced: Some(reason.clone()), ..info };
-        let is_claimed = is_claimed || folder.claim(job, settings.overwrite).is_ok();
+        let is_claimed = is_claimed || claim(&folder, job, settings.overwrite).is_ok();
         if !is_claimed || record_untraced(folder, &info, ending).is_err() || job.rank.is_some() {
             warn(settings, &[format!("{:?} ran untraced: {reason}", program.path)]);
         }
@@ -174,7 +175,7 @@ fn run(options: &Options) -> anyhow::Result<u8> {
         warn(&settings, &[environment.strangers(), settings.remarks()].concat());
     }
     settings.listing(job.rank).iter().for_each(|line| say(line));
-    let path = settings.output.clone().unwrap_or_else(|| Folder::default_name(&options.command[0], job));
+    let path = settings.output.clone().unwrap_or_else(|| default_name(&options.command[0], job));
     let folder = Folder::new(&path).context("cannot find the working directory")?;
     let (ending, entered) = record(options, &settings, job, &path, &folder)?;
 

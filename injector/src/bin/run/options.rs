@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use clap::{Arg, ArgAction, ArgMatches};
 use inject_run::cli::{Environment, Gate, Manuals};
 use object::{Object, ObjectSymbol};
-use trace::settings::{self, Flag, Setting, Settings, TABLE, VT_HOOK_NAMES};
+use protocol::settings::{self, Flag, Setting, Settings, TABLE, VT_HOOK_NAMES};
 
 use crate::resources::Resources;
 

@@ -5,7 +5,7 @@ mod tables;
 
 use std::io::{self, Write};
 
-use trace::settings::Events;
+use trace::record::Events;
 
 pub use self::stacks::{describe, stack_lines};
 use super::Out;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use trace::settings::Events;
+use trace::record::Events;
 
 use super::{MAX_WIDTH, Page, command, describe};
 use crate::ranks::{self, FIGURES};

@@ -38,9 +38,6 @@ pub fn kernel_time(clock: ClockId) -> Timespec {
     time
 }
 
-/// What an ELF header calls this architecture.
-pub const MACHINE: object::elf::Machine = object::elf::EM_AARCH64;
-
 /// Copies one byte of each value into `plane`, which is as long.
 pub fn byte_plane(values: &[u64], byte: usize, plane: &mut [u8]) {
     plane.iter_mut().zip(values).for_each(|(to, value)| *to = (value >> (8 * byte)) as u8);

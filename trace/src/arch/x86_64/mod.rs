@@ -34,9 +34,6 @@ pub fn kernel_time(clock: ClockId) -> Timespec {
     time
 }
 
-/// What an ELF header calls this architecture.
-pub const MACHINE: object::elf::Machine = object::elf::EM_X86_64;
-
 /// Copies one byte of each value into `plane`, which is as long.
 pub fn byte_plane(values: &[u64], byte: usize, plane: &mut [u8]) {
     use std::arch::x86_64::*;

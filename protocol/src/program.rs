@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 
 use object::NativeEndian;
-use object::elf::{ELFMAG, FileHeader64, PT_INTERP, ProgramHeader64};
+use object::elf::{ELFMAG, EM_AARCH64, EM_X86_64, FileHeader64, Machine, PT_INTERP, ProgramHeader64};
 use object::pod;
 use object::read::elf::FileHeader as _;
 use rustix::fd::{AsFd, BorrowedFd};
@@ -11,11 +11,12 @@ use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{self, Errno};
 use rustix::process::{getegid, geteuid, getgid, getuid};
 
-use crate::file::File;
+use trace::file::File;
 
 /// The kernel follows this many scripts that name each other.
 const MAX_SCRIPTS: usize = 5;
 const MAX_PROGRAM_HEADERS: usize = 256;
+const MACHINE: Machine = if cfg!(target_arch = "x86_64") { EM_X86_64 } else { EM_AARCH64 };
 
 /// Why a program must run without the agent.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -81,7 +82,7 @@ fn is_glibc_loader(path: &CStr) -> bool {
 fn in_elf(file: BorrowedFd<'_>, start: &[u8], path: &CStr) -> Option<Obstacle> {
     let endian = NativeEndian;
     let header = FileHeader64::<NativeEndian>::parse(start).ok();
-    let Some(header) = header.filter(|header| header.e_machine(endian) == crate::arch::MACHINE) else {
+    let Some(header) = header.filter(|header| header.e_machine(endian) == MACHINE) else {
         return Some(Obstacle::Foreign);
     };
     let count = usize::from(header.e_phnum(endian)).min(MAX_PROGRAM_HEADERS);

@@ -1,9 +1,10 @@
 //! Every setting, as one row.
 
-use super::kinds::{Backtracer, Events, Level, MmapHookMode, Pinning, Rate};
+use trace::record::MAX_STACK_DEPTH;
+
+use super::kinds::{Backtracer, Level, MmapHookMode, Pinning, Rate, parse_events};
 use super::values::*;
 use super::{Glob, Values};
-use crate::record::MAX_STACK_DEPTH;
 
 /// How `inject-run` takes a setting besides `--set`. The flag has the setting's name.
 #[derive(Clone, Copy)]
@@ -73,7 +74,7 @@ pub const TABLE: &[Setting] = &[
         help: "What to record. With `none` there can still be function events, and with `no` nothing is installed.",
         flag: Flag::Value(None, "LIST"),
         apply: |to, value| {
-            set(&mut to.events, Events::parse(value))?;
+            set(&mut to.events, parse_events(value))?;
             set(&mut to.is_off, Some(yes_or_no(value) == Some(false)))
         },
         ..LIST

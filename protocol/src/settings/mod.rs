@@ -11,9 +11,11 @@ mod values;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use trace::record::Events;
+
 pub use self::explain::{SettingError, describe, strangers};
 pub use self::glob::Glob;
-pub use self::kinds::{Backtracer, Events, Level, MmapHookMode, Pinning, Rate};
+pub use self::kinds::{Backtracer, Level, MmapHookMode, Pinning, Rate};
 pub use self::table::{Flag, Setting, TABLE};
 pub use self::values::{duration_ns, join_paths, size};
 

@@ -6,8 +6,8 @@
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 
-use crate::folder::Folder;
 use crate::settings::Settings;
+use trace::folder::Folder;
 
 /// The start of the first entry.
 pub const PRELOAD: &[u8] = b"LD_PRELOAD=";

@@ -1,6 +1,6 @@
 //! What the variables of MPI and Slurm say about the run that a process belongs to.
 
-use crate::folder::random;
+use trace::folder::random;
 
 /// A run, and a process's place in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,9 +4,9 @@
 use prost::Message as _;
 use rustix::fs::{self, OFlags};
 
-use crate::file::{File, list};
-use crate::folder::Folder;
-use crate::message::Module;
+use trace::file::{File, list};
+use trace::folder::Folder;
+use trace::message::Module;
 
 /// A frame of a stack.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -41,11 +41,11 @@ pub struct Notice {
 }
 
 impl Notice {
-    /// Leaves it for a launcher in the same [`Place::space`](crate::folder::Place::space), and returns its file.
+    /// Leaves it for a launcher in the same [`Place::space`](trace::folder::Place::space), and returns its file.
     pub fn post(&self, folder: &Folder, space: u32, tid: u32) -> rustix::io::Result<std::path::PathBuf> {
         let (path, bytes) = (folder.live().join(format!("{tid}-{space:08x}.notice")), self.encode_to_vec());
         let draft = path.with_extension("draft");
-        crate::file::check_size_limit(|| Ok(bytes.len() as u64))?;
+        trace::file::check_size_limit(|| Ok(bytes.len() as u64))?;
         let written = rustix::io::write(File::open(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?, &bytes);
         written.and_then(|_| fs::rename(&draft, &path)).map(|()| path)
     }

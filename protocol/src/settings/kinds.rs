@@ -1,33 +1,15 @@
 //! The types of the settings that have one of their own.
 
+use trace::record::Events;
+
 use super::values::{bits, choice, yes_or_no};
 
-/// A set of families of events.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Events(pub u32);
-
-impl Events {
-    /// Allocations and frees.
-    pub const HEAP: Self = Self(1);
-    /// Changes to the address space.
-    pub const MAP: Self = Self(2);
-    /// Libraries loaded and unloaded.
-    pub const MODULE: Self = Self(4);
-    /// Allocations on a GPU.
-    pub const GPU: Self = Self(8);
-    const ALL: Self = Self(15);
-
-    /// Whether `family` is in the set.
-    pub fn contains(self, family: Self) -> bool {
-        self.0 & family.0 != 0
-    }
-
-    pub(super) fn parse(value: &[u8]) -> Option<Self> {
-        let names = [("heap", Self::HEAP), ("map", Self::MAP), ("module", Self::MODULE), ("gpu", Self::GPU)];
-        choice(value, &[("none", Self(0)), ("all", Self::ALL)])
-            .or_else(|| yes_or_no(value).map(|yes| if yes { Self::ALL } else { Self(0) }))
-            .or_else(|| bits(value, &names.map(|(name, family)| (name, family.0))).map(Self))
-    }
+/// Reads the value of `EVENTS`.
+pub(super) fn parse_events(value: &[u8]) -> Option<Events> {
+    let names = [("heap", Events::HEAP), ("map", Events::MAP), ("module", Events::MODULE), ("gpu", Events::GPU)];
+    choice(value, &[("none", Events(0)), ("all", Events::ALL)])
+        .or_else(|| yes_or_no(value).map(|yes| if yes { Events::ALL } else { Events(0) }))
+        .or_else(|| bits(value, &names.map(|(name, family)| (name, family.0))).map(Events))
 }
 
 /// How mapping calls are caught.

@@ -4,18 +4,18 @@ use crate::{Call, arch};
 
 /// What a shortcut has done.
 #[repr(C)]
-pub struct Attempt {
+pub struct FastPathResult {
     /// What the handler would have returned.
     result: usize,
     is_done: usize,
 }
 
-impl From<Option<usize>> for Attempt {
+impl From<Option<usize>> for FastPathResult {
     /// `None` leaves the call to the handler.
     #[inline(always)]
     fn from(result: Option<usize>) -> Self {
         let Some(result) = result else {
-            crate::rarely();
+            crate::cold_path();
             return Self { result: 0, is_done: 0 };
         };
         Self { result, is_done: 1 }
@@ -25,12 +25,12 @@ impl From<Option<usize>> for Attempt {
 /// Such code, or none. Since it may never run, the handler must be able to serve every call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct Shortcut(usize);
+pub struct FastPath(usize);
 
-impl Shortcut {
+impl FastPath {
     /// `code`, if its instructions keep to the general registers and call nothing. The compiler makes no promise
     /// of that, so they are looked at.
-    pub fn checked(code: unsafe extern "C" fn(&Call) -> Attempt) -> Self {
+    pub fn checked(code: unsafe extern "C" fn(&Call) -> FastPathResult) -> Self {
         // SAFETY: it is a function in memory.
         if unsafe { arch::can_be_shortcut(code as usize) } { Self(code as usize) } else { Self::default() }
     }

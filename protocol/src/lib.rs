@@ -1,0 +1,16 @@
+//! What the agent and the launcher agree on for one run. None of it is stored in a trace. The Rust API is internal
+//! to inject.
+//!
+//! - [`settings`] is the one table of settings.
+//! - [`handoff`] carries them across an exec, into any [`program`] that can take the agent.
+//! - [`job`] says which processes are one run, and that run makes a [`claim`] on its trace's folder.
+//! - [`residency`] asks the kernel how much of a process is in memory.
+//! - A [`notice`] is a backtrace on its way from a signal handler to the launcher.
+
+pub mod claim;
+pub mod handoff;
+pub mod job;
+pub mod notice;
+pub mod program;
+pub mod residency;
+pub mod settings;

@@ -1,0 +1,130 @@
+//! Asks the kernel which of a process's pages are in memory.
+
+use std::ops::Range;
+
+use rustix::fs::OFlags;
+use rustix::io;
+use trace::file::{File, each_line, read_small};
+use trace::residency::{Area, Backing, Residency};
+
+/// Larger areas, such as a sanitizer's shadow, take too long to look at page by page.
+const MAX_DETAILED_BYTES: u64 = 64 << 30;
+/// These keep a reading within one chunk.
+const MAX_AREAS: usize = 1 << 14;
+const MAX_RUNS: usize = 1 << 16;
+
+fn words(line: &[u8]) -> impl Iterator<Item = &str> {
+    line.split(|&byte| byte == b' ').filter(|word| !word.is_empty()).map(|word| str::from_utf8(word).unwrap_or("?"))
+}
+
+/// The area that a line of `smaps` begins, if it begins one.
+fn heading(line: &[u8]) -> Option<Area> {
+    let mut words = words(line);
+    let (start, end) = words.next()?.split_once('-')?;
+    let backing = match words.nth(4) {
+        _ if line.ends_with(b".rings") || line.ends_with(b".rings (deleted)") || line.ends_with(b"/libagent.so") => {
+            Backing::Agent
+        }
+        Some("[stack]") => Backing::Stack,
+        Some("[heap]") => Backing::Break,
+        Some(name) if !name.starts_with("[anon") => Backing::File,
+        _ => Backing::Anonymous,
+    };
+    let [start, end] = [start, end].map(|digits| u64::from_str_radix(digits, 16).ok());
+    Some(Area { start: start?, end: end?, backing: backing.into(), ..Area::default() })
+}
+
+fn runs(pagemap: &File, pages: Range<u64>, most: usize) -> Option<Vec<u64>> {
+    let (mut runs, mut entries) = (vec![0], [[0u8; 8]; 2048]);
+    for first in pages.clone().step_by(entries.len()) {
+        let entries = &mut entries[..(pages.end - first).min(2048) as usize];
+        (io::pread(pagemap, entries.as_flattened_mut(), first * 8).ok()? == entries.len() * 8).then_some(())?;
+        for &entry in &*entries {
+            let is_present = u64::from_ne_bytes(entry) >> 63 == 1;
+            if is_present != runs.len().is_multiple_of(2) {
+                runs.push(0);
+            }
+            *runs.last_mut()? += 1;
+        }
+        (runs.len() <= most).then_some(())?;
+    }
+    Some(runs)
+}
+
+/// The total alone, which is quick. `process` is a name in `/proc`.
+pub fn total(process: &str, page_size: u64) -> Option<Residency> {
+    let mut buffer = [0; 128];
+    let pages: u64 = words(read_small(format!("/proc/{process}/statm"), &mut buffer).ok()?).nth(1)?.parse().ok()?;
+    (pages > 0).then(|| Residency { resident_bytes: pages * page_size, areas: Vec::new() })
+}
+
+/// The total and the areas.
+pub fn detailed(process: &str, page_size: u64) -> Option<Residency> {
+    let (mut areas, mut current) = (Vec::new(), Area::default());
+    let read = |line: &[u8]| {
+        if let Some(rest) = line.strip_prefix(b"Rss:") {
+            current.resident_bytes = words(rest).next().and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024;
+        } else if line.starts_with(b"VmFlags:") && current.resident_bytes > 0 {
+            // The agent marks its memory with advice that hardly a program combines.
+            if current.backing() == Backing::Anonymous
+                && words(line).filter(|flag| ["rr", "dd"].contains(flag)).count() == 2
+            {
+                current.set_backing(Backing::Agent);
+            }
+            areas.push(std::mem::take(&mut current));
+        } else if line.first().is_some_and(|first| !first.is_ascii_uppercase()) {
+            current = heading(line).unwrap_or_default();
+        }
+    };
+    each_line(format!("/proc/{process}/smaps"), read).ok()?;
+    let resident_bytes = areas.iter().map(|area| area.resident_bytes).sum();
+    areas.sort_by_key(|area| std::cmp::Reverse(area.resident_bytes));
+    areas.truncate(MAX_AREAS);
+    if let Ok(pagemap) = File::open(format!("/proc/{process}/pagemap"), OFlags::RDONLY) {
+        let mut room = MAX_RUNS;
+        for area in areas.iter_mut().filter(|area| matches!(area.backing(), Backing::Anonymous | Backing::Break)) {
+            if (area.resident_bytes + 1..=MAX_DETAILED_BYTES).contains(&(area.end - area.start)) {
+                area.runs = runs(&pagemap, area.start / page_size..area.end / page_size, room).unwrap_or_default();
+                room -= area.runs.len();
+            }
+        }
+    }
+    areas.sort_by_key(|area| area.start);
+    (resident_bytes > 0).then_some(Residency { resident_bytes, areas })
+}
+
+/// Decides when to take which reading, so that their cost stays small and their number grows only with the
+/// logarithm of a run's length.
+pub struct Schedule {
+    start_ns: u64,
+    next_ns: u64,
+    /// The areas are not read before the first of these, and after the second even if the total has not grown.
+    detail_ns: (u64, u64),
+    highest_bytes: u64,
+}
+
+impl Schedule {
+    const SHORTEST_NS: u64 = 20_000_000;
+
+    /// For a process that is seen now for the first time.
+    pub fn starting_now() -> Self {
+        let start_ns = trace::clock::monotonic_ns();
+        Self { start_ns, next_ns: start_ns, detail_ns: (start_ns + Self::SHORTEST_NS, 0), highest_bytes: 0 }
+    }
+
+    /// The reading that is due, if one is.
+    pub fn read(&mut self, process: impl FnOnce() -> String, page_size: u64) -> Option<Residency> {
+        let now = Some(trace::clock::monotonic_ns()).filter(|&now| now >= self.next_ns)?;
+        let (process, age) = (process(), now - self.start_ns);
+        self.next_ns = now + Self::SHORTEST_NS.max(age / 256);
+        let total = total(&process, page_size)?;
+        let has_grown = total.resident_bytes > self.highest_bytes + self.highest_bytes / 10;
+        if now < self.detail_ns.0 || !has_grown && now < self.detail_ns.1 {
+            return Some(total);
+        }
+        let detailed = detailed(&process, page_size);
+        self.detail_ns = (now + 100 * (trace::clock::monotonic_ns() - now), now + age / 4);
+        self.highest_bytes = self.highest_bytes.max(total.resident_bytes);
+        detailed.or(Some(total))
+    }
+}
