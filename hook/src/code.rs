@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::{Listener, Preserve, Refusal, Threads, arch, page_size, system_call};
+use crate::{Listener, Preserve, Refusal, Threads, arch, page_size};
 
 const ARENA_BYTES: usize = 64 << 10;
 /// How many listeners can be reached where no code may be written.
@@ -17,14 +17,6 @@ pub const FIXED_RELAYS: usize = 1024;
 /// For each of those, the listener and its entry.
 pub static FIXED: [[AtomicUsize; 2]; FIXED_RELAYS] = [const { [const { AtomicUsize::new(0) }; 2] }; _];
 pub const CODE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);
-
-/// Whether the word at `address` can be read, found out without touching it.
-pub fn is_readable(address: usize) -> bool {
-    // The kernel reads the new signal mask before it finds that the request makes no sense.
-    // SAFETY: so this changes nothing.
-    let result = unsafe { system_call(libc::SYS_rt_sigprocmask, [usize::MAX, address & !7, 0, 8, 0, 0]) };
-    address >= 8 && result == -(libc::EINVAL as isize)
-}
 
 /// Runs `write` while `range` is writable, and then gives its pages back their `protection`.
 /// They stay readable and executable throughout.

@@ -1,16 +1,29 @@
 //! A few instructions ahead of a listener, which let the calls that it does not want go straight to the function.
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicPtr, AtomicU8};
 
 use crate::arch;
 
 /// How many marks there are. Addresses share them.
 pub const MARKS: usize = 1 << 15;
 
-/// The marks, and after them a byte that is set once the gates are closed.
-pub(crate) static TABLE: [AtomicU8; MARKS + 1] = [const { AtomicU8::new(0) }; _];
+/// The marks. The byte after them stays zero, which tells a gate that needs no mark that it is open.
+static TABLE: [AtomicU8; MARKS + 1] = [const { AtomicU8::new(0) }; _];
+/// What closed gates read in place of [`TABLE`]. It is a byte longer, so that it can be read from two addresses.
+static ALL_MARKED: [u8; MARKS + 2] = [u8::MAX; _];
+
+/// The table that gates read. Its address is their whole state, so each change of state is one atomic step.
+pub(crate) static CURRENT_TABLE: AtomicPtr<u8> = AtomicPtr::new(open_table());
+
+const fn open_table() -> *mut u8 {
+    TABLE.as_ptr().cast_mut().cast()
+}
+
+fn closed_table() -> *mut u8 {
+    ALL_MARKED.as_ptr().cast_mut()
+}
 
 /// Which calls pass a listener by.
 #[derive(Clone, Copy, Debug)]
@@ -59,9 +72,17 @@ pub fn mark(address: usize) -> &'static AtomicU8 {
     &TABLE[mark_index(address)]
 }
 
-/// Has every later call go to its listener.
+/// Sends every later call to its listener. The marks keep their values.
 pub fn close() {
-    if TABLE[MARKS].load(SeqCst) == 0 {
-        TABLE.iter().for_each(|mark| mark.store(u8::MAX, SeqCst));
-    }
+    let _ = CURRENT_TABLE.compare_exchange(open_table(), closed_table(), SeqCst, SeqCst);
+}
+
+/// Undoes [`close`]. Does nothing once a second listener or another patcher is behind a gate, which would miss calls.
+pub fn open() {
+    let _ = CURRENT_TABLE.compare_exchange(closed_table(), open_table(), SeqCst, SeqCst);
+}
+
+/// Closes the gates so that [`open`] cannot open them.
+pub(crate) fn close_for_good() {
+    CURRENT_TABLE.store(closed_table().wrapping_add(1), SeqCst);
 }

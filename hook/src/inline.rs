@@ -110,7 +110,7 @@ impl Patcher {
     /// The listener that more is about to be put behind. A gate would lead calls past that as well.
     fn last_listener(&self, function: usize) -> Option<&'static Listener> {
         if self.gated.contains(&function) {
-            gate::close();
+            gate::close_for_good();
         }
         self.functions.get(&function).copied()
     }

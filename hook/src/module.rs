@@ -6,7 +6,7 @@ use std::{iter, slice};
 
 use libc::{Elf64_Ehdr, Elf64_Phdr};
 
-use crate::code::is_readable;
+use crate::is_readable;
 
 #[repr(C)]
 struct LinkMap {

@@ -1,7 +1,7 @@
 //! The instructions of a [`Gate`].
 
 use super::assemble::Assembler;
-use crate::gate::{Allowance, Cost, Gate, MARKS, TABLE};
+use crate::gate::{Allowance, CURRENT_TABLE, Cost, Gate, MARKS};
 use crate::{Preserve, Refusal};
 
 const CBZ_X0: u32 = 0xb400_0000;
@@ -25,7 +25,8 @@ pub fn gate_code(gate: Gate, _preserve: Preserve, address: usize, listener: usiz
             return Ok(out.code);
         }
         Gate::Affordable(allowance, cost) => {
-            out.constant(17, TABLE[MARKS].as_ptr() as usize);
+            out.constant(17, CURRENT_TABLE.as_ptr() as usize);
+            out.instructions(&[0xf940_0231, 0x9140_2231]); // ldr x17, [x17]; add x17, x17, MARKS
             out.instructions(&[0x3940_0230]); // ldrb w16, [x17]
             out.branch(CBNZ_X16, listener);
             if let Cost::Product = cost {
@@ -52,7 +53,8 @@ pub fn gate_code(gate: Gate, _preserve: Preserve, address: usize, listener: usiz
 
 fn check_mark(out: &mut Assembler, listener: usize) {
     const _: () = assert!(MARKS == 0x8000, "the mask below has this number");
-    out.constant(17, TABLE.as_ptr() as usize);
+    out.constant(17, CURRENT_TABLE.as_ptr() as usize);
+    out.instructions(&[0xf940_0231]); // ldr x17, [x17]
     out.instructions(&[0xd344_fc10, 0xca40_4e10]); // lsr x16, x0, 4; eor x16, x16, x0, lsr 19
     out.instructions(&[0x9240_3a10, 0x3870_6a30]); // and x16, x16, 0x7fff; ldrb w16, [x17, x16]
     out.branch(CBNZ_X16, listener);

@@ -1,7 +1,7 @@
 //! The instructions of a [`Gate`].
 
 use super::assemble::Assembler;
-use crate::gate::{Allowance, Cost, Gate, MARKS, TABLE};
+use crate::gate::{Allowance, CURRENT_TABLE, Cost, Gate, MARKS};
 use crate::{Preserve, Refusal};
 
 const JO: [u8; 2] = [0x0f, 0x80];
@@ -23,9 +23,9 @@ pub fn gate_code(gate: Gate, preserve: Preserve, address: usize, listener: usize
     let (Allowance(offset), subtract) = match gate {
         Gate::Unmarked => return check_mark(&mut out, preserve, listener).map(|()| out.code),
         Gate::Affordable(allowance, cost) => {
-            out.bytes(&[0x49, 0xbb]); // mov r11, imm64
-            out.word(TABLE[MARKS].as_ptr() as usize);
-            out.bytes(&[0x41, 0x80, 0x3b, 0]); // cmp byte [r11], 0
+            out.bytes(&[0x48, 0xa1]); // mov rax, [moffs64]
+            out.word(CURRENT_TABLE.as_ptr() as usize);
+            out.bytes(&[0x80, 0xb8, 0, 0x80, 0, 0, 0]); // cmp byte [rax+MARKS], 0
             out.relative(&JNE, listener)?;
             if let Cost::Product = cost {
                 out.bytes(&[0x48, 0x89, 0xf8, 0x48, 0xf7, 0xe6]); // mov rax, rdi; mul rsi
@@ -52,10 +52,10 @@ fn check_mark(out: &mut Assembler, preserve: Preserve, listener: usize) -> Resul
     const _: () = assert!(MARKS == 0x8000, "the mask below has this number");
     let if_kept = |bytes: &'static [u8]| if preserve == Preserve::Convention { &[] } else { bytes };
     out.bytes(if_kept(&[0x50, 0x41, 0x53])); // push rax; push r11
-    out.bytes(&[0x49, 0xbb]); // mov r11, imm64
-    out.word(TABLE.as_ptr() as usize);
-    out.bytes(&[0x48, 0x89, 0xf8, 0x48, 0xc1, 0xe8, 15, 0x31, 0xf8]); // mov rax, rdi; shr rax, 15; xor eax, edi
-    out.bytes(&[0xc1, 0xe8, 4, 0x25, 0xff, 0x7f, 0, 0]); // shr eax, 4; and eax, 0x7fff
+    out.bytes(&[0x48, 0xa1]); // mov rax, [moffs64]
+    out.word(CURRENT_TABLE.as_ptr() as usize);
+    out.bytes(&[0x49, 0x89, 0xfb, 0x49, 0xc1, 0xeb, 15, 0x41, 0x31, 0xfb]); // mov r11, rdi; shr r11, 15; xor r11d, edi
+    out.bytes(&[0x41, 0xc1, 0xeb, 4, 0x41, 0x81, 0xe3, 0xff, 0x7f, 0, 0]); // shr r11d, 4; and r11d, 0x7fff
     out.bytes(&[0x41, 0x80, 0x3c, 0x03, 0]); // cmp byte [r11+rax], 0
     out.bytes(if_kept(&[0x41, 0x5b, 0x58])); // pop r11; pop rax
     out.relative(&JNE, listener)
