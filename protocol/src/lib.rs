@@ -14,3 +14,6 @@ pub mod notice;
 pub mod program;
 pub mod residency;
 pub mod settings;
+mod signal;
+
+pub use self::signal::signal_name;

@@ -53,7 +53,7 @@ pub(crate) fn count(value: u64, noun: &str) -> String {
 pub(crate) fn ending(ending: Ending, sealed: bool) -> String {
     match ending {
         Ending::Exit(status) => format!("exit {status}"),
-        Ending::Signal(signal) => match signal_hook::low_level::signal_name(signal.into()) {
+        Ending::Signal(signal) => match protocol::signal_name(signal.into()) {
             Some(name) => format!("killed by {name}"),
             None => format!("killed by signal {signal}"),
         },

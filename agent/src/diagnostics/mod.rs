@@ -123,11 +123,7 @@ pub fn crash(signal: c_int, info: &siginfo_t, context: &ucontext_t) {
         } else {
             String::new()
         };
-        format!(
-            "{}{place} in thread {}",
-            signal_hook::low_level::signal_name(signal).unwrap_or("a signal"),
-            thread::tid()
-        )
+        format!("{}{place} in thread {}", protocol::signal_name(signal).unwrap_or("a signal"), thread::tid())
     });
     if settings.backtrace {
         show_stacks(|| print(|state| Notice { frames: backtrace.frames(state), ..Notice::default() }));

@@ -107,7 +107,7 @@ pub fn signal(value: &[u8]) -> Option<Option<i32>> {
     const KILL_STOP_AND_LIBCS_OWN: [i32; 4] = [9, 19, 32, 33];
     let text = str::from_utf8(value).ok()?.trim().to_ascii_uppercase();
     let is_named = |&signal: &i32| {
-        let name = signal_hook::low_level::signal_name(signal);
+        let name = crate::signal_name(signal);
         name.is_some_and(|name| name == text || name[3..] == text) || text == signal.to_string()
     };
     let found = (1..=64).filter(|signal| !KILL_STOP_AND_LIBCS_OWN.contains(signal)).find(is_named);
