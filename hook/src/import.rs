@@ -7,17 +7,12 @@ use std::collections::BTreeSet;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use object::elf::{STT_FUNC, STT_GNU_IFUNC, SymbolType};
+use object::elf::{self, DynamicTag, STT_FUNC, STT_GNU_IFUNC};
+use object::{NativeEndian, SymbolIndex};
 
-use crate::symbols::Exports;
 use crate::{Hook, Listener, Module, Patcher, Refusal, arch, code};
 
-const DT_PLTRELSZ: usize = 2;
-const DT_RELA: usize = 7;
-const DT_RELASZ: usize = 8;
-const DT_JMPREL: usize = 23;
-const DT_RELACOUNT: usize = 0x6fff_fff9;
-
+/// An `Elf64_Rela` whose offset can be changed while the loader may be reading it.
 #[repr(C)]
 struct Relocation {
     offset: AtomicUsize,
@@ -38,26 +33,29 @@ pub struct Import<'a> {
 }
 
 impl Module {
-    /// Its imports, including those of functions that it defines but lets others replace.
+    /// The module's imports, including those of functions that it defines but lets others replace.
     pub fn imports(&self) -> impl Iterator<Item = Import<'_>> {
-        let table = |start: usize, size: usize| {
+        let table = |start: DynamicTag, size: DynamicTag| {
             let start = self.dynamic_address(start)?;
-            let count = self.dynamic(size)? / size_of::<Relocation>();
+            let count = self.dynamic_value(size)? / size_of::<Relocation>();
             // SAFETY: the dynamic section says that this many relocations are there.
             Some(unsafe { std::slice::from_raw_parts(start as *const Relocation, count) })
         };
         // The relocations without a symbol come first, and can be millions.
-        let data = table(DT_RELA, DT_RELASZ).and_then(|all| all.get(self.dynamic(DT_RELACOUNT).unwrap_or(0)..));
-        let exports = Exports::of(self);
-        [data, table(DT_JMPREL, DT_PLTRELSZ)].into_iter().flatten().flatten().filter_map(move |relocation| {
-            let kind = relocation.info as u32;
+        let without_symbol = self.dynamic_value(elf::DT_RELACOUNT).unwrap_or(0);
+        let data = table(elf::DT_RELA, elf::DT_RELASZ).and_then(|all| all.get(without_symbol..));
+        let calls = table(elf::DT_JMPREL, elf::DT_PLTRELSZ);
+        let symbols = self.dynamic_symbols().unwrap_or_default();
+        [data, calls].into_iter().flatten().flatten().filter_map(move |relocation| {
+            let kind = elf::RelocationType(relocation.info as u32);
             let call_only = kind == arch::CALL_RELOCATION;
-            (call_only || arch::ADDRESS_RELOCATIONS.contains(&kind) && relocation.addend == 0).then(|| {
-                // SAFETY: the index is from a relocation of the module.
-                let (name, symbol) = unsafe { exports.symbol((relocation.info >> 32) as usize) };
-                let is_function = call_only || [STT_FUNC, STT_GNU_IFUNC].contains(&SymbolType(symbol.st_info & 15));
-                Import { name, call_only, is_function, module: self, relocation }
-            })
+            if !(call_only || arch::ADDRESS_RELOCATIONS.contains(&kind) && relocation.addend == 0) {
+                return None;
+            }
+            let symbol = symbols.symbol(SymbolIndex((relocation.info >> 32) as usize)).ok()?;
+            let name = symbols.symbol_name(NativeEndian, symbol).ok()?;
+            let is_function = call_only || [STT_FUNC, STT_GNU_IFUNC].contains(&symbol.st_type());
+            Some(Import { name, call_only, is_function, module: self, relocation })
         })
     }
 

@@ -16,6 +16,7 @@
 mod arch;
 mod call;
 mod code;
+mod dynamic;
 mod fast_path;
 pub mod frames;
 pub mod gate;

@@ -5,7 +5,11 @@ use std::ops::Range;
 use std::{iter, slice};
 
 use libc::{Elf64_Ehdr, Elf64_Phdr};
+use object::NativeEndian;
+use object::elf::{NT_GNU_BUILD_ID, NoteType};
+use object::read::elf::NoteIterator;
 
+use crate::dynamic::Elf;
 use crate::is_readable;
 
 #[repr(C)]
@@ -145,13 +149,6 @@ impl Module {
         self.range().contains(&unsafe { _r_debug.breakpoint })
     }
 
-    /// Whether it asks the loader to run its constructors before all others. The last one to ask has its way.
-    pub fn asks_to_start_first(&self) -> bool {
-        const DT_FLAGS_1: usize = 0x6fff_fffb;
-        const DF_1_INITFIRST: usize = 0x20;
-        self.dynamic(DT_FLAGS_1).is_some_and(|flags| flags & DF_1_INITFIRST != 0)
-    }
-
     /// Whether it is the code that the kernel maps into every process.
     pub fn is_vdso(&self) -> bool {
         self.range().start == auxiliary(libc::AT_SYSINFO_EHDR)
@@ -207,39 +204,20 @@ impl Module {
         rights.into_iter().filter(|(bit, _)| flags & bit != 0).map(|(_, right)| right).collect()
     }
 
-    /// The value of an entry of its dynamic section.
-    pub(crate) fn dynamic(&self, tag: usize) -> Option<usize> {
-        let section = self.segment(libc::PT_DYNAMIC)?;
-        // SAFETY: the dynamic section is loaded, and is an array of tags and values.
-        let entries = unsafe { slice::from_raw_parts(section.start as *const [usize; 2], section.len() / 16) };
-        entries.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| entry[1])
-    }
-
-    /// The address in an entry of its dynamic section, which the loader may or may not have relocated.
-    pub(crate) fn dynamic_address(&self, tag: usize) -> Option<usize> {
-        self.dynamic(tag).map(|value| if self.range().contains(&value) { value } else { self.bias.wrapping_add(value) })
-    }
-
-    /// Its GNU build ID.
+    /// The module's GNU build ID.
     pub fn build_id(&self) -> Option<&[u8]> {
-        self.note((b"GNU\0", 3))
+        self.note((b"GNU\0", NT_GNU_BUILD_ID.0))
     }
 
-    /// The body of its note with this owner and type.
-    pub fn note(&self, (owner, wanted): (&[u8], u32)) -> Option<&[u8]> {
+    /// The body of the module's note with this owner and type. The owner's name includes its trailing NULs.
+    pub fn note(&self, (owner, kind): (&[u8], u32)) -> Option<&[u8]> {
         self.headers_of(libc::PT_NOTE).find_map(|header| {
             let addresses = self.addresses(header);
-            let mut notes = self.bytes_from(addresses.start).get(..addresses.len())?;
+            let bytes = self.bytes_from(addresses.start).get(..addresses.len())?;
             let align = if header.p_align == 8 { 8 } else { 4 };
-            loop {
-                let field = |index: usize| Some(u32::from_ne_bytes(*notes.get(index * 4..)?.first_chunk()?) as usize);
-                let (name_bytes, body_bytes, kind) = (field(0)?, field(1)?, field(2)?);
-                let body = (12 + name_bytes).next_multiple_of(align);
-                if kind == wanted as usize && notes.get(12..12 + name_bytes)? == owner {
-                    return notes.get(body..body + body_bytes);
-                }
-                notes = notes.get((body + body_bytes).next_multiple_of(align)..)?;
-            }
+            let mut notes = NoteIterator::<Elf>::new(NativeEndian, align, bytes).ok()?.map_while(Result::ok);
+            let note = notes.find(|note| note.n_type(NativeEndian) == NoteType(kind) && note.name_bytes() == owner)?;
+            Some(note.desc())
         })
     }
 }

@@ -16,6 +16,8 @@ mod usage;
 use std::arch::asm;
 use std::ops::Range;
 
+use object::elf::{self, RelocationType};
+
 pub use approach::{Approach, SYSTEM_CALL_BYTES, possible_sites, sites};
 pub use assemble::{jump, listener_relay, pad};
 pub use entry::{Call, FORWARD_BYTES, SystemCall, entry_for, fixed_relays, forward};
@@ -32,10 +34,8 @@ use crate::Refusal;
 pub const JUMP_BYTES: usize = 4;
 pub const JUMP_REACH: usize = 1 << 27;
 pub const MAX_RELAY_BYTES: usize = 1024;
-/// `R_AARCH64_JUMP_SLOT`.
-pub const CALL_RELOCATION: u32 = 1026;
-/// `R_AARCH64_ABS64` and `R_AARCH64_GLOB_DAT`.
-pub const ADDRESS_RELOCATIONS: [u32; 2] = [257, 1025];
+pub const CALL_RELOCATION: RelocationType = elf::R_AARCH64_JUMP_SLOT;
+pub const ADDRESS_RELOCATIONS: [RelocationType; 2] = [elf::R_AARCH64_ABS64, elf::R_AARCH64_GLOB_DAT];
 pub const UNWIND_VENDOR: gimli::Vendor = gimli::Vendor::AArch64;
 pub const FIXED_RELAY_BYTES: usize = 32;
 

@@ -12,6 +12,8 @@ mod usage;
 
 use std::arch::asm;
 
+use object::elf::{self, RelocationType};
+
 pub use approach::{Approach, SYSTEM_CALL_BYTES, possible_sites, sites};
 pub use assemble::{jump, listener_relay, pad};
 pub use entry::{Call, FORWARD_BYTES, SystemCall, entry_for, fixed_relays, forward};
@@ -27,11 +29,8 @@ use crate::Refusal;
 pub const JUMP_BYTES: usize = 5;
 pub const JUMP_REACH: usize = 1 << 31;
 pub const MAX_RELAY_BYTES: usize = 1024;
-/// `R_X86_64_JUMP_SLOT`.
-pub const CALL_RELOCATION: u32 = 7;
-/// `R_X86_64_64` and `R_X86_64_GLOB_DAT`.
-pub const ADDRESS_RELOCATIONS: [u32; 2] = [1, 6];
-
+pub const CALL_RELOCATION: RelocationType = elf::R_X86_64_JUMP_SLOT;
+pub const ADDRESS_RELOCATIONS: [RelocationType; 2] = [elf::R_X86_64_64, elf::R_X86_64_GLOB_DAT];
 pub const UNWIND_VENDOR: gimli::Vendor = gimli::Vendor::Default;
 pub const FIXED_RELAY_BYTES: usize = 12;
 
