@@ -12,7 +12,7 @@ use protocol::settings::Settings;
 use rustix::fs::StatVfsMountFlags;
 use rustix::process::{getegid, geteuid};
 
-static AGENT: &[u8] = include_bytes!(env!("AGENT_FILE"));
+use super::embedded::{AGENT, build_id};
 
 #[derive(Debug, thiserror::Error)]
 #[error("refusing the cache folder {0:?}: someone else owns it or can write to it; XDG_CACHE_HOME names another")]
@@ -44,7 +44,7 @@ fn holds_agent(path: &Path) -> io::Result<bool> {
 }
 
 fn unpack_in(parent: &Path, name: &str) -> anyhow::Result<PathBuf> {
-    let folder = parent.join(name).join(env!("AGENT_HASH"));
+    let folder = parent.join(name).join(build_id()?);
     ensure!(folder.is_absolute() && can_preload(folder.as_os_str().as_bytes()), "LD_PRELOAD cannot name it");
     DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
     check_parent(parent)?;

@@ -2,6 +2,7 @@
 
 #![allow(missing_docs)]
 
+mod embedded;
 pub mod exec;
 pub mod library;
 pub mod program;

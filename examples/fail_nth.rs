@@ -1,6 +1,6 @@
 //! A subscriber that makes the Nth call of one kind fail, to test a program's error paths.
 //!
-//!     cargo build --release --example fail_nth
+//!     cargo build --release -p inject-examples --example fail_nth
 //!     FAIL=mmap:3 inject-run --subscriber target/release/examples/libfail_nth.so ./app
 
 use std::error::Error;

@@ -1,6 +1,6 @@
 /* Counts the bytes that a program gives back to the kernel, and prints that as it exits.
  *
- *     cc -shared -fPIC -I agent/include agent/examples/unmapped.c -o libunmapped.so
+ *     cc -shared -fPIC -I agent/include examples/unmapped.c -o libunmapped.so
  *     inject-run --subscriber libunmapped.so ./app
  */
 #include <agent.h>

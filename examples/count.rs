@@ -1,6 +1,6 @@
 //! Runs a program, and counts its allocations and its descendants'.
 //!
-//!     cargo run --release --example count -- PROGRAM ARGS...
+//!     cargo run --release -p inject-examples --example count -- PROGRAM ARGS...
 
 use std::process::ExitCode;
 

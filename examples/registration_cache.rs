@@ -2,6 +2,8 @@
 //!
 //! Eight threads map, register and lose buffers while two others subscribe and unsubscribe. Each buffer
 //! holds a serial number, and so does its entry. If the two ever differ, the entry was stale.
+//!
+//!     cargo run --release -p inject-examples --example registration_cache
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,4 +1,6 @@
 //! Watches a function of this program, by its name and by its address, and then replaces it.
+//!
+//!     cargo run --release -p inject-examples --example attach
 
 use std::hint::black_box;
 use std::sync::atomic::AtomicUsize;
