@@ -50,7 +50,7 @@ def counted_by_heaptrack(command: Command) -> int:
 
 
 def beside_heaptrack(name: str, command: Command, ways: dict[str, tuple[Command, float | None]], rounds: int) -> None:
-    """Each way has its bound, as a share of the time that heaptrack adds."""
+    """`ways` maps a name to a command prefix and its bound, as a share of heaptrack's overhead."""
     commands = {"alone": command} | {way: prefix + command for way, (prefix, _) in ways.items()}
     expected = PAIRS if name.startswith("churn") else counted_by_heaptrack(command)
     runs = in_turn(commands | {"heaptrack": HEAPTRACK + command}, rounds, has_about("allocations", expected, 0.001))
@@ -113,7 +113,7 @@ def sampling(rounds: int) -> None:
 
 
 def own_peak_mib(prefix: Command, threads: int) -> float:
-    """That of the program, and not of the launcher."""
+    """The peak RSS of the program, without the launcher."""
     if not prefix:
         return run(["./churn", "200000", str(threads)]).peak_mib
     run([*prefix, "./churn", "200000", str(threads)])
@@ -167,7 +167,7 @@ def instructions(command: Command, preload: str) -> int:
 
 
 def subscribing(_rounds: int) -> None:
-    """The difference in time is lost in that of the system calls, so instructions are counted."""
+    """Counts instructions, because the system calls' own time would hide the difference."""
     ours = [f"-I{ROOT}/agent/include", f"-L{RELEASE}", f"-Wl,-rpath,{RELEASE}", "-lagent"]
     counts: dict[str, float] = {}
     print("\nmaps.c with an empty subscriber")

@@ -1,4 +1,4 @@
-"""Runs commands in turn, and puts the results into words."""
+"""Runs commands in turn, and prints the results."""
 
 import json
 import os
@@ -27,9 +27,9 @@ missed: list[str] = []
 class Run:
     wall_s: float
     cpu_s: float
-    """Of all its processes."""
+    """The CPU time of all the command's processes."""
     peak_mib: float
-    """Of the largest."""
+    """The peak RSS of its largest process."""
     disk_bytes: int
 
 
@@ -41,7 +41,7 @@ def run(command: Command, keep_output: bool = False) -> Run:
     if not keep_output:
         shutil.rmtree(OUT, ignore_errors=True)
         OUT.mkdir()
-    # A child of this process would start with its peak.
+    # GNU time measures the peak, because a direct child would inherit this process's own.
     timed = ["/usr/bin/time", "--format=%M", "--output=peak", *command]
     start = time.perf_counter()
     with subprocess.Popen(timed, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
@@ -54,7 +54,7 @@ def run(command: Command, keep_output: bool = False) -> Run:
 
 
 def on_one_core(*commands: Command) -> list[float]:
-    """The CPU seconds of each, when all run at once. Taking turns by the millisecond, they meet the same machine."""
+    """Each command's CPU seconds when all share one core, so that changes in its speed affect them alike."""
     shutil.rmtree(OUT / "trace", ignore_errors=True)
     pinned = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
     children = [subprocess.Popen(pinned + command, stdout=subprocess.DEVNULL) for command in commands]
@@ -72,7 +72,7 @@ def summary() -> Summary:
 
 
 def in_turn(commands: dict[str, Command], rounds: int, is_right: Callable[[Summary], bool]) -> dict[str, list[Run]]:
-    """Taking turns, the commands share the machine's slow spells. Every trace's totals are checked."""
+    """Alternates the commands, so that slow spells affect them alike. Checks every trace's totals."""
     runs: dict[str, list[Run]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():

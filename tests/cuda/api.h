@@ -6,10 +6,10 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-/* What the stand-in makes of these streams. */
+/* How the mock driver interprets these streams. */
 #define CAPTURED_STREAM ((CUstream)0xca9)
 #define STREAM ((CUstream)0x57e)
-/* Its one pool is on the second of its two devices. */
+/* The mock driver's one pool is on the second of its two devices. */
 #define POOL ((CUmemoryPool)0x901)
 #define DEVICE_BYTES (1ul << 33)
 #define OK(call) CHECK((int)(call) == 0, "%s failed", #call)

@@ -1,4 +1,4 @@
-/* A stand-in for the CUDA driver. It prints each block that it makes and ends, for tests to compare with the trace. */
+/* A mock of the CUDA driver. It prints each block that it allocates and frees, for tests to compare with the trace. */
 // flags: -Wl,-soname,libcuda.so.1,-Bsymbolic
 #include "api.h"
 #include "prologues.h"
@@ -180,7 +180,7 @@ CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) { return empty(&primary[dev
 CUresult cuDevicePrimaryCtxReset(CUdevice device) { return cuDevicePrimaryCtxReset_v2(device & 1); }
 CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
 
-/* Questions */
+/* Queries */
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }

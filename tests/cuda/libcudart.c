@@ -1,4 +1,4 @@
-/* A stand-in for the CUDA runtime. Like the real one, it opens the driver and asks it for its functions. */
+/* A mock of the CUDA runtime. Like the real one, it opens the driver and asks it for its functions. */
 #include "api.h"
 
 static void *look_up(const char *name)

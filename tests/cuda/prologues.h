@@ -6,7 +6,7 @@
 #define BRANCHES_SHORT(body) "xor %eax, %eax\n jz 1f\n ud2\n ud2\n 1: jmp " body
 #define BRANCHES_FAR(body) "xor %eax, %eax\n .byte 0x0f, 0x84\n .long " body " - . - 4\n ud2"
 #define JUMPS_INDIRECTLY(body) "jmp *9f(%rip)"
-/* One that UCX can move. */
+/* Defines a function whose first instructions UCX can move. */
 #define MAKES_ROOM(body) "sub $256, %rsp\n sub $256, %rsp\n add $512, %rsp\n jmp " body
 #else
 #define MAKES_ROOM(body) "sub sp, sp, 16\n add sp, sp, 16\n b " body

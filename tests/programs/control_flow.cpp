@@ -209,7 +209,7 @@ TRACED int frames()
 
 TRACED void signatures()
 {
-    // A call from a known place takes a shorter way through the agent.
+    // A call from a site that the agent has seen before takes the fast path.
     for (volatile int round = 0; round < 3; round = round + 1) {
         errno = 77;
         CHECK(many(1, 2, 3, 4, 5, 6, 7, {{0, 0, 0, 0, 8}}) == 36 && extended(2.5L) == 5 && pair(3) >> 64 == 3, "integers");

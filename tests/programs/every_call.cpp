@@ -1,5 +1,5 @@
-// Makes each heap call once, with a size from 7001 up, and frees the block. Prints what events should
-// call the two.
+// Makes each heap call once, with a size from 7001 up, and frees the block. Prints the names that the
+// two events should have.
 // flags: -std=c++17 -fno-builtin -fno-allocation-dce -Wno-mismatched-new-delete
 #include "common.h"
 #include <malloc.h>

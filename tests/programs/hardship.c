@@ -1,4 +1,4 @@
-/* Gives up what its argument names, and then makes 600,000 heap calls, half of them in a new thread. */
+/* Drops the resource or privilege that its argument names, and then makes 600,000 heap calls, half of them in a new thread. */
 #include "common.h"
 #include <malloc.h>
 #include <sys/resource.h>

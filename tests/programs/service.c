@@ -1,5 +1,5 @@
 /* Leaks 10 MB of heap and 40 MiB of mappings, leaves 60 MB of holes in its heap, and reserves 1 GiB. With an
- * argument, it opens 64 MiB of that. */
+ * argument, it makes 64 MiB of that accessible. */
 #include "common.h"
 
 #ifndef SESSIONS

@@ -1,4 +1,4 @@
-/* Asks UCX for unmappings, loses memory in several ways, and checks that UCX told of each. Prints the
+/* Asks UCX for unmappings, loses memory in several ways, and checks that UCX reported each. Prints the
  * addresses. It opens UCX itself, so that a test can load it before or after the agent starts. */
 #include "common.h"
 #include <malloc.h>

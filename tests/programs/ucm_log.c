@@ -13,7 +13,7 @@ enum { PAGE = 4096, RANGES = UCM_EVENT_VM_MAPPED | UCM_EVENT_VM_UNMAPPED };
 
 static char *volatile base;
 static char log_text[1 << 14];
-/* The compiler takes it that libc's functions do not call back into this file. */
+/* The compiler assumes that libc's functions do not call back into this file. */
 static volatile int log_length, is_logging;
 
 #define LOG(...) (log_length += sprintf(log_text + log_length, __VA_ARGS__))

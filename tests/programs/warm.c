@@ -1,4 +1,4 @@
-// Makes the same calls in rounds, so that they take every shortcut, and changes who wants them between the rounds.
+// Makes the same calls in rounds, so that they take every fast path, and changes who subscribes to them between the rounds.
 #include "common.h"
 #include <agent.h>
 #include <signal.h>

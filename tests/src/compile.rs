@@ -8,7 +8,8 @@ use crate::{Run, Sandbox, release, source};
 
 /// The rest of each line of a source file that starts with `// NAME: `.
 pub fn directives(file: &Path, name: &str) -> Vec<String> {
-    let (text, start) = (fs::read_to_string(file).unwrap(), format!("// {name}: "));
+    let text = fs::read_to_string(file).unwrap();
+    let start = format!("// {name}: ");
     text.lines().filter_map(|line| Some(line.strip_prefix(&start)?.into())).collect()
 }
 
@@ -19,7 +20,7 @@ impl Sandbox {
         self.build_into(&source(path), "".as_ref(), flags);
     }
 
-    /// Builds one that links a library of the release build.
+    /// Builds a source file that links a library of the release build.
     #[track_caller]
     pub fn build_against(&self, path: &str, library: &str) {
         let folder = release("").display().to_string();
@@ -42,8 +43,9 @@ impl Sandbox {
     #[track_caller]
     fn build_into(&self, file: &Path, folder: &Path, flags: &[&str]) {
         fs::create_dir_all(self.path(folder)).unwrap();
-        let (name, compiler) =
-            (file.file_stem().unwrap(), &*self.1.compilers[usize::from(file.extension().unwrap() != "c")]);
+        let name = file.file_stem().unwrap();
+        let is_c = file.extension().unwrap() == "c";
+        let compiler: &str = if is_c { &self.platform.c_compiler } else { &self.platform.cxx_compiler };
         let mut command = self.command(&[compiler, "-O2", "-g", "-pthread", "-Wall", "-Werror", "-I"]);
         command.arg(source("programs")).arg("-I").arg(source("../agent/include")).arg(file).arg("-o");
         if name.as_encoded_bytes().starts_with(b"lib") {
@@ -51,15 +53,15 @@ impl Sandbox {
         } else {
             command.arg(folder.join(name));
         }
-        let own = directives(file, "flags").join(" ");
-        if own.split_whitespace().any(|flag| flag.starts_with("-l")) {
+        let own_flags = directives(file, "flags").join(" ");
+        if own_flags.split_whitespace().any(|flag| flag.starts_with("-l")) {
             command.args(["-L.", "-Wl,--no-as-needed,-rpath,$ORIGIN"]);
         }
-        command.args(own.split_whitespace()).args(flags);
-        // A static program must have no loader.
-        command
-            .args(self.1.flags.iter().filter(|_| !flags.iter().any(|flag| flag.starts_with("-static"))))
-            .run()
-            .success();
+        command.args(own_flags.split_whitespace()).args(flags);
+        // The platform's flags name a loader, which a static program must not have.
+        if !flags.iter().any(|flag| flag.starts_with("-static")) {
+            command.args(&self.platform.flags);
+        }
+        command.run().success();
     }
 }

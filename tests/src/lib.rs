@@ -1,10 +1,12 @@
 //! Runs real programs under the release build, each test in a [`Sandbox`] of its own.
 //!
-//! `compile` builds the C and C++ programs for a `platform`, and `process` runs commands with a time limit.
+//! `compile` builds the C and C++ programs for a `platform`, `process` runs commands with a time limit, and `tier`
+//! limits what the tests of a plain `cargo test` can use.
 
 mod compile;
 mod platform;
 mod process;
+mod tier;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -25,8 +27,10 @@ pub fn source(path: impl AsRef<Path>) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// A path in the Python environment that `scripts/test` makes of `requirements.txt`.
+/// A path in the Python environment in which `scripts/test` installs `requirements.txt`.
+#[track_caller]
 pub fn python(path: &str) -> String {
+    tier::require_second_tier("packages from PyPI");
     let path = source("../target/python").join(path);
     assert!(path.exists(), "{path:?} is missing; scripts/test installs what the tests need");
     path.display().to_string()
@@ -43,7 +47,9 @@ pub fn release(name: &str) -> PathBuf {
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             output.stdout
         };
-        cargo(&["build", "--release", "--lib", "--bins", "--examples"]);
+        cargo(&["build", "--release"]);
+        // Without `--package`, the other crates' dev-dependencies would add features, and much would be compiled again.
+        cargo(&["build", "--release", "--package", "inject-examples", "--examples"]);
         let metadata: Value = serde_json::from_slice(&cargo(&["metadata", "--no-deps", "--format-version=1"])).unwrap();
         Path::new(metadata["target_directory"].as_str().unwrap()).join("release")
     });
@@ -59,45 +65,49 @@ pub enum Mode {
     Preload,
 }
 
-/// Both ways.
+/// Every [`Mode`].
 pub const MODES: [Mode; 2] = [Mode::Launcher, Mode::Preload];
 
 /// A temporary folder that commands run in. Their trace is its subfolder `trace`.
-pub struct Sandbox(TempDir, Platform);
+pub struct Sandbox {
+    folder: TempDir,
+    platform: Platform,
+}
 
 impl Default for Sandbox {
     fn default() -> Self {
-        Self(tempfile::tempdir().unwrap(), Platform::default())
+        Self { folder: tempfile::tempdir().unwrap(), platform: Platform::default() }
     }
 }
 
 impl Sandbox {
-    /// One with these programs built in it, in order.
+    /// A sandbox with these programs built in it, in order.
     pub fn with(sources: &[&str]) -> Self {
         let sandbox = Self::default();
         sources.iter().for_each(|path| sandbox.build(path, &[]));
         sandbox
     }
 
-    /// One whose programs run on another version of glibc.
+    /// A sandbox whose programs run on another version of glibc.
     pub fn on_glibc(version: &str) -> Self {
-        Self(tempfile::tempdir().unwrap(), Platform::of_glibc(version))
+        Self { folder: tempfile::tempdir().unwrap(), platform: Platform::of_glibc(version) }
     }
 
-    /// A path within it.
+    /// A path in the sandbox.
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
-    /// A command that runs in it, with the release build first in `PATH`.
+    /// A command that runs in the sandbox, with the release build first in `PATH`.
     pub fn command(&self, words: &[impl AsRef<OsStr>]) -> Command {
-        let inherited = std::env::var_os("PATH").unwrap_or_default();
-        let path = std::env::join_paths([release("")].into_iter().chain(std::env::split_paths(&inherited))).unwrap();
+        if words.iter().any(|word| word.as_ref().to_string_lossy().contains("/usr/bin/python")) {
+            tier::require_second_tier("Python");
+        }
         let mut command = Command::new(&words[0]);
         command
             .args(&words[1..])
-            .current_dir(self.0.path())
-            .env("PATH", path)
+            .current_dir(self.folder.path())
+            .env("PATH", tier::search_path())
             .env("XDG_CACHE_HOME", self.path("cache"));
         // Cargo's library path makes the loader allocate for every folder in it.
         command.env_remove("LD_LIBRARY_PATH").env("LC_ALL", "C");
@@ -109,15 +119,17 @@ impl Sandbox {
         self.command(&["bash", "-ec", script])
     }
 
-    /// A script that runs as root, through `sudo` if need be, with mounts of its own.
+    /// A script that runs as root, through `sudo` if need be, in a mount namespace of its own.
+    #[track_caller]
     pub fn root_shell(&self, script: &str) -> Command {
+        tier::require_second_tier("root");
         let user = rustix::process::getuid();
         let script = format!("PATH={:?}:$PATH; trap 'chown -R {} .' EXIT; {script}", release(""), user.as_raw());
         let words = ["sudo", "--non-interactive", "unshare", "--mount", "bash", "-ec", &script];
         self.command(&words[if user.is_root() { 2 } else { 0 }..])
     }
 
-    /// A command that is recorded, in place of any earlier one.
+    /// A command that is recorded into `trace`. Any earlier trace is removed.
     pub fn traced(&self, mode: Mode, words: &[&str]) -> Command {
         let _ = fs::remove_dir_all(self.path("trace"));
         match mode {
@@ -130,7 +142,7 @@ impl Sandbox {
         }
     }
 
-    /// The same under the launcher, with options ahead of the program.
+    /// Like [`Self::traced`] under the launcher, but `words` may begin with options for `inject-run`.
     pub fn launch(&self, words: &[&str]) -> Command {
         let _ = fs::remove_dir_all(self.path("trace"));
         self.command(&[&["inject-run", "-q", "-o", "trace"], words].concat())
@@ -142,7 +154,7 @@ impl Sandbox {
         self.traced(Mode::Launcher, words).run().quiet()
     }
 
-    /// What `inject-report` writes.
+    /// What `inject-report` prints for the trace.
     #[track_caller]
     pub fn report(&self, options: &[&str]) -> String {
         self.command(&[&["inject-report", "trace"], options].concat()).run().success().stdout
@@ -169,7 +181,7 @@ impl Sandbox {
         self.filtered_events("--stacks", text)
     }
 
-    /// The events of a kind and size, without their stacks.
+    /// The events of a kind and size, without their stacks. Test programs mark a call by giving it an unusual size.
     #[track_caller]
     pub fn marked(&self, kind: &str, size: u64) -> Vec<Value> {
         let mut events = self.filtered_events("", &format!("\"size\":{size}"));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::source;
+use crate::{source, tier};
 
 /// The architecture that `scripts/test --target` has the tests emulate, if any.
 pub fn emulated() -> Option<String> {
@@ -16,23 +16,25 @@ pub fn can_run(part: &str) -> bool {
 
 /// The compilers for C and C++, and the flags that make a program run where it was built for.
 pub(crate) struct Platform {
-    pub compilers: [String; 2],
+    pub c_compiler: String,
+    pub cxx_compiler: String,
     pub flags: Vec<String>,
 }
 
 impl Default for Platform {
     fn default() -> Self {
         let Some(arch) = emulated() else {
-            return Self { compilers: ["cc", "c++"].map(Into::into), flags: Vec::new() };
+            return Self { c_compiler: "cc".into(), cxx_compiler: "c++".into(), flags: Vec::new() };
         };
         let libraries = format!("/usr/{arch}-linux-gnu/lib");
-        // The trace then has the paths that this machine knows the libraries by.
+        // With full paths, the report can open the libraries without the emulator's path translation.
         let flags = vec![format!("-Wl,--dynamic-linker={},-rpath,{libraries}", loader(libraries.as_ref()))];
-        Self { compilers: ["gcc", "g++"].map(|name| format!("{arch}-linux-gnu-{name}")), flags }
+        Self { c_compiler: format!("{arch}-linux-gnu-gcc"), cxx_compiler: format!("{arch}-linux-gnu-g++"), flags }
     }
 }
 
 fn toolchain(glibc: &str) -> String {
+    tier::require_second_tier("another glibc");
     let folder = source("../target/toolchains").join(format!("glibc-{glibc}"));
     folder.canonicalize().expect("scripts/test installs what the tests need").display().to_string()
 }
@@ -47,19 +49,23 @@ pub fn loader(libraries: &Path) -> String {
     paths.find(|path| path.contains("/ld-linux")).unwrap()
 }
 
-/// The folder with another glibc's libraries, and that of a compiler's own which suit every version.
+/// Two folders: that glibc's libraries, and a libstdc++ and libgcc that work with every supported glibc.
 pub fn libraries_of(glibc: &str) -> [String; 2] {
     [format!("{}/lib64", sysroot(glibc)), format!("{}/lib", toolchain("2.28"))]
 }
 
 impl Platform {
     pub fn of_glibc(version: &str) -> Self {
-        let (libraries, compiler) =
-            (libraries_of(version), format!("{}/bin/{}-conda-linux-gnu", toolchain("2.28"), std::env::consts::ARCH));
+        let libraries = libraries_of(version);
+        let compiler = format!("{}/bin/{}-conda-linux-gnu", toolchain("2.28"), std::env::consts::ARCH);
         let run = format!("-Wl,--dynamic-linker={},-rpath,{}", loader(libraries[0].as_ref()), libraries.join(":"));
-        // The agent's own libraries must be that version's too.
+        // Linking the libraries that the agent needs makes the loader take them from that glibc too.
         let flags =
             [&format!("--sysroot={}", sysroot(version)), &run, "-Wl,--no-as-needed", "-ldl", "-lpthread", "-lm"];
-        Self { compilers: ["gcc", "g++"].map(|name| format!("{compiler}-{name}")), flags: flags.map(Into::into).into() }
+        Self {
+            c_compiler: format!("{compiler}-gcc"),
+            cxx_compiler: format!("{compiler}-g++"),
+            flags: flags.map(Into::into).into(),
+        }
     }
 }

@@ -26,35 +26,35 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
 #[derive(Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Outcome {
-    /// As a shell has it: 128 and the number for a signal.
+    /// The exit status, or 128 plus the number of the signal that killed it.
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
 }
 
 impl Outcome {
-    /// Asserts that it exited with 0.
+    /// Asserts that the command exited with 0.
     #[track_caller]
     pub fn success(self) -> Self {
         assert!(self.status == 0, "status {}\n{}\n{}", self.status, self.stdout, self.stderr);
         self
     }
 
-    /// Asserts that it also left stderr empty, and returns its stdout.
+    /// Asserts that the command exited with 0 and left stderr empty, and returns its stdout.
     #[track_caller]
     pub fn quiet(self) -> String {
         assert_eq!(self.stderr, "");
         self.success().stdout
     }
 
-    /// Asserts that it exited with `status`, and said one line that has `cause` in it.
+    /// Asserts that the command exited with `status`, and that its stderr is one line that contains `cause`.
     #[track_caller]
     pub fn says(self, status: i32, cause: &str) {
         assert!(self.status == status && self.stderr.lines().count() == 1 && self.stderr.contains(cause), "{self:?}");
     }
 }
 
-/// A command under way.
+/// A command that has been started. Dropping this kills its process group.
 pub struct Running {
     child: Child,
     stdout: File,
@@ -68,14 +68,14 @@ fn contents(mut file: &File) -> String {
 }
 
 impl Running {
-    /// Waits until it has printed `text`, and returns all that it has.
+    /// Waits until stdout contains `text`, and returns all of stdout so far.
     #[track_caller]
     pub fn wait_for(&self, text: &str) -> String {
         wait_until(|| contents(&self.stdout).contains(text));
         contents(&self.stdout)
     }
 
-    /// The same for its stderr.
+    /// Waits until stderr contains `text`, and returns all of stderr so far.
     #[track_caller]
     pub fn wait_for_error(&self, text: &str) -> String {
         wait_until(|| contents(&self.stderr).contains(text));
@@ -87,17 +87,17 @@ impl Running {
         Pid::from_child(&self.child)
     }
 
-    /// Signals that process alone.
+    /// Signals only the process that was started.
     pub fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
     }
 
-    /// Signals its whole group.
+    /// Signals the whole process group.
     pub fn signal_group(&self, signal: Signal) {
         kill_process_group(self.pid(), signal).unwrap();
     }
 
-    /// Waits for that process. Others of its group go on until this is dropped.
+    /// Waits for the process that was started. The rest of its group runs on until this is dropped.
     #[track_caller]
     pub fn finish(&mut self) -> Outcome {
         let status = self.child.wait_timeout(TIME_LIMIT).unwrap().expect("it hangs");
@@ -118,10 +118,10 @@ impl Drop for Running {
 
 /// How tests run a [`Command`].
 pub trait Run {
-    /// Starts it with no input.
+    /// Starts the command with no input.
     fn start(&mut self) -> Running;
 
-    /// Runs it to its end.
+    /// Runs the command to its end.
     #[track_caller]
     fn run(&mut self) -> Outcome {
         self.start().finish()
@@ -131,13 +131,14 @@ pub trait Run {
 impl Run for Command {
     #[track_caller]
     fn start(&mut self) -> Running {
-        // The position is shared with the command, which must not write where a test has rewound to.
+        // Append mode, because the command shares the file position, which a test rewinds to read.
         let [stdout, stderr] = [(); 2].map(|()| tempfile::Builder::new().append(true).tempfile().unwrap().into_file());
         self.stdin(Stdio::null()).stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
         match self.process_group(0).spawn() {
             Ok(child) => Running { child, stdout, stderr },
             Err(error) => {
-                panic!("cannot run {:?}: {error}; scripts/test installs what the tests need", self.get_program())
+                let program = self.get_program();
+                panic!("cannot run {program:?}: {error}; only #[ignore]d tests can use what scripts/test installs")
             }
         }
     }

@@ -1,10 +1,10 @@
-//! Tells on stderr of each `malloc` of 100,000 bytes and each `mmap` of 10 MiB.
+//! Prints a line on stderr for each `malloc` of 100,000 bytes and each `mmap` of 10 MiB.
 
 use libc::{c_int, c_void, off_t, size_t};
 use redhook::{hook, real};
 
 fn tell(line: &str) {
-    // SAFETY: it only reads the line.
+    // SAFETY: `write` reads only the bytes of the slice.
     unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
 }
 
@@ -13,7 +13,7 @@ hook! {
         if size == 100_000 {
             tell("malloc\n");
         }
-        // SAFETY: the program made this call.
+        // SAFETY: the program's own arguments go unchanged to the function that it called.
         unsafe { real!(malloc)(size) }
     }
 }
@@ -23,7 +23,7 @@ hook! {
         if size == 10 << 20 {
             tell("mmap\n");
         }
-        // SAFETY: the program made this call.
+        // SAFETY: the program's own arguments go unchanged to the function that it called.
         unsafe { real!(mmap)(at, size, prot, flags, file, offset) }
     }
 }

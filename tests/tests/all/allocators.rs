@@ -4,6 +4,7 @@ use inject_tests::*;
 
 use crate::heap::check_every_call;
 
+/// Checks an allocator preloaded as `library`, and linked with each of `links`. `own` names its own malloc and free.
 fn check(library: &str, links: &[&[&str]], own: [&str; 2]) {
     let sandbox = Sandbox::with(&["programs/every_call.cpp", "programs/own_entry_points.c", "programs/leaks.c"]);
     let both = format!("{library}:{}", release("libagent.so").display());
@@ -26,16 +27,19 @@ fn check(library: &str, links: &[&[&str]], own: [&str; 2]) {
 }
 
 #[test]
+#[ignore = "needs jemalloc: scripts/test runs it"]
 fn jemalloc() {
     check("libjemalloc.so.2", &[&["-ljemalloc"], &["-l:libjemalloc_pic.a"]], ["mallocx", "dallocx"]);
 }
 
 #[test]
+#[ignore = "needs mimalloc: scripts/test runs it"]
 fn mimalloc() {
     check("libmimalloc.so.2", &[&["-lmimalloc"]], ["mi_malloc", "mi_free"]);
 }
 
 #[test]
+#[ignore = "needs tcmalloc: scripts/test runs it"]
 fn tcmalloc() {
     check("libtcmalloc.so.4", &[&["-ltcmalloc"], &["-l:libtcmalloc_minimal.a"]], ["tc_malloc", "tc_free"]);
 }

@@ -1,4 +1,4 @@
-//! Bad input gets one line that names the cause, and costs nothing.
+//! Bad input gets one line that names the cause, and destroys nothing.
 
 use std::fs;
 
@@ -86,19 +86,11 @@ fn what_is_no_trace_is_refused() {
     assert!(sandbox.report(&["--format", " JSON\r"]).starts_with("{\"complete\":true"));
 }
 
-#[test]
-fn a_program_that_cannot_take_the_agent_runs_untraced_and_the_trace_says_why() {
+/// Builds a program with each compiler command, and checks that it runs untraced for the reason beside that.
+fn check_untraced(builds: &[(&str, &str)]) {
     let sandbox = Sandbox::default();
     fs::write(sandbox.path("hello.c"), "#include <stdio.h>\nint main(void) { puts(\"hello\"); return 4; }").unwrap();
-    for (compiler, why) in [
-        ("cc -static", "statically linked"),
-        ("cc -static-pie", "statically linked"),
-        ("cc -m32", "another architecture"),
-        ("musl-gcc", "another C library"),
-    ] {
-        if compiler == "cc -m32" && cfg!(not(target_arch = "x86_64")) {
-            continue;
-        }
+    for (compiler, why) in builds {
         sandbox.shell(&format!("{compiler} hello.c -o hello")).run().success();
         for words in [&["./hello"][..], &["sh", "-c", "./hello"]] {
             let outcome = sandbox.traced(Mode::Launcher, words).run();
@@ -110,6 +102,20 @@ fn a_program_that_cannot_take_the_agent_runs_untraced_and_the_trace_says_why() {
     }
     sandbox.traced(Mode::Launcher, &["./hello"]).run();
     assert!(sandbox.report(&[]).contains("heap:   not recorded"));
+}
+
+#[test]
+fn a_static_program_runs_untraced_and_the_trace_says_why() {
+    check_untraced(&[("cc -static", "statically linked"), ("cc -static-pie", "statically linked")]);
+}
+
+#[test]
+#[ignore = "needs musl and a 32-bit glibc: scripts/test runs it"]
+fn a_program_for_another_platform_runs_untraced_and_the_trace_says_why() {
+    check_untraced(&[("musl-gcc", "another C library")]);
+    if cfg!(target_arch = "x86_64") {
+        check_untraced(&[("cc -m32", "another architecture")]);
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use inject_tests::*;
 use serde_json::Value;
 use trace::read::{Trace, What};
 
-/// Unpacks what is expected of it, and the trace `NAME` as the sandbox's own.
+/// Unpacks an archive of saved traces and expected outputs, and makes the trace `name` the sandbox's own.
 fn with_saved(archive: &str, name: &str) -> Sandbox {
     let sandbox = Sandbox::default();
     sandbox.shell(&format!("tar -xzf \"$0\"; mv {name} trace")).arg(source("traces").join(archive)).run().quiet();
@@ -40,7 +40,8 @@ fn assert_keeps(now: &Value, saved: &Value, place: &str) {
     }
 }
 
-/// `varied` is a sampled rank with calls, GPU memory and a crash. The summaries lack frames, whose names need the files.
+/// `varied` is a sampled rank with calls, GPU memory and a crash. The saved summaries have no frames,
+/// because naming those needs the programs' files.
 #[test]
 fn format_1_keeps_its_summaries() {
     for name in ["varied", "aggregated", "aarch64"] {
@@ -50,7 +51,7 @@ fn format_1_keeps_its_summaries() {
     }
 }
 
-/// Its heap events, and whether it is called complete.
+/// A trace's heap events, and whether the reader finds it complete.
 fn read(folder: &Path) -> (Vec<(usize, u64, u64)>, bool) {
     let mut events = Vec::new();
     let Ok(warnings) = Trace::open(folder).unwrap().replay(|event| {
@@ -72,7 +73,8 @@ fn any_cut_or_changed_byte_is_noticed_and_the_rest_is_read() {
     let (whole, complete) = read(&sandbox.path("trace"));
     assert!(complete && whole.len() > 80);
     let files = fs::read_dir(sandbox.path("trace")).unwrap().map(|entry| entry.unwrap().path());
-    let (real, mut salvaged) = (HashSet::<_>::from_iter(&whole), 0);
+    let real = HashSet::<_>::from_iter(&whole);
+    let mut salvaged = 0;
     for file in files.filter(|path| path.is_file()) {
         let bytes = fs::read(&file).unwrap();
         for at in 0..bytes.len() {
@@ -86,7 +88,7 @@ fn any_cut_or_changed_byte_is_noticed_and_the_rest_is_read() {
                     "byte {at} of {}",
                     file.display()
                 );
-                // The last bytes are the seal's, and all the events come before it.
+                // The last 20 bytes are the seal, so damage there must lose no event.
                 assert!(at + 20 < bytes.len() || events.len() == whole.len());
                 salvaged += usize::from(events.len() == whole.len());
             }
@@ -108,7 +110,8 @@ fn a_cut_trace_is_reported_with_a_warning() {
 
 #[test]
 fn a_newer_format_is_refused_by_name() {
-    let (sandbox, body) = (with_saved("format-1.tar.gz", "sealed"), "inject trace\nformat 9\nrun 0000000000000001\n");
+    let sandbox = with_saved("format-1.tar.gz", "sealed");
+    let body = "inject trace\nformat 9\nrun 0000000000000001\n";
     fs::write(sandbox.path("trace/manifest"), format!("{body}crc {:08x}\n", crc32fast::hash(body.as_bytes()))).unwrap();
     sandbox.command(&["inject-report", "trace"]).run().says(1, "trace format 9");
 }

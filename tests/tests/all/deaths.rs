@@ -5,6 +5,7 @@ use std::fs;
 use inject_tests::*;
 use rustix::process::Signal;
 
+/// The argument of `dies`, its exit status, and the ending that the summary must give.
 const WAYS: [(&str, i32, &str); 4] = [
     ("kill", 137, "killed by SIGKILL"),
     ("segv", 139, "killed by SIGSEGV"),
@@ -12,8 +13,8 @@ const WAYS: [(&str, i32, &str); 4] = [
     ("_exit", 7, "exit 7"),
 ];
 
-/// Checks that nothing of `dies` is missing, and returns how the summary says that it ended.
-fn check_last_words(sandbox: &Sandbox) -> String {
+/// Checks that no event of `dies` is missing, and returns how the summary says that it ended.
+fn check_last_events(sandbox: &Sandbox) -> String {
     let summary = sandbox.summary();
     let row = items(&summary["processes"]).last().unwrap();
     assert_eq!((sandbox.marked("alloc", 7801).len(), integer(&row["heap"]["allocations"])), (1, 100_002));
@@ -36,7 +37,7 @@ fn the_cause_of_death_is_known_to_a_launcher_or_a_recorded_parent() {
             (Mode::Preload, &["sh", "-c", &script]),
         ] {
             assert_eq!(sandbox.traced(mode, words).run().status, status);
-            assert_eq!(check_last_words(&sandbox), ending);
+            assert_eq!(check_last_events(&sandbox), ending);
             sandbox.exact_summary();
             assert_eq!(fs::read_dir(sandbox.path("trace/live")).unwrap().count(), 0);
         }
@@ -44,23 +45,24 @@ fn the_cause_of_death_is_known_to_a_launcher_or_a_recorded_parent() {
 }
 
 #[test]
-fn with_nobody_left_the_rings_are_read_and_the_trace_is_called_incomplete() {
+fn with_no_surviving_process_the_rings_are_read_and_the_trace_is_called_incomplete() {
     let sandbox = Sandbox::with(&["programs/dies.c"]);
     for (mode, way) in
         [(Mode::Preload, "kill"), (Mode::Preload, "segv"), (Mode::Preload, "abort"), (Mode::Launcher, "kill_group")]
     {
         assert!(sandbox.traced(mode, &["./dies", way]).run().status > 128);
-        assert_eq!(check_last_words(&sandbox), "running or killed");
+        assert_eq!(check_last_events(&sandbox), "running or killed");
         assert_eq!(sandbox.summary()["complete"], false);
     }
 }
 
 #[test]
+#[ignore = "needs root: scripts/test runs it"]
 fn nothing_is_left_in_shared_memory() {
     let script = "mount -t tmpfs none /dev/shm; setsid --wait inject-run -o trace ./dies kill_group || ls -A /dev/shm";
     let sandbox = Sandbox::with(&["programs/dies.c"]);
     assert_eq!(sandbox.root_shell(script).run().success().stdout, "");
-    check_last_words(&sandbox);
+    check_last_events(&sandbox);
 }
 
 #[test]

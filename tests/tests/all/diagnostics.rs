@@ -51,8 +51,10 @@ fn nothing_is_printed_unless_it_is_asked_for() {
 }
 
 #[test]
-fn gdb_shows_all_threads_and_the_next_way_is_tried_without_it() {
-    let (sandbox, ways) = (with_program(), ("INJECT_BACKTRACE_TYPE", "GDB, builtin"));
+#[ignore = "needs gdb: scripts/test runs it"]
+fn gdb_shows_all_threads_and_the_next_backtrace_type_is_tried_without_it() {
+    let sandbox = with_program();
+    let ways = ("INJECT_BACKTRACE_TYPE", "GDB, builtin");
     let by_gdb = crash(&sandbox, Mode::Preload, "segv", &[ways]).stderr;
     assert!(
         by_gdb.contains("] Thread 1 ") && by_gdb.contains("write_nowhere () at") && !by_gdb.contains("crashes+0x"),
@@ -77,6 +79,7 @@ fn a_signal_shows_every_thread_and_the_memory_and_the_program_goes_on() {
 }
 
 #[test]
+#[ignore = "needs gdb: scripts/test runs it"]
 fn a_frozen_process_is_inspected_with_gdb_and_resumed() {
     for (how, setting, function, status) in
         [("segv", "FREEZE_ON_ERROR=y", "write_nowhere", 139), ("wait", "FREEZE_SIGNAL=12", "idle_worker", 0)]

@@ -21,6 +21,7 @@ fn read_in_python(sandbox: &Sandbox, words: [&str; 2]) -> Value {
 }
 
 #[test]
+#[ignore = "needs heaptrack: scripts/test runs it"]
 fn heaptrack_print_has_the_same_totals() {
     let (sandbox, heap) = exported("heaptrack");
     let text = sandbox.command(&["heaptrack_print", "--print-leaks", "1", "--file", "export"]).run().quiet();
@@ -33,6 +34,7 @@ fn heaptrack_print_has_the_same_totals() {
 }
 
 #[test]
+#[ignore = "needs Valgrind: scripts/test runs it"]
 fn ms_print_has_the_peak_with_its_stacks() {
     let (sandbox, _) = exported("massif");
     let text = sandbox.command(&["ms_print", "export"]).run().quiet();
@@ -40,6 +42,7 @@ fn ms_print_has_the_peak_with_its_stacks() {
 }
 
 #[test]
+#[ignore = "needs Go: scripts/test runs it"]
 fn pprof_has_each_measure_by_function() {
     let (sandbox, _) = exported("pprof");
     for (index, row) in [("inuse_space", "10000000B remember_session"), ("peak_space", "60000000B serve_requests")] {
@@ -67,6 +70,7 @@ fn folded_stacks_add_up() {
 }
 
 #[test]
+#[ignore = "needs Perfetto's Python package: scripts/test runs it"]
 fn perfettos_schema_finds_slices_and_counters() {
     let (sandbox, heap) = exported("perfetto");
     let seen = read_in_python(&sandbox, ["perfetto", "export"]);
@@ -78,6 +82,7 @@ fn perfettos_schema_finds_slices_and_counters() {
 }
 
 #[test]
+#[ignore = "needs DuckDB: scripts/test runs it"]
 fn duckdb_queries_events_with_their_stacks() {
     let (sandbox, _) = exported("parquet");
     let query = "select function, count(*), sum(size) from read_parquet('export') where kind = 'alloc' and stack like '%serve_requests%main%' group by 1 order by 1";
@@ -86,6 +91,7 @@ fn duckdb_queries_events_with_their_stacks() {
 }
 
 #[test]
+#[ignore = "needs Chromium and Python: scripts/test runs it"]
 fn the_page_draws_zooms_and_searches_offline_and_keeps_names_as_text() {
     const HOSTILE: &str = "</script><!--<img src=x onerror=alert(1)>";
     let sandbox = Sandbox::with(&["programs/service.c"]);
@@ -116,7 +122,8 @@ fn the_page_draws_zooms_and_searches_offline_and_keeps_names_as_text() {
     let decode = "import sys, urllib.parse; print(urllib.parse.unquote(sys.argv[1]))";
     let seen: Value =
         serde_json::from_str(&sandbox.command(&["/usr/bin/python3", "-c", decode, title]).run().quiet()).expect(title);
-    let (name, text) = (json!(HOSTILE.replace(['=', ' '], "/")), seen["text"].as_str().unwrap());
+    let name = json!(HOSTILE.replace(['=', ' '], "/"));
+    let text = seen["text"].as_str().unwrap();
     assert!(
         seen["charts"] == 1 && items(&seen["atFirst"]).contains(&name) && !items(&seen["zoomed"]).contains(&name),
         "{seen}"

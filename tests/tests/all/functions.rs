@@ -21,7 +21,7 @@ fn calls<const N: usize>(sandbox: &Sandbox, names: [&str; N]) -> [u64; N] {
 }
 
 /// The replay's lines, without their durations and threads.
-fn story(sandbox: &Sandbox, options: &[&str]) -> Vec<String> {
+fn replay_lines(sandbox: &Sandbox, options: &[&str]) -> Vec<String> {
     let text = sandbox.report(&[&["--format", "replay"], options].concat());
     text.lines().skip(1).map(|line| line.split_once("| ").unwrap().1.to_owned()).collect()
 }
@@ -38,11 +38,15 @@ fn assert_balanced(sandbox: &Sandbox) {
     assert!(!open.is_empty() && open.values().all(|&count| count == 0), "{open:?}");
 }
 
-#[test]
-fn every_build_gives_exact_counts() {
-    let (sandbox, file, arch) =
-        (Sandbox::default(), source("workloads/calls.c"), emulated().unwrap_or(std::env::consts::ARCH.into()));
-    let own = if arch == "x86_64" {
+fn target_arch() -> String {
+    emulated().unwrap_or(std::env::consts::ARCH.into())
+}
+
+/// Checks the counts of calls under each set of flags that changes how a function begins.
+fn check_every_build(compiler: &str) {
+    let sandbox = Sandbox::default();
+    let file = source("workloads/calls.c");
+    let own = if target_arch() == "x86_64" {
         ["-fcf-protection", "-pg -mfentry"]
     } else {
         ["-mbranch-protection=standard", "-mbranch-protection=pac-ret+leaf+b-key"]
@@ -56,18 +60,24 @@ fn every_build_gives_exact_counts() {
         "-fpatchable-function-entry=5",
         "-fpatchable-function-entry=7,2",
     ];
-    // clang does not know `noipa`.
-    for compiler in [format!("{arch}-linux-gnu-gcc"), format!("clang --target={arch}-linux-gnu -fno-inline -w")] {
-        for flags in common.iter().chain(&own) {
-            let alone = sandbox
-                .shell(&format!("{compiler} -O2 {flags} \"$0\" -o calls; ./calls 1000"))
-                .arg(&file)
-                .run()
-                .success();
-            assert_eq!(record(&sandbox, &["-F", "*"], &["./calls", "1000"]), alone.stdout);
-            assert_eq!(calls(&sandbox, ["main", "step", "leaf", "printf"]), [1, 1000, 2000, 1], "{compiler} {flags}");
-        }
+    for flags in common.iter().chain(&own) {
+        let alone =
+            sandbox.shell(&format!("{compiler} -O2 {flags} \"$0\" -o calls; ./calls 1000")).arg(&file).run().success();
+        assert_eq!(record(&sandbox, &["-F", "*"], &["./calls", "1000"]), alone.stdout);
+        assert_eq!(calls(&sandbox, ["main", "step", "leaf", "printf"]), [1, 1000, 2000, 1], "{compiler} {flags}");
     }
+}
+
+#[test]
+fn every_build_by_gcc_gives_exact_counts() {
+    check_every_build(&emulated().map_or("gcc".into(), |arch| format!("{arch}-linux-gnu-gcc")));
+}
+
+#[test]
+#[ignore = "needs clang: scripts/test runs it"]
+fn every_build_by_clang_gives_exact_counts() {
+    // clang does not know the attribute `noipa`, so it needs `-fno-inline` and would warn.
+    check_every_build(&format!("clang --target={}-linux-gnu -fno-inline -w", target_arch()));
 }
 
 #[test]
@@ -85,7 +95,10 @@ fn a_rust_program_is_counted_through_its_panics() {
     for glob in ["calls::*", "*"] {
         assert_eq!(record(&sandbox, &["-F", glob], &["./calls"]), "10\n");
         assert_eq!(calls(&sandbox, ["calls::step", "calls::leaf"]), [1000, 1980]);
-        assert_eq!(story(&sandbox, &[]).iter().filter(|line| line.ends_with("calls::step, unwound")).count(), 10);
+        assert_eq!(
+            replay_lines(&sandbox, &[]).iter().filter(|line| line.ends_with("calls::step, unwound")).count(),
+            10
+        );
         assert_balanced(&sandbox);
     }
 }
@@ -121,7 +134,7 @@ fn calls_that_do_not_return_leave_the_program_whole_and_the_trace_balanced() {
         assert_eq!(record(&sandbox, &["-F", "*"], &["./control_flow", way]), "ok\n");
         assert_eq!(calls(&sandbox, names), expected, "{way}");
         if ["exceptions", "jumps"].contains(&way) {
-            let lines = story(&sandbox, &[]);
+            let lines = replay_lines(&sandbox, &[]);
             let depth = |line: &String| line.len() - line.trim_start().len();
             let within = lines.iter().find(|line| line.ends_with(&format!("{way} {{"))).map(depth).unwrap() + 2;
             assert!(lines.iter().filter(|line| line.ends_with(" after")).all(|line| depth(line) == within));
@@ -178,7 +191,8 @@ fn the_table_and_the_replay_put_time_and_memory_where_they_belong() {
     assert!(slow[0] >= 299_000_000 && slow[0] == slow[1]);
     assert_eq!((outer[0], region[0]), (outer[1] + quick[0] + allocating[0] + slow[0], region[1] + outer[0]));
     assert_eq!([region, outer, quick, allocating, slow].map(|row| row[2]), [7003, 7003, 0, 7003, 0]);
-    let (pid, block) = (summary["processes"][0]["pid"].to_string(), &sandbox.marked("alloc", 7003)[0]["addr"]);
+    let pid = summary["processes"][0]["pid"].to_string();
+    let block = &sandbox.marked("alloc", 7003)[0]["addr"];
     let event = format!("      - alloc malloc {} size 7003", block.as_str().unwrap());
     let expected = [
         "set up {",
@@ -191,7 +205,7 @@ fn the_table_and_the_replay_put_time_and_memory_where_they_belong() {
         "  } outer",
         "} set up",
     ];
-    assert_eq!(story(&sandbox, &["--thread", &pid])[..9], expected);
+    assert_eq!(replay_lines(&sandbox, &["--thread", &pid])[..9], expected);
     assert!(sandbox.report(&[]).contains("6.8 KiB  allocating\n"));
 }
 
@@ -232,6 +246,7 @@ fn what_is_not_hooked_is_named_and_a_glob_that_matches_nothing_is_a_warning() {
 }
 
 #[test]
+#[ignore = "needs SQLite and Python: scripts/test runs it"]
 fn large_programs_work_with_nearly_all_their_functions_traced() {
     let sandbox = Sandbox::default();
     let query = "with n(i) as (select 1 union all select i + 1 from n limit 2000) select count(distinct hex(i * i % 97)) from n";
@@ -239,8 +254,8 @@ fn large_programs_work_with_nearly_all_their_functions_traced() {
     for (glob, words) in [("libsqlite3!*", ["sqlite3", ":memory:", query]), ("*", ["/usr/bin/python3", "-c", script])] {
         assert_eq!(record(&sandbox, &["-F", glob], &words), sandbox.command(&words).run().quiet());
         let summary = sandbox.exact_summary();
-        let (hooked, unhooked) =
-            (integer(&summary["hooked_functions"]), items(&summary["unhooked_functions"]).len() as u64);
+        let hooked = integer(&summary["hooked_functions"]);
+        let unhooked = items(&summary["unhooked_functions"]).len() as u64;
         eprintln!("{}: {hooked} hooked, and {unhooked} not", words[0]);
         assert!(hooked > 1000 && unhooked * 49 <= hooked && items(&summary["functions"]).len() > 200);
     }
@@ -267,7 +282,8 @@ fn vampirtrace_hooks_are_called_in_order_and_balanced() {
 
 #[test]
 fn rust_attaches_to_a_function_and_replaces_it_with_or_without_a_trace() {
-    let (sandbox, example) = (Sandbox::default(), release("examples/attach"));
+    let sandbox = Sandbox::default();
+    let example = release("examples/attach");
     let expected = "widths 3, areas 12\nwidths 6, areas 24\nreplaced: 30\nrestored: 12\nno function matches \"no_such_function\"\n";
     assert_eq!(sandbox.command(&[&example]).run().quiet(), expected);
     assert_eq!(record(&sandbox, &["-F", "attach::area"], &[example.to_str().unwrap()]), expected);

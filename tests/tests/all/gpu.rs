@@ -1,4 +1,5 @@
-//! CUDA, against the stand-ins in `tests/cuda`. The driver there prints what it does, and the trace must agree.
+//! CUDA, against the mock driver and runtime in `tests/cuda`. The driver prints what it does, and the trace must
+//! agree.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +11,7 @@ const CUDA_12: &str = "packages/nvidia/cuda_runtime";
 const CUDA_13: &str = "packages/nvidia/cu13";
 
 fn build(sandbox: &Sandbox, cuda: &str, file: &str, flags: &[&str]) {
-    // Only the later wheels have the compiler's own headers.
+    // Only CUDA 13 has a wheel with the compiler's headers, so both versions use those.
     let [own, later] = [cuda, CUDA_13].map(|version| python(&format!("{version}/include")));
     let common = ["-isystem", &own, "-isystem", &later, "-L.", "-Wl,-rpath,$ORIGIN"];
     sandbox.build(&format!("cuda/{file}"), &[&common, flags].concat());
@@ -41,7 +42,8 @@ fn agrees(sandbox: &Sandbox, mode: &str, words: &[&str]) -> BTreeSet<String> {
     let truth = command.env("INJECT_CUDA_HOOK_MODE", mode).env("LD_LIBRARY_PATH", sandbox.path("")).run().success();
     // NVIDIA's bindings run ldconfig, which is static.
     assert!(truth.stderr.lines().all(|line| line.contains("ldconfig untraced")), "{}", truth.stderr);
-    let (events, text) = (gpu_events(sandbox), |value: &Value| value.as_str().unwrap().to_owned());
+    let events = gpu_events(sandbox);
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
     let line = |event: &Value| match &*text(&event["kind"]) {
         "free" => format!("free {}\n", text(&event["addr"])),
         _ => {
@@ -53,12 +55,13 @@ fn agrees(sandbox: &Sandbox, mode: &str, words: &[&str]) -> BTreeSet<String> {
 }
 
 #[test]
+#[ignore = "needs NVIDIA's headers: scripts/test runs it"]
 fn every_entry_point_of_the_driver_is_one_event_however_it_is_reached_and_hooked() {
     for cuda in [CUDA_12, CUDA_13] {
         let sandbox = with_driver(cuda);
         build(&sandbox, cuda, "driver_calls.c", &["-lcuda"]);
         for mode in ["patch", "reloc", "Bistro, RELOC"] {
-            // The other 8 of the table's rows neither make nor end a block.
+            // 8 more functions are hooked, but those neither allocate nor free.
             assert_eq!(agrees(&sandbox, mode, &["./driver_calls"]).len(), 40, "{mode}");
         }
         build(&sandbox, cuda, "driver_calls.c", &["-DBY_DLSYM"]);
@@ -67,6 +70,7 @@ fn every_entry_point_of_the_driver_is_one_event_however_it_is_reached_and_hooked
 }
 
 #[test]
+#[ignore = "needs NVIDIA's headers: scripts/test runs it"]
 fn events_have_their_stream_and_stack_and_reports_have_each_device() {
     let sandbox = with_driver(CUDA_13);
     build(&sandbox, CUDA_13, "driver_calls.c", &["-lcuda"]);
@@ -91,6 +95,7 @@ fn events_have_their_stream_and_stack_and_reports_have_each_device() {
 }
 
 #[test]
+#[ignore = "needs NVIDIA's headers: scripts/test runs it"]
 fn a_runtime_is_seen_through_the_driver_if_static_and_at_its_imports_if_shared() {
     let sandbox = with_runtime("runtime_calls.c");
     for mode in ["reloc", "patch,reloc"] {
@@ -104,8 +109,10 @@ fn a_runtime_is_seen_through_the_driver_if_static_and_at_its_imports_if_shared()
 }
 
 #[test]
+#[ignore = "needs NVIDIA's Python bindings: scripts/test runs it"]
 fn nvidias_bindings_are_seen_with_either_default_stream() {
-    let (sandbox, script) = (with_driver(CUDA_13), source("cuda/bindings.py"));
+    let sandbox = with_driver(CUDA_13);
+    let script = source("cuda/bindings.py");
     for (per_thread, call) in [("0", "cuMemAllocAsync"), ("1", "cuMemAllocAsync_ptsz")] {
         let variable = format!("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM={per_thread}");
         let calls = agrees(&sandbox, "patch", &["env", &variable, &python("bin/python"), script.to_str().unwrap()]);
@@ -114,6 +121,7 @@ fn nvidias_bindings_are_seen_with_either_default_stream() {
 }
 
 #[test]
+#[ignore = "needs NVIDIA's headers: scripts/test runs it"]
 fn a_driver_may_be_reopened_and_unloaded() {
     let sandbox = with_driver(CUDA_13);
     build(&sandbox, CUDA_13, "reopen.c", &[]);
@@ -122,20 +130,23 @@ fn a_driver_may_be_reopened_and_unloaded() {
 }
 
 #[test]
+#[ignore = "needs NVIDIA's headers: scripts/test runs it"]
 fn running_out_is_reported_with_what_was_held_and_by_whom() {
     let sandbox = with_runtime("exhaust.c");
     assert!(sandbox.record(&["./exhaust"]).ends_with("errors 0 2\n"));
     let failure = &sandbox.summary()["processes"][0]["gpu_failures"][0];
     assert_eq!(json!([failure["size"], failure["error"], failure["held_bytes"]]), json!([3u64 << 30, 2, 6u64 << 30]));
     let text = sandbox.report(&[]);
-    let (_, story) = text.split_once("of 3.0 GiB failed with error 2, while 6.0 GiB was held in device 0").unwrap();
-    assert!(story.find("make_batch").unwrap() < story.find("load_weights").unwrap(), "{text}");
+    let (_, holders) = text.split_once("of 3.0 GiB failed with error 2, while 6.0 GiB was held in device 0").unwrap();
+    assert!(holders.find("make_batch").unwrap() < holders.find("load_weights").unwrap(), "{text}");
 }
 
 #[test]
+#[ignore = "needs NVIDIA's runtimes: scripts/test runs it"]
 fn the_errors_of_nvidias_runtimes_pass_through() {
     for (cuda, name) in [(CUDA_12, "libcudart.so.12"), (CUDA_13, "libcudart.so.13")] {
-        let (sandbox, folder) = (Sandbox::default(), python(&format!("{cuda}/lib")));
+        let sandbox = Sandbox::default();
+        let folder = python(&format!("{cuda}/lib"));
         build(&sandbox, cuda, "exhaust.c", &[&format!("{folder}/{name}"), "-Wl,-rpath", &folder]);
         // Hiding any GPU makes the calls fail on every machine.
         let alone = sandbox.command(&["./exhaust"]).env("CUDA_VISIBLE_DEVICES", "").run().quiet();
@@ -148,14 +159,16 @@ fn the_errors_of_nvidias_runtimes_pass_through() {
 }
 
 #[test]
-fn subscribers_hear_after_an_allocation_and_before_a_free_whether_ucx_patches_first_or_second() {
-    let (sandbox, folder) = (with_driver(CUDA_13), release("").display().to_string());
+#[ignore = "needs NVIDIA's headers and UCX: scripts/test runs it"]
+fn subscribers_are_called_after_an_allocation_and_before_a_free_whether_ucx_patches_first_or_second() {
+    let sandbox = with_driver(CUDA_13);
+    let folder = release("").display().to_string();
     build(&sandbox, CUDA_13, "listeners.c", &["-lcuda", "-L", &folder, "-Wl,-rpath", &folder, "-lagent"]);
-    let story = "ucx hears of 4096\nalloc 0x10010000 device 1 4096\nwe hear of cuMemCreate, 4096 on 1\n\
+    let expected = "ucx hears of 4096\nalloc 0x10010000 device 1 4096\nwe hear of cuMemCreate, 4096 on 1\n\
                  we hear of cuMemRelease, 4096 on 1\nfree 0x10010000\n";
     for words in [&["./listeners"][..], &["./listeners", "first"]] {
-        assert_eq!(sandbox.command(words).run().quiet(), story);
-        assert_eq!(sandbox.record(words), story);
+        assert_eq!(sandbox.command(words).run().quiet(), expected);
+        assert_eq!(sandbox.record(words), expected);
         assert_eq!(gpu_events(&sandbox).len(), 2);
     }
 }

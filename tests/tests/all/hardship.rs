@@ -1,10 +1,10 @@
-//! When the trace cannot be written the program runs on, and every event is either there or counted.
+//! When the trace cannot be written the program runs on, and every event is either recorded or counted as lost.
 
 use inject_tests::*;
 
 /// Checks the trace of `hardship`, and returns how many events it has lost.
 #[track_caller]
-fn check_accounts(sandbox: &Sandbox, outcome: Outcome, cause: &str) -> u64 {
+fn check_recorded_or_counted(sandbox: &Sandbox, outcome: Outcome, cause: &str) -> u64 {
     assert_eq!(outcome.success().stdout, "ok\n");
     let summary = sandbox.summary();
     let lost = integer(&summary["lost_events"]);
@@ -22,7 +22,8 @@ fn check_accounts(sandbox: &Sandbox, outcome: Outcome, cause: &str) -> u64 {
     lost
 }
 
-fn in_shell(mode: Mode) -> &'static str {
+/// The words that record a command in a shell script.
+fn shell_prefix(mode: Mode) -> &'static str {
     if mode == Mode::Launcher { "inject-run -q" } else { "env LD_PRELOAD=$(inject-run --agent-path)" }
 }
 
@@ -33,7 +34,7 @@ fn limits_that_the_program_sets() {
         [("file_size", "too large"), ("descriptors", "Too many open files"), ("address_space", "allocate memory")]
     {
         for mode in MODES {
-            assert!(check_accounts(&sandbox, sandbox.traced(mode, &["./hardship", limit]).run(), cause) > 0);
+            assert!(check_recorded_or_counted(&sandbox, sandbox.traced(mode, &["./hardship", limit]).run(), cause) > 0);
         }
     }
 }
@@ -45,37 +46,42 @@ fn a_file_size_limit_on_the_launcher_too() {
         let limited = |kib: u32| {
             let script = format!(
                 "rm -rf trace; inject-run --agent-path >/dev/null; ulimit -f {kib}; INJECT_OUTPUT=trace {} ./hardship none",
-                in_shell(mode)
+                shell_prefix(mode)
             );
             sandbox.shell(&script).run()
         };
-        assert!(check_accounts(&sandbox, limited(1200), "too large") > 0);
+        assert!(check_recorded_or_counted(&sandbox, limited(1200), "too large") > 0);
         assert_eq!(limited(100).success().stdout, "ok\n");
         assert_eq!(sandbox.summary()["complete"], false);
     }
 }
 
 #[test]
+#[ignore = "needs root: scripts/test runs it"]
 fn a_disk_that_fills() {
     let sandbox = Sandbox::with(&["programs/hardship.c"]);
     for mode in MODES {
         let script = format!(
             "rm -rf trace; mkdir -p disk; mount -t tmpfs -o size=2m none disk
             INJECT_OUTPUT=disk/trace {} ./hardship none; cp -r disk/trace .",
-            in_shell(mode)
+            shell_prefix(mode)
         );
-        assert!(check_accounts(&sandbox, sandbox.root_shell(&script).run(), "No space left") > 0);
+        assert!(check_recorded_or_counted(&sandbox, sandbox.root_shell(&script).run(), "No space left") > 0);
     }
 }
 
 #[test]
+#[ignore = "needs root: scripts/test runs it"]
 fn a_change_of_user_or_root_loses_nothing_under_the_launcher() {
     let sandbox = Sandbox::with(&["programs/hardship.c"]);
     for (change, cause) in [("user", "Permission denied"), ("root", "No such file")] {
         for mode in MODES {
             let script =
-                format!("rm -rf trace; mkdir -p empty; INJECT_OUTPUT=trace {} ./hardship {change}", in_shell(mode));
-            assert_eq!(check_accounts(&sandbox, sandbox.root_shell(&script).run(), cause) == 0, mode == Mode::Launcher);
+                format!("rm -rf trace; mkdir -p empty; INJECT_OUTPUT=trace {} ./hardship {change}", shell_prefix(mode));
+            assert_eq!(
+                check_recorded_or_counted(&sandbox, sandbox.root_shell(&script).run(), cause) == 0,
+                mode == Mode::Launcher
+            );
         }
     }
 }

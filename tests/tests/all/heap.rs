@@ -3,15 +3,16 @@
 use inject_tests::*;
 use serde_json::Value;
 
-/// Checks the trace of `every_call` against what it printed. Allocators that make one function of
-/// several may be forgiven the names.
+/// Checks the trace of `every_call` against what it printed. `same_names` is false for allocators
+/// that export one function under several names.
 pub fn check_every_call(sandbox: &Sandbox, printed: &str, same_names: bool) {
     let events = sandbox.events("\"heap\"");
     assert!(printed.lines().count() >= 20);
     for (size, line) in (7001..).zip(printed.lines()) {
-        let made: Vec<_> = (0..events.len()).filter(|&index| events[index]["size"] == size).collect();
-        assert_eq!(made.len(), 1, "{line}");
-        let (made, freed) = (&events[made[0]], &events[made[0] + 1]);
+        let positions: Vec<_> = (0..events.len()).filter(|&index| events[index]["size"] == size).collect();
+        assert_eq!(positions.len(), 1, "{line}");
+        let made = &events[positions[0]];
+        let freed = &events[positions[0] + 1];
         assert_eq!(
             (&made["kind"], &freed["kind"], &made["addr"]),
             (&"alloc".into(), &"free".into(), &freed["addr"]),
@@ -51,7 +52,8 @@ fn the_sized_frees_are_one_event_each() {
 
 #[test]
 fn failures_are_events_and_realloc_is_a_free_and_an_alloc() {
-    let (sandbox, huge) = (Sandbox::with(&["programs/edge_calls.cpp"]), 1u64 << 60);
+    let sandbox = Sandbox::with(&["programs/edge_calls.cpp"]);
+    let huge = 1u64 << 60;
     sandbox.record(&["./edge_calls"]);
     let events: Vec<_> =
         sandbox.events("\"heap\"").iter().map(brief).skip_while(|line| !line.ends_with("7101")).collect();
@@ -71,12 +73,12 @@ fn failures_are_events_and_realloc_is_a_free_and_an_alloc() {
     assert_eq!(sandbox.exact_summary()["heap"]["failures"], 5);
 }
 
-/// Both tools' allocations, frees and bytes.
+/// The counts of allocations, frees and bytes: first inject's, then Valgrind's.
 fn counts_beside_valgrind(sandbox: &Sandbox, words: &[&str]) -> [[u64; 3]; 2] {
     let variables = [("PYTHONMALLOC", "malloc"), ("PYTHONHASHSEED", "0"), ("PYTHONDONTWRITEBYTECODE", "1")];
     let valgrind = ["valgrind", "--run-libc-freeres=no", "--run-cxx-freeres=no", "--undef-value-errors=no"];
     let theirs = sandbox.command(&[&valgrind, words].concat()).envs(variables).run().success();
-    // Valgrind adds variables, and some programs allocate for each.
+    // Valgrind adds environment variables, and some programs allocate for each, so the traced run gets the same ones.
     let shown = sandbox.command(&["valgrind", "-q", "env", "-0"]).envs(variables).run().success().stdout;
     let environment = shown.split_terminator('\0').map(|entry| entry.split_once('=').unwrap());
     let environment = environment
@@ -92,6 +94,7 @@ fn counts_beside_valgrind(sandbox: &Sandbox, words: &[&str]) -> [[u64; 3]; 2] {
 }
 
 #[test]
+#[ignore = "needs Valgrind and SQLite: scripts/test runs it"]
 fn counts_equal_valgrinds_on_sqlite() {
     let script = std::fs::read_to_string(source("workloads/queries.sql")).unwrap().replace("300000", "20000");
     let [ours, theirs] = counts_beside_valgrind(&Sandbox::default(), &["sqlite3", ":memory:", &format!("\n{script}")]);
@@ -99,6 +102,7 @@ fn counts_equal_valgrinds_on_sqlite() {
 }
 
 #[test]
+#[ignore = "needs Valgrind and Python: scripts/test runs it"]
 fn counts_equal_valgrinds_on_python() {
     let script = std::fs::read_to_string(source("workloads/objects.py")).unwrap().replace("60_000", "2_000");
     let [ours, theirs] = counts_beside_valgrind(&Sandbox::default(), &["/usr/bin/python3", "-c", &script]);
@@ -108,9 +112,10 @@ fn counts_equal_valgrinds_on_python() {
 }
 
 #[test]
+#[ignore = "needs Valgrind: scripts/test runs it"]
 fn counts_equal_valgrinds_on_cxx() {
     let [ours, theirs] = counts_beside_valgrind(&Sandbox::with(&["programs/containers.cpp"]), &["./containers"]);
-    // The agent is one more module with thread-local storage, in the table that the new thread gets.
+    // The agent has thread-local storage, which adds one 16-byte entry to the new thread's table of modules.
     assert_eq!(ours, [theirs[0], theirs[1], theirs[2] + 16]);
 }
 
@@ -130,6 +135,7 @@ fn check_handover(mode: Mode, clock: &str, threads: &str, rounds: &str) -> u64 {
 }
 
 #[test]
+#[ignore = "needs much CPU time: scripts/test runs it"]
 fn totals_are_exact_over_64_threads_and_100_million_events() {
     assert!(check_handover(Mode::Launcher, "auto", "64", "700000") > 100_000_000);
 }

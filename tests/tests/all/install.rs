@@ -1,4 +1,4 @@
-//! One `cargo install`, away from the checkout, gives all that the main job needs.
+//! One `cargo install`, away from the checkout, is enough to record a program and read its trace.
 
 use std::process::Command;
 
@@ -11,7 +11,7 @@ const COPY: &str = r#"mkdir copy
 
 fn cargo(sandbox: &Sandbox, script: &str) -> Command {
     let mut command = sandbox.shell(script);
-    // Only the outer build is made quick, and shares its dependencies with the tests'. The agent is always optimised.
+    // To save time, this debug build shares its dependencies with the tests' own. The agent is still optimised.
     command.env("CARGO_BUILD_BUILD_DIR", release("..").canonicalize().unwrap());
     command.env("CARGO_TARGET_DIR", sandbox.path("built")).env("CARGO_PROFILE_DEV_DEBUG", "0");
     command
@@ -27,15 +27,17 @@ fn check_installed(sandbox: &Sandbox, root: &str) {
 }
 
 #[test]
+#[ignore = "needs git and several minutes: scripts/test runs it"]
 fn from_a_git_url_and_from_packaged_crates() {
     let sandbox = Sandbox::with(&["programs/leaks.c"]);
     sandbox.shell(COPY).arg(source("..")).run().success();
     let from_git = "cargo install --debug --locked --root from-git --git file://$PWD/copy inject-run";
     cargo(&sandbox, from_git).run().success();
     // The patches stand in for a registry that has the packages.
-    let from_crates = "(cd copy; cargo package --no-verify -p inject-hook -p inject-trace -p inject-agent -p inject-report -p inject-run)
+    let from_crates = "parts=(hook trace protocol agent preload report)
+        (cd copy; cargo package --no-verify ${parts[@]/#/-p inject-} -p inject-run)
         rm -rf copy; mkdir crates; for file in built/package/*.crate; do tar -C crates -xzf $file; done
-        for name in hook trace agent report; do
+        for name in ${parts[@]}; do
             patches+=(--config \"patch.crates-io.inject-$name.path='$(echo $PWD/crates/inject-$name-*)'\")
         done
         cargo install --debug --root from-crates --path crates/inject-run-* \"${patches[@]}\"
@@ -43,4 +45,11 @@ fn from_a_git_url_and_from_packaged_crates() {
     cargo(&sandbox, from_crates).run().success();
     check_installed(&sandbox, "from-git");
     check_installed(&sandbox, "from-crates");
+}
+
+#[test]
+#[ignore = "needs a build without RUSTFLAGS: scripts/test runs it"]
+fn a_plain_release_build_compiles_the_agent_once() {
+    // A separate build of the agent would have other features, and so other bytes.
+    Sandbox::default().shell("cmp $(inject-run --agent-path) \"$0\"").arg(release("libagent.so")).run().quiet();
 }

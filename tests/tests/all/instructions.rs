@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use inject_tests::*;
 
-/// What one more round of a workload takes. With a bare preload, that includes compressing its events.
+/// The instructions of one round of a workload. With a bare preload, that includes compressing its events.
 fn per_round(sandbox: &Sandbox, program: &str, variables: &str) -> u64 {
     let [few, many] = [50_000, 150_000].map(|rounds| {
         let callgrind =
@@ -20,16 +20,17 @@ fn per_round(sandbox: &Sandbox, program: &str, variables: &str) -> u64 {
 }
 
 #[test]
+#[ignore = "needs Valgrind: scripts/test runs it"]
 fn the_hot_paths_stay_within_their_instructions() {
     let sandbox = Sandbox::with(&["workloads/churn.c", "workloads/calls.c"]);
-    // Valgrind's own first stage is recorded too, and then overwritten.
+    // Valgrind's launcher is recorded too, so the program must overwrite that trace.
     let agent = format!(
         "LD_PRELOAD={:?} INJECT_OUTPUT=trace INJECT_OVERWRITE=yes INJECT_RESIDENCY=no INJECT_SAMPLE_SEED=1",
         release("libagent.so")
     );
-    // Each bound is about a tenth above the count on x86-64, by the counter and by the system clock. A round of
-    // calls.c is three calls, and its bound is close enough to show a shortcut that is refused. On aarch64 nothing has been
-    // counted, and twice as many are allowed.
+    // Each bound is about a tenth above the count on x86-64: first with the cycle counter, then with the system clock.
+    // A round of calls.c is three calls, and its bound is close enough to show a fast path that is not taken.
+    // On aarch64 nothing has been counted, and twice as many are allowed.
     let rows = [
         ("churn", "", [970, 1020]),
         ("churn", "INJECT_STACK_DEPTH=0", [650, 690]),

@@ -15,6 +15,7 @@ fn with_program() -> Sandbox {
 }
 
 #[test]
+#[ignore = "needs Open MPI and root: scripts/test runs it"]
 fn sixteen_ranks_on_two_hosts_have_their_own_peaks_and_counts() {
     let sandbox = with_program();
     let rank = "hostname node$((OMPI_COMM_WORLD_RANK / 8)); exec inject-run -o trace -F step -F \"MPI_*\" ./ranks";
@@ -28,10 +29,8 @@ fn sixteen_ranks_on_two_hosts_have_their_own_peaks_and_counts() {
         summary["warnings"]
     );
     for process in items(&summary["processes"]) {
-        let (rank, step) = (
-            integer(&process["rank"]),
-            items(&process["functions"]).iter().find(|function| function["name"] == "step"),
-        );
+        let rank = integer(&process["rank"]);
+        let step = items(&process["functions"]).iter().find(|function| function["name"] == "step");
         assert_eq!(
             json!([process["host"], step.unwrap()["calls"]]),
             json!([format!("node{}", rank / 8), 10 * (rank + 1)])
@@ -52,6 +51,7 @@ fn sixteen_ranks_on_two_hosts_have_their_own_peaks_and_counts() {
 }
 
 #[test]
+#[ignore = "needs Open MPI: scripts/test runs it"]
 fn the_rank_that_crashes_prints_its_function_and_line_with_the_launcher_inside_or_outside() {
     let sandbox = with_program();
     for job in

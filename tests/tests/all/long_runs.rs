@@ -1,4 +1,4 @@
-//! Sampling and aggregation, for what is left on.
+//! Sampling and aggregation, which keep long recordings small.
 
 use inject_tests::*;
 use serde_json::{Value, json};
@@ -7,26 +7,36 @@ fn trace_bytes(sandbox: &Sandbox) -> u64 {
     sandbox.shell("find trace -type f -exec cat {} + | wc -c").run().quiet().trim().parse().unwrap()
 }
 
+/// Compares sampled totals with exact ones. `allocator` is a library to preload, or empty for glibc's allocator.
+fn check_sampled_totals(allocator: &str) {
+    let sandbox = Sandbox::with(&["programs/mixed.cpp"]);
+    let summary = |sample: &str| {
+        sandbox
+            .launch(&["--sample", sample, "--set", "SAMPLE_SEED=1", "./mixed", "500000"])
+            .env("LD_PRELOAD", allocator)
+            .run()
+            .quiet();
+        (sandbox.exact_summary(), trace_bytes(&sandbox))
+    };
+    let (exact, all_bytes) = summary("0");
+    let (sampled, few_bytes) = summary("4K");
+    for key in ["allocations", "frees", "bytes_allocated", "peak_bytes", "leaked_bytes"] {
+        let ratio = integer(&sampled["heap"][key]) as f64 / integer(&exact["heap"][key]) as f64;
+        println!("{allocator} {key}: {ratio:.3}");
+        assert!((0.95..1.05).contains(&ratio), "{allocator} {key}: {ratio}");
+    }
+    assert!(few_bytes < all_bytes / 3 && sandbox.report(&[]).contains("estimates"));
+}
+
 #[test]
 fn sampled_totals_are_within_a_twentieth_of_the_exact_ones() {
-    let sandbox = Sandbox::with(&["programs/mixed.cpp"]);
-    for allocator in ["", "libjemalloc.so.2"] {
-        let summary = |sample: &str| {
-            sandbox
-                .launch(&["--sample", sample, "--set", "SAMPLE_SEED=1", "./mixed", "500000"])
-                .env("LD_PRELOAD", allocator)
-                .run()
-                .quiet();
-            (sandbox.exact_summary(), trace_bytes(&sandbox))
-        };
-        let ((exact, all_bytes), (sampled, few_bytes)) = (summary("0"), summary("4K"));
-        for key in ["allocations", "frees", "bytes_allocated", "peak_bytes", "leaked_bytes"] {
-            let ratio = integer(&sampled["heap"][key]) as f64 / integer(&exact["heap"][key]) as f64;
-            println!("{allocator} {key}: {ratio:.3}");
-            assert!((0.95..1.05).contains(&ratio), "{allocator} {key}: {ratio}");
-        }
-        assert!(few_bytes < all_bytes / 3 && sandbox.report(&[]).contains("estimates"));
-    }
+    check_sampled_totals("");
+}
+
+#[test]
+#[ignore = "needs jemalloc: scripts/test runs it"]
+fn sampled_totals_are_as_close_with_jemalloc() {
+    check_sampled_totals("libjemalloc.so.2");
 }
 
 #[test]
@@ -47,14 +57,15 @@ fn aggregated_totals_are_the_exact_ones() {
         let heap = Value::from_iter(keys.iter().map(|&key| summary["heap"][key].clone()));
         json!([heap, summary["mapped"], summary["functions"][0]["calls"], items(&summary["processes"]).len()])
     };
-    // With threads, the peak and the leaks depend on their race.
+    // With threads, the peak and the leaks depend on scheduling, so they are not compared.
     for (script, keys) in [
         ("./mixed 300000", &["allocations", "bytes_allocated"][..]),
         ("./service; exec ./service", &["allocations", "peak_bytes", "leaked_bytes"]),
     ] {
         assert_eq!(figures(&[], script, keys), figures(&["--aggregate"], script, keys));
     }
-    let (text, timeline) = (sandbox.report(&[]), sandbox.summary()["timeline"]["rows"].take());
+    let text = sandbox.report(&[]);
+    let timeline = sandbox.summary()["timeline"]["rows"].take();
     assert!(text.contains("remember_session at") && text.contains("held free by the allocator"), "{text}");
     assert!(items(&timeline).iter().map(|row| integer(&row[1])).max() >= Some(70_000_000));
     let refused = sandbox.command(&["inject-report", "trace", "--format", "jsonl"]).run();
@@ -62,6 +73,7 @@ fn aggregated_totals_are_the_exact_ones() {
 }
 
 #[test]
+#[ignore = "needs GNU time: scripts/test runs it"]
 fn size_and_memory_stay_flat_at_ten_times_the_length() {
     let sandbox = Sandbox::with(&["workloads/churn.c"]);
     let measure = |pairs: &str| {
@@ -72,7 +84,8 @@ fn size_and_memory_stay_flat_at_ten_times_the_length() {
         let bytes = trace_bytes(&sandbox);
         [bytes, kib]
     };
-    let (short, long) = (measure("1000000"), measure("10000000"));
+    let short = measure("1000000");
+    let long = measure("10000000");
     println!("bytes and KiB: {short:?} {long:?}");
     assert!(long[0] < short[0] * 5 / 4 && long[1] < short[1] * 5 / 4, "{short:?} {long:?}");
 }

@@ -2,7 +2,7 @@
 
 use inject_tests::*;
 
-/// Whether the trace has an unmapping of this address, after it was last mapped before that.
+/// Whether the trace has an unmapping that covers the address `lost`.
 pub fn has_loss(sandbox: &Sandbox, lost: u64) -> bool {
     sandbox.events("\"unmap\"").iter().any(|event| {
         let start = address(event["addr"].as_str().unwrap());
@@ -12,6 +12,7 @@ pub fn has_loss(sandbox: &Sandbox, lost: u64) -> bool {
     })
 }
 
+/// The ways to lose memory in `unmaps.c` that the trace does not show under these settings.
 pub fn missed_ways(sandbox: Sandbox, mode: Mode, settings: &[(&str, &str)]) -> Vec<String> {
     sandbox.build("workloads/unmaps.c", &[]);
     let ways = sandbox.command(&["./unmaps"]).run().quiet();
@@ -69,7 +70,8 @@ fn libraries_that_share_an_address_in_turn_keep_their_own_names() {
     let sandbox = Sandbox::default();
     sandbox.build_folder(&source("probes/dlclose_reuse"), "".as_ref());
     sandbox.record(&["./main"]);
-    let (mut loaded, mut checked) = (None, 0);
+    let mut loaded = None;
+    let mut checked = 0;
     for event in sandbox.events("") {
         let library =
             |path: &serde_json::Value| ["libone", "libtwo"].into_iter().find(|name| path.to_string().contains(name));

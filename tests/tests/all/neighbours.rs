@@ -7,7 +7,8 @@ use inject_tests::*;
 use crate::mappings::has_loss;
 
 #[test]
-fn ucx_and_the_agent_both_hear_of_every_loss() {
+#[ignore = "needs UCX: scripts/test runs it"]
+fn ucx_and_the_agent_both_see_every_unmapping() {
     let sandbox = Sandbox::with(&["programs/ucm_client.c"]);
     for preload in ["", "libucs.so.0"] {
         let mut command = sandbox.traced(Mode::Launcher, &["./ucm_client"]);
@@ -39,6 +40,7 @@ fn a_second_interposer_and_the_agent_both_see_each_call_once() {
 }
 
 #[test]
+#[ignore = "needs gdb: scripts/test runs it"]
 fn gdb_stops_in_a_library_that_is_opened_later() {
     let sandbox = Sandbox::default();
     sandbox.build_folder(&source("probes/dlopen_runpath"), "".as_ref());
@@ -64,6 +66,7 @@ fn gdb_stops_in_a_library_that_is_opened_later() {
 }
 
 #[test]
+#[ignore = "needs Valgrind: scripts/test runs it"]
 fn valgrind_runs_as_it_does_alone_and_the_trace_says_why_it_is_empty() {
     let sandbox = Sandbox::with(&["programs/leaks.c"]);
     let said = sandbox.traced(Mode::Launcher, &["valgrind", "./leaks"]).run().success().stderr;
@@ -79,7 +82,8 @@ fn sanitized_programs_are_recorded_and_keep_their_own_reports() {
     {
         let flags = format!("-fno-omit-frame-pointer -fsanitize={flags}");
         sandbox.build("programs/leaks.c", &flags.split(' ').collect::<Vec<_>>());
-        let (alone, traced) = (sandbox.command(&["./leaks"]).run(), sandbox.traced(Mode::Launcher, &["./leaks"]).run());
+        let alone = sandbox.command(&["./leaks"]).run();
+        let traced = sandbox.traced(Mode::Launcher, &["./leaks"]).run();
         let names_the_leak =
             |outcome: &Outcome| ["in lose_records", "in main"].iter().all(|frame| outcome.stderr.contains(frame));
         assert_eq!((traced.status, names_the_leak(&traced)), (alone.status, finds_leaks), "{flags}: {}", traced.stderr);

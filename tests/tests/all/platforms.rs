@@ -18,6 +18,7 @@ fn unpacked_archive() -> Sandbox {
 }
 
 #[test]
+#[ignore = "needs the release archive: scripts/test runs it"]
 fn the_archive_needs_only_glibc_2_28_and_has_all_that_a_client_needs() {
     let sandbox = unpacked_archive();
     let files = "bin/* lib/*.so $(bin/inject-run --agent-path)";
@@ -44,12 +45,14 @@ fn check_glibc(version: &str, early_probes: &[&str]) {
 }
 
 #[test]
+#[ignore = "needs glibc 2.28: scripts/test runs it"]
 fn glibc_2_28_passes_the_self_test_the_unmappings_and_the_probes() {
     check_glibc("2.28", &["ctor_early", "profiled"]);
 }
 
 #[test]
-fn so_does_glibc_2_39() {
+#[ignore = "needs glibc 2.39: scripts/test runs it"]
+fn glibc_2_39_passes_the_self_test_the_unmappings_and_the_probes() {
     check_glibc("2.39", &[]);
 }
 

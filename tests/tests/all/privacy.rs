@@ -1,4 +1,4 @@
-//! What is the user's stays the user's, and what a trace holds stays text.
+//! Other users cannot read a trace or change the cached library, and names in a trace cannot control a terminal.
 
 use inject_tests::*;
 
@@ -10,6 +10,7 @@ fn traces_and_the_library_are_private_whatever_the_umask() {
 }
 
 #[test]
+#[ignore = "needs root: scripts/test runs it"]
 fn a_cache_that_others_can_change_is_refused() {
     for change in [
         "chmod o+w cache",
@@ -38,6 +39,7 @@ const SETUID_PROGRAM: &str =
     "mkdir open; mount -t tmpfs none open; cp /usr/bin/id open; chown 65534 open/id; chmod u+s open/id";
 
 #[test]
+#[ignore = "needs root: scripts/test runs it"]
 fn a_setuid_program_runs_untraced_with_a_warning() {
     let outcome = Sandbox::default().root_shell(&format!("{SETUID_PROGRAM}; inject-run -o trace open/id -u")).run();
     assert_eq!(outcome.stdout, "65534\n");
@@ -45,6 +47,7 @@ fn a_setuid_program_runs_untraced_with_a_warning() {
 }
 
 #[test]
+#[ignore = "needs root: scripts/test runs it"]
 fn the_agent_ignores_its_settings_in_a_setuid_process() {
     let script = format!(
         "mkdir open; mount -t tmpfs none open; cp {:?} open; echo 'int main(void) {{}}' >open/main.c; chmod o+x .
@@ -58,8 +61,10 @@ fn the_agent_ignores_its_settings_in_a_setuid_process() {
 
 #[test]
 fn names_in_a_trace_cannot_send_escapes() {
-    let (sandbox, name) = (Sandbox::default(), "\x1b]0;x\x07\u{9b}2J");
-    let (program, files) = (format!("./{name}"), format!("-fdebug-prefix-map={}={name}", source("programs").display()));
+    let sandbox = Sandbox::default();
+    let name = "\x1b]0;x\x07\u{9b}2J";
+    let program = format!("./{name}");
+    let files = format!("-fdebug-prefix-map={}={name}", source("programs").display());
     sandbox.build("programs/leaks.c", &[&files, "-o", &program]);
     let mut shown = sandbox.command(&["inject-run", "--print", "-o", "trace", &program, name]).run().success().stderr;
     for format in ["text", "json", "jsonl"] {

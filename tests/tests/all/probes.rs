@@ -1,5 +1,5 @@
-//! Programs of the kinds that break interposers. Each prints `ok` if it ran as it does alone, and its
-//! `// expect:` lines name calls that it makes where they are hard to see.
+//! Programs that do things known to break preloaded libraries. Each prints `ok` if it ran as it does alone. Its
+//! `// expect:` lines name calls that are hard to catch, and that the trace must have.
 
 use std::fs;
 use std::panic::catch_unwind;
@@ -26,7 +26,7 @@ fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)], starts_late: boo
     }
 }
 
-/// Runs each probe in these ways: a mode, and the functions to trace. Those in `early` allocate before the agent can
+/// Runs each probe in these ways: a mode, and the functions to trace. The probes in `early` allocate before the agent can
 /// start, and the trace must say so.
 pub fn check_all(new_sandbox: impl Fn() -> Sandbox + std::panic::RefUnwindSafe, ways: &[(Mode, &str)], early: &[&str]) {
     let mut probes: Vec<_> = fs::read_dir(source("probes")).unwrap().map(|entry| entry.unwrap().path()).collect();

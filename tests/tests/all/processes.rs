@@ -66,6 +66,7 @@ fn each_stage_of_a_pipeline_has_its_row() {
 }
 
 #[test]
+#[ignore = "needs make: scripts/test runs it"]
 fn a_parallel_make_is_followed_down_to_the_assembler() {
     let sandbox = Sandbox::default();
     sandbox.shell("for name in a b c d; do echo \"int $name(void) { return 1; }\" >$name.c; done").run().quiet();
@@ -75,6 +76,7 @@ fn a_parallel_make_is_followed_down_to_the_assembler() {
 }
 
 #[test]
+#[ignore = "needs Python: scripts/test runs it"]
 fn pythons_workers_are_recorded_however_they_start() {
     let sandbox = Sandbox::default();
     let script = "import multiprocessing as m

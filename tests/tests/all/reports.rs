@@ -1,4 +1,4 @@
-//! Totals, names and the three formats.
+//! Totals, names and the text, JSON and JSONL formats.
 
 use std::fs;
 
@@ -99,6 +99,7 @@ fn a_separate_debug_file_is_found_by_its_link_and_checked() {
 }
 
 #[test]
+#[ignore = "needs glibc's debug package: scripts/test runs it"]
 fn an_installed_debug_file_is_found_by_build_id() {
     let sandbox = Sandbox::with(&["programs/leaks.c"]);
     sandbox.record(&["./leaks"]);
@@ -120,6 +121,7 @@ fn a_rebuilt_program_gets_a_warning_and_no_names() {
 }
 
 #[test]
+#[ignore = "needs GNU time: scripts/test runs it"]
 fn the_reports_memory_does_not_grow_with_the_trace() {
     let sandbox = Sandbox::with(&["workloads/churn.c"]);
     let [short, long] = ["500000", "5000000"].map(|pairs| {

@@ -17,6 +17,7 @@ fn same_as_alone(sandbox: &Sandbox, script: &str, least_allocations: u64) -> Str
 }
 
 #[test]
+#[ignore = "needs Node.js: scripts/test runs it"]
 fn node() {
     let program = "const {Worker} = require('worker_threads');
         const rows = Array.from({length: 200000}, (_, i) => JSON.stringify({i}));
@@ -26,6 +27,7 @@ fn node() {
 }
 
 #[test]
+#[ignore = "needs Java: scripts/test runs it"]
 fn java() {
     let sandbox = Sandbox::default();
     let program = "public class Sum { public static void main(String[] words) throws Exception {
@@ -36,12 +38,14 @@ fn java() {
 }
 
 #[test]
+#[ignore = "needs Python and NumPy: scripts/test runs it"]
 fn python_with_numpy() {
     let program = "import numpy as n; a = n.arange(250000.0).reshape(500, 500); print((a @ a).trace(), n.fft.fft(a).real.sum().round())";
     same_as_alone(&Sandbox::default(), &format!("/usr/bin/python3 -c '{program}'"), 5_000);
 }
 
 #[test]
+#[ignore = "needs Redis: scripts/test runs it"]
 fn redis_under_its_benchmark() {
     let script = "rm -f dump.rdb; redis-server --port 0 --unixsocket socket >log &
         until redis-cli -s socket ping >/dev/null 2>&1; do sleep 0.05; done
@@ -59,6 +63,7 @@ fn rustc() {
 }
 
 #[test]
+#[ignore = "needs stress-ng: scripts/test runs it"]
 fn stress_ng() {
     for stressor in [
         "malloc 2 --malloc-ops 100000 --malloc-pthreads 2",

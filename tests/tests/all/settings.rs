@@ -21,17 +21,28 @@ fn the_reference_page_is_the_table() {
     assert_eq!(page[page.find("| Setting |").unwrap()..], table, "inject-info --markdown prints the table");
 }
 
-#[test]
-fn every_block_has_the_least_alignment_and_the_size_that_was_asked_for() {
+/// Checks each pair of an allocator to preload, which is empty for glibc's, and an alignment.
+fn check_alignment(cases: &[(&str, u32)]) {
     let sandbox = with_program();
     assert_eq!(run_with(&sandbox, "ALLOC_ALIGN=16", "align"), "16");
     let plain = sandbox.exact_summary()["heap"].clone();
-    for (allocator, align) in [("", 256), ("", 8192), ("libjemalloc.so.2", 256), ("libtcmalloc_minimal.so.4", 64)] {
+    for (allocator, align) in cases {
         let mut command = sandbox.launch(&["--set", &format!("alloc_align={align}"), "./settings", "align"]);
         assert_eq!(command.env("LD_PRELOAD", allocator).run().quiet(), format!("{align}\n"));
         let heap = sandbox.exact_summary()["heap"].clone();
         assert!(heap == plain || !allocator.is_empty(), "{heap} {plain}");
     }
+}
+
+#[test]
+fn every_block_has_the_least_alignment_and_the_size_that_was_asked_for() {
+    check_alignment(&[("", 256), ("", 8192)]);
+}
+
+#[test]
+#[ignore = "needs jemalloc and tcmalloc: scripts/test runs it"]
+fn blocks_of_other_allocators_have_the_least_alignment() {
+    check_alignment(&[("libjemalloc.so.2", 256), ("libtcmalloc_minimal.so.4", 64)]);
 }
 
 #[test]
@@ -65,11 +76,13 @@ fn a_subscribers_library_stays_loaded_unless_that_is_turned_off() {
 #[test]
 fn threads_past_the_ring_budget_keep_less_and_lose_nothing() {
     let sandbox = with_program();
-    let [ample, tight] = ["1/2", "512K"].map(|budget| {
+    let run = |budget: &str| {
         let resident_kib: u64 = run_with(&sandbox, &format!("RING_BUDGET={budget}"), "threads").parse().unwrap();
         (resident_kib, sandbox.exact_summary()["lost_events"].clone())
-    });
-    assert!(tight.0 + 4096 < ample.0 && tight.1 == 0, "{ample:?} {tight:?}");
+    };
+    let (ample_kib, _) = run("1/2");
+    let (tight_kib, lost_events) = run("512K");
+    assert!(tight_kib + 4096 < ample_kib && lost_events == 0, "{ample_kib} {tight_kib} {lost_events}");
 }
 
 #[test]
@@ -138,7 +151,8 @@ fn rank_0_alone_lists_the_settings_with_their_origins() {
 fn a_sleep_measures_as_the_system_clock_has_it_and_a_wrong_rate_is_a_warning() {
     let sandbox = with_program();
     let said = sandbox.launch(&["--set", "TSC_RATE=1.5 MHz", "./settings", "sleep"]).run().success();
-    let (events, truth) = (sandbox.marked("alloc", 7003), said.stdout.trim().parse::<f64>().unwrap());
+    let events = sandbox.marked("alloc", 7003);
+    let truth = said.stdout.trim().parse::<f64>().unwrap();
     let measured = (integer(&events[1]["time_ns"]) - integer(&events[0]["time_ns"])) as f64;
     println!("{measured} ns, and {truth} by the system clock");
     assert!((measured / truth - 1.0).abs() < 0.0005 && said.stderr.contains("TSC_RATE"), "{measured} {said:?}");
@@ -174,7 +188,7 @@ fn the_launcher_sets_limits_cpus_and_its_temporary_folder() {
 }
 
 #[test]
-fn info_tells_of_the_build_the_machine_and_the_settings_in_three_forms() {
+fn info_describes_the_build_the_machine_and_the_settings_in_three_forms() {
     let sandbox = Sandbox::default();
     let info = |words: &[&str]| {
         sandbox.command(&[&["inject-info"], words].concat()).env("INJECT_SAMPLE", " 4MiB").run().quiet()
@@ -198,37 +212,55 @@ fn info_tells_of_the_build_the_machine_and_the_settings_in_three_forms() {
     assert!(info(&[]).contains(&format!("page size                {}\n", rustix::param::page_size())));
 }
 
-#[test]
-fn info_tells_what_a_program_has_without_running_it() {
+/// What `inject-info` says of a program that is built with these flags.
+fn program_facts(flags: &[&str]) -> Value {
     let sandbox = Sandbox::default();
-    let look = |flags: &[&str]| {
-        sandbox.build("programs/service.c", flags);
-        serde_json::from_str::<Value>(&sandbox.command(&["inject-info", "--json", "service"]).run().quiet()).unwrap()["program"].take()
-    };
-    let (plain, other, fixed) = (look(&[]), look(&["-s", "-Wl,--no-as-needed", "-ljemalloc"]), look(&["-static"]));
-    assert!(integer(&plain["functions"]["patchable"]) >= 5 && plain["cuda"].is_null(), "{plain}");
-    assert_eq!(
-        json!([plain["allocator"], other["allocator"], other["symbols"]["stripped"]]),
-        json!(["libc's", "jemalloc", true])
-    );
-    assert_eq!(
-        json!([plain["tracing"]["works"], fixed["tracing"]["works"], fixed["linkage"]]),
-        json!([true, false, "static"])
-    );
-    sandbox.command(&["inject-info", "/etc/passwd"]).run().says(2, "neither an ELF program nor a script");
+    sandbox.build("programs/service.c", flags);
+    let facts = sandbox.command(&["inject-info", "--json", "service"]).run().quiet();
+    serde_json::from_str::<Value>(&facts).unwrap()["program"].take()
 }
 
 #[test]
-fn each_command_has_completions_and_a_manual_page() {
-    for (command, flag) in
-        [("inject-run", "--stack-depth"), ("inject-report", "--sysroot"), ("inject-info", "--parsable")]
-    {
+fn info_tells_what_a_program_has_without_running_it() {
+    let plain = program_facts(&[]);
+    let stripped = program_facts(&["-s"]);
+    let static_build = program_facts(&["-static"]);
+    assert!(integer(&plain["functions"]["patchable"]) >= 5 && plain["cuda"].is_null(), "{plain}");
+    assert_eq!(json!([plain["allocator"], stripped["symbols"]["stripped"]]), json!(["libc's", true]));
+    assert_eq!(
+        json!([plain["tracing"]["works"], static_build["tracing"]["works"], static_build["linkage"]]),
+        json!([true, false, "static"])
+    );
+    Sandbox::default().command(&["inject-info", "/etc/passwd"]).run().says(2, "neither an ELF program nor a script");
+}
+
+#[test]
+#[ignore = "needs jemalloc: scripts/test runs it"]
+fn info_names_the_allocator_of_a_stripped_program() {
+    let facts = program_facts(&["-s", "-Wl,--no-as-needed", "-ljemalloc"]);
+    assert_eq!(json!([facts["allocator"], facts["symbols"]["stripped"]]), json!(["jemalloc", true]));
+}
+
+/// Each command, with one of its flags.
+const COMMANDS: [(&str, &str); 3] =
+    [("inject-run", "--stack-depth"), ("inject-report", "--sysroot"), ("inject-info", "--parsable")];
+
+#[test]
+fn each_command_has_completions() {
+    for (command, flag) in COMMANDS {
         let complete = format!(
             "COMP_WORDS=({command} --); COMP_CWORD=1; $(complete -p {command} | grep -o '_inject[^ ]*') {command} -- {command}"
         );
-        let script = format!(
-            "source <({command} --completions bash); {complete}; echo ${{COMPREPLY[@]}}; {command} --man | man -l -"
-        );
-        assert!(Sandbox::default().shell(&script).run().success().stdout.matches(flag).count() >= 2, "{command}");
+        let script = format!("source <({command} --completions bash); {complete}; echo ${{COMPREPLY[@]}}");
+        assert!(Sandbox::default().shell(&script).run().success().stdout.contains(flag), "{command}");
+    }
+}
+
+#[test]
+#[ignore = "needs man: scripts/test runs it"]
+fn each_command_has_a_manual_page() {
+    for (command, flag) in COMMANDS {
+        let page = Sandbox::default().shell(&format!("{command} --man | man -l -")).run().success().stdout;
+        assert!(page.contains(flag), "{command}");
     }
 }

@@ -6,6 +6,7 @@ use inject_tests::*;
 use rustix::process::Signal;
 
 #[test]
+#[ignore = "needs the kill of procps: scripts/test runs it"]
 fn a_signal_arrives_once_with_its_value() {
     let sandbox = Sandbox::with(&["programs/count_signals.c"]);
     let mut run = sandbox.traced(Mode::Launcher, &["./count_signals"]).start();
@@ -52,7 +53,7 @@ fn the_job_stops_and_goes_on_as_one() {
         wait_until(is_stopped);
         send(&run, Signal::CONT);
         wait_until(|| !is_stopped());
-        // A stop that overtakes the launcher's passing on of the last signal would be undone by it.
+        // Wait for the children to resume: a SIGCONT that the launcher forwards late would undo the next stop.
         sandbox
             .shell(&format!(
                 "while grep -qs ') T ' $(sed 's|[0-9]\\+|/proc/&/stat|g' /proc/{0}/task/{0}/children); do :; done",
@@ -66,6 +67,7 @@ fn the_job_stops_and_goes_on_as_one() {
 }
 
 #[test]
+#[ignore = "needs Python: scripts/test runs it"]
 fn the_program_is_in_the_terminals_foreground() {
     let program = "import os; print(os.isatty(0), os.isatty(1), os.tcgetpgrp(0) == os.getpgrp())";
     let script = format!("inject-run -q /usr/bin/python3 -c '{program}'");

@@ -81,7 +81,8 @@ fn the_registration_cache_has_no_stale_entry() {
 
 #[test]
 fn the_failure_injector_fails_the_nth_call() {
-    let (sandbox, injector) = (Sandbox::with(&["programs/leaks.c"]), example("libfail_nth.so"));
+    let sandbox = Sandbox::with(&["programs/leaks.c"]);
+    let injector = example("libfail_nth.so");
     let run = |which: &str| {
         sandbox
             .command(&["inject-run", "-q", "--overwrite", "-o", "trace", "--subscriber", &injector, "./leaks"])
@@ -90,7 +91,7 @@ fn the_failure_injector_fails_the_nth_call() {
     };
     run("malloc:3").quiet();
     assert_eq!([sandbox.marked("alloc", 100_000).len(), sandbox.marked("alloc_failed", 100_000).len()], [29, 1]);
-    // The first is the allocator's.
+    // The first mmap is the allocator's own.
     assert_eq!(run("mmap:2").stdout, "mmap failed\n");
     assert!(run("often").success().stderr.contains("FAIL must be CALL:N"));
 
@@ -105,7 +106,7 @@ fn the_failure_injector_fails_the_nth_call() {
 #[test]
 fn subscribers_at_any_path_go_along_into_every_program() {
     let sandbox = Sandbox::with(&["programs/leaks.c"]);
-    sandbox.build("../agent/examples/unmapped.c", &["-shared", "-fPIC", "-o", "a b:c\\.so"]);
+    sandbox.build("../examples/unmapped.c", &["-shared", "-fPIC", "-o", "a b:c\\.so"]);
     std::fs::copy(sandbox.path("a b:c\\.so"), sandbox.path("second.so")).unwrap();
     let program = ["env", "-i", "-C", "/", sandbox.path("leaks").to_str().unwrap()].map(String::from);
     let launched = sandbox
@@ -116,10 +117,10 @@ fn subscribers_at_any_path_go_along_into_every_program() {
         .traced(Mode::Preload, &program.each_ref().map(String::as_str))
         .env("INJECT_SUBSCRIBER", "a b\\:c\\\\.so:second.so")
         .run();
-    // The allocator's block, a part of the range, the advice, and what was remapped.
+    // What `leaks` gives back: the allocator's large block, and then by munmap, madvise and mremap.
     let bytes = 50_003_968 + ((2 << 20) - 100) + (1 << 20) + (7 << 20);
     for said in [launched, preloaded].map(|outcome| outcome.success().stderr) {
-        // One of them has also heard of the loading of the other.
+        // Only one total is compared: the first subscriber also sees the unmappings that loading the second causes.
         assert!(said.lines().count() == 2 && said.contains(&format!("given back: {bytes} bytes\n")), "{said}");
     }
     for (library, cause) in [

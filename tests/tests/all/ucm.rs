@@ -3,6 +3,7 @@
 use inject_tests::*;
 
 #[test]
+#[ignore = "needs UCX: scripts/test runs it"]
 fn one_client_gets_the_same_callbacks_from_both() {
     let sandbox = Sandbox::default();
     sandbox.build("programs/ucm_log.c", &["-Wl,--no-as-needed", "-lucm", "-lucs"]);
@@ -14,6 +15,7 @@ fn one_client_gets_the_same_callbacks_from_both() {
 }
 
 #[test]
+#[ignore = "needs UCX's headers: scripts/test runs it"]
 fn it_reads_ucxs_spelling_of_the_settings() {
     let sandbox = Sandbox::default();
     sandbox.build_against("programs/ucm_log.c", "agent_ucm");
@@ -30,6 +32,7 @@ fn it_reads_ucxs_spelling_of_the_settings() {
 }
 
 #[test]
+#[ignore = "needs UCX's headers: scripts/test runs it"]
 fn a_handler_for_sbrk_is_told_the_distance_and_the_old_break() {
     let sandbox = Sandbox::default();
     let folder = release("").display().to_string();

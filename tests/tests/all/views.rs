@@ -20,7 +20,8 @@ fn the_default_report_names_both_leaks_and_explains_the_rss() {
     let sandbox = Sandbox::with(&["programs/service.c"]);
     for mode in MODES {
         sandbox.traced(mode, &["./service"]).run().quiet();
-        let (text, rss) = (sandbox.report(&[]), sandbox.exact_summary()["processes"][0]["rss"].clone());
+        let text = sandbox.report(&[]);
+        let rss = sandbox.exact_summary()["processes"][0]["rss"].clone();
         println!("{}", text.split("PROCESSES").next().unwrap());
         assert!(
             ["remember_session at", ", from map_buffer\n", "1.0 GiB         mapped by reserve_arena"]
@@ -35,6 +36,7 @@ fn the_default_report_names_both_leaks_and_explains_the_rss() {
 }
 
 #[test]
+#[ignore = "needs Python: scripts/test runs it"]
 fn the_rss_of_a_process_that_is_running_or_was_killed_is_explained_too() {
     let sandbox = Sandbox::default();
     let script = "import mmap, time; m = mmap.mmap(-1, 80 << 20); m.write(b'x' * (50 << 20)); time.sleep(600)";
@@ -86,7 +88,7 @@ fn views_are_narrowed_by_function_time_thread_and_process() {
 #[test]
 fn budgets_cover_the_heap_and_accessible_mappings_and_name_the_stacks() {
     let sandbox = Sandbox::with(&["programs/service.c"]);
-    // It leaks 49.5 MiB, peaks at 106.8, and with an argument opens 64 more.
+    // The service leaks 49.5 MiB and peaks at 106.8 MiB. With an argument it makes 64 MiB more accessible.
     for (words, status, blamed) in [
         (&["--max-leaked", "50M", "--max-peak", "107 MiB", "./service"][..], 0, ""),
         (&["--max-leaked", "49M", "./service"], 23, "map_buffer at"),
@@ -167,7 +169,7 @@ fn a_diff_shows_what_grew_across_a_rebuild() {
 #[test]
 fn a_terminal_gets_a_progress_bar_when_reading_is_slow() {
     let sandbox = recorded_service();
-    // A reader that waits holds the report up.
+    // The pipe's reader waits until the bar has appeared, which keeps the report from finishing.
     let slow = "inject-report trace --format jsonl | (until [ -s seen ] && grep -q 'reading the trace' seen; do sleep 0.1; done; cat >/dev/null)";
     sandbox.command(&["timeout", "60", "script", "-qefc", slow, "seen"]).env("TERM", "xterm").run().success();
 }

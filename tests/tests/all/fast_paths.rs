@@ -1,8 +1,8 @@
-//! The quick ways for common calls: sampling's gates, and the shortcut for traced functions.
+//! The fast paths: sampling's gates in front of the allocator, and the one for traced functions.
 
 use inject_tests::*;
 
-fn warm() -> Sandbox {
+fn with_program() -> Sandbox {
     let sandbox = Sandbox::default();
     sandbox.build_against("programs/warm.c", "agent");
     sandbox
@@ -24,8 +24,8 @@ fn each_way_to_allocate_is_sampled_once() {
 }
 
 #[test]
-fn no_gate_keeps_a_call_from_a_later_listener() {
-    let sandbox = warm();
+fn no_gate_hides_a_call_from_a_later_listener() {
+    let sandbox = with_program();
     for way in ["heap", "malloc"] {
         sandbox.launch(&["--sample", "1G", "./warm", way]).run().quiet();
     }
@@ -34,8 +34,8 @@ fn no_gate_keeps_a_call_from_a_later_listener() {
 }
 
 #[test]
-fn a_warm_function_hears_of_subscribers_switches_and_forks() {
-    let sandbox = warm();
+fn a_function_on_its_fast_path_notices_subscribers_toggles_and_forks() {
+    let sandbox = with_program();
     let ticks = |way: &str| {
         sandbox.launch(&["-F", "main,tick", "--set", "toggle_signal=usr1", "./warm", way]).run().quiet();
         let entries = sandbox.events(r#""enter""#).into_iter().filter(|event| event["function"] == "tick");
