@@ -30,6 +30,13 @@ pub struct Span {
     pub first_stamp: u64,
 }
 
+impl Span {
+    /// The ring position after the last word.
+    pub fn end(self) -> u64 {
+        self.position.saturating_add(self.words.into())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Header {
     pub content: Content,

@@ -50,7 +50,7 @@ fn nanoseconds(clock: ClockId) -> u64 {
 }
 
 /// What stamps a process's events.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Clock {
     /// The CPU's counter.
     Counter,

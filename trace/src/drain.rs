@@ -13,7 +13,7 @@ use crate::clock::Clock;
 use crate::codec::{self, Columns, MAX_ENCODED_BYTES};
 use crate::file::{File, check_size_limit};
 use crate::folder::{Folder, ImageFiles, ImageName, Place};
-use crate::live::{MappedSlot, Ring};
+use crate::live::{MappedSlot, RING_WORDS, Ring};
 use crate::message::{Ending, Info, Seal};
 use crate::residency::Residency;
 
@@ -46,8 +46,11 @@ fn append(file: &File, chunk: &[u8]) -> io::Result<()> {
 /// Stores what ring number `index` holds now, and gives its room back to the producer.
 pub fn drain(ring: Ring<'_>, index: u32, events: &CStr, clock: Clock, scratch: &mut Scratch) -> io::Result<()> {
     let goal = ring.head();
-    if ring.tail() >= goal {
-        return Ok(());
+    match goal.saturating_sub(ring.tail()) {
+        0 => return Ok(()),
+        // Something other than the producer has moved the head. Draining up to it could fill the disk.
+        held if held > RING_WORDS as u64 => return Err(Errno::BADMSG),
+        _ => {}
     }
     let file = open_to_append(events)?;
     loop {

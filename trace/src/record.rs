@@ -52,8 +52,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    #[inline]
-    fn from_byte(byte: u8) -> Option<Self> {
+    /// Every kind, the most frequent first.
+    pub const ALL: [Self; 15] = {
         use Kind::*;
         [
             Alloc,
@@ -72,8 +72,11 @@ impl Kind {
             GpuFree,
             GpuFailed,
         ]
-        .into_iter()
-        .find(|&kind| kind as u8 == byte)
+    };
+
+    #[inline]
+    fn from_byte(byte: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&kind| kind as u8 == byte)
     }
 }
 

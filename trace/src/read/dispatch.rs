@@ -8,7 +8,7 @@ use super::index::Image;
 use crate::message::{Exec, Message};
 use crate::record::Head;
 
-/// The programs that processes went on to run. Each must have left an image.
+/// The execs that processes announced. Each must have left an image, or its program ran untraced.
 #[derive(Clone, Default)]
 struct Execs {
     /// By boot and process ID: each exec that did not fail, in order.
@@ -32,13 +32,13 @@ impl Execs {
     }
 }
 
-/// Whose a ring's next records are.
+/// The image and thread that a ring's next records come from.
 #[derive(Clone, Copy)]
-pub struct Author {
+pub struct Origin {
     pub image: usize,
     tid: u32,
     track: usize,
-    /// Whether some of the ring's records were missing or unsound.
+    /// Whether some of the ring's records were missing or damaged.
     pub has_gap: bool,
 }
 
@@ -47,33 +47,39 @@ pub struct Dispatch {
     calls: Calls,
     execs: Execs,
     pub warnings: Vec<String>,
-    /// That of the last event. It never goes back.
+    /// The time of the last event. No later event gets an earlier one.
     time_ns: u64,
 }
 
 impl Dispatch {
-    /// For a new ring.
-    pub fn author(&mut self, images: &[Image], image: usize) -> Author {
+    /// The origin that an image's rings start with: its main thread.
+    pub fn origin(&mut self, images: &[Image], image: usize) -> Origin {
         let tid = images[image].info.pid;
-        Author { image, tid, track: self.calls.track(image, tid), has_gap: false }
+        Origin { image, tid, track: self.calls.track(image, tid), has_gap: false }
     }
 
     #[inline(always)]
     pub fn record<E>(
         &mut self,
         images: &[Image],
-        author: &mut Author,
-        (head, time_ns, operands): (Head, u64, &[u64]),
+        origin: &mut Origin,
+        head: Head,
+        time_ns: u64,
+        operands: &[u64],
         visit: &mut impl Visit<E>,
     ) -> Result<(), E> {
         self.time_ns = self.time_ns.max(time_ns);
-        let (Author { image, tid, track, .. }, time_ns) = (*author, self.time_ns);
+        let Origin { image, tid, track, .. } = *origin;
+        let time_ns = self.time_ns;
         match parse(head, operands) {
             Some(Parsed::Event(what)) => visit(&Event { image, tid, track, time_ns, what })?,
             Some(Parsed::Call(mark)) => self.calls.apply(track, mark, time_ns, visit)?,
-            Some(Parsed::Thread(tid)) => (author.tid, author.track) = (tid, self.calls.track(image, tid)),
+            Some(Parsed::Thread(tid)) => {
+                origin.tid = tid;
+                origin.track = self.calls.track(image, tid);
+            }
             Some(Parsed::Message { tid, message }) => self.message(images, image, tid, *message, visit)?,
-            None => author.has_gap = true,
+            None => origin.has_gap = true,
         }
         Ok(())
     }
@@ -87,7 +93,9 @@ impl Dispatch {
         message: Message,
         visit: &mut impl Visit<E>,
     ) -> Result<(), E> {
-        let (boot, track, time_ns) = (images[image].info.boot, self.calls.track(image, tid), self.time_ns);
+        let boot = images[image].info.boot;
+        let track = self.calls.track(image, tid);
+        let time_ns = self.time_ns;
         message.what().map_or(Ok(()), |what| visit(&Event { image, tid, track, time_ns, what }))?;
         match message {
             Message::Exec(exec) => self.execs.made.entry((boot, exec.pid)).or_default().push(exec),
@@ -99,24 +107,33 @@ impl Dispatch {
         Ok(())
     }
 
-    /// Shows an event that is of a whole image, and in no ring.
+    /// Shows an event that belongs to a whole image, and is in no ring.
     #[inline(never)]
-    pub fn tell<E>(
+    pub fn emit<E>(
         &mut self,
-        author: Author,
+        origin: Origin,
         time_ns: u64,
         what: What<'_>,
         visit: &mut impl Visit<E>,
     ) -> Result<(), E> {
         self.time_ns = self.time_ns.max(time_ns);
-        if matches!(what, What::End) {
-            self.calls.end(author.image, self.time_ns, visit)?;
-        }
-        visit(&Event { image: author.image, tid: author.tid, track: author.track, time_ns: self.time_ns, what })
+        visit(&Event { image: origin.image, tid: origin.tid, track: origin.track, time_ns: self.time_ns, what })
     }
 
-    pub fn end_ring(&mut self, images: &[Image], author: Author) {
-        self.warnings.extend(author.has_gap.then(|| format!("{} has a gap in its record", images[author.image])));
+    /// Ends an image's open calls, and then shows its end.
+    #[inline(never)]
+    pub fn end_image<E>(
+        &mut self,
+        images: &[Image],
+        origin: Origin,
+        has_gap: bool,
+        time_ns: u64,
+        visit: &mut impl Visit<E>,
+    ) -> Result<(), E> {
+        self.warnings.extend(has_gap.then(|| format!("{} has a gap in its record", images[origin.image])));
+        self.time_ns = self.time_ns.max(time_ns);
+        self.calls.end(origin.image, self.time_ns, visit)?;
+        self.emit(origin, time_ns, What::End, visit)
     }
 
     /// The reasons so far why events may be missing.

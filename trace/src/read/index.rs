@@ -1,7 +1,8 @@
-//! Takes stock of one image: what it is, how it ended, and where each ring's records are.
+//! Indexes one image: what it is, how it ended, and where each ring's records are.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use prost::Message as _;
@@ -17,13 +18,16 @@ use crate::message::{Ending, Info, Seal};
 use crate::record::CallId;
 use crate::residency::Residency;
 
+/// Stands for the end of a ring whose slot cannot be mapped.
+const UNKNOWN_END: u64 = u64::MAX;
+
 /// One process, from its start, fork or exec to its end or next exec.
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Image {
-    /// Its files' name.
+    /// The name that its files share.
     pub name: ImageName,
-    /// What it said of itself.
+    /// The description that it began with.
     pub info: Info,
     /// When it began, since the trace did.
     pub start_ns: u64,
@@ -41,12 +45,13 @@ impl Image {
         Self { name, info, start_ns: 0, ending: Ending::Unknown, sealed: false, lost_events: 0 }
     }
 
-    /// Takes note of how it has ended, and returns the reasons why events may be missing.
+    /// Takes the ending and the losses from its seal, and returns the reasons why events may be missing.
     pub(super) fn close(&mut self, seal: Option<&Seal>) -> Vec<String> {
         let mut warnings =
             Vec::from_iter(self.info.untraced.as_ref().map(|reason| format!("{self} ran untraced: {reason}")));
         if let Some(&Seal { ending, lost_events, loss_errno, .. }) = seal {
-            (self.ending, self.lost_events) = (Ending::from_bits(ending), lost_events);
+            self.ending = Ending::from_bits(ending);
+            self.lost_events = lost_events;
             let cause = io::Error::from_raw_os_error(loss_errno);
             warnings.extend(
                 (lost_events > 0)
@@ -70,24 +75,42 @@ impl fmt::Display for Image {
 }
 
 /// Consecutive records of one ring.
+#[derive(Clone)]
 pub struct Piece {
     pub span: Span,
     pub store: Store,
 }
 
+impl Piece {
+    /// A piece of words that were copied from a ring at `position`, unless they are too few for a record.
+    pub fn copied(ring: u32, position: u64, words: Vec<u64>) -> Option<Self> {
+        let span = Span { ring, position, words: words.len() as u32, first_stamp: *words.get(1)? };
+        Some(Self { span, store: Store::Words(Arc::new(words)) })
+    }
+}
+
+/// Where a piece's words are.
+#[derive(Clone)]
 pub enum Store {
     /// In the chunk at this offset of the events file.
     Chunk(u64),
     /// Copied from the ring, where they still were.
-    Words(Vec<u64>),
+    Words(Arc<Vec<u64>>),
+}
+
+/// Where a ring's records are.
+pub struct IndexedRing {
+    /// By position.
+    pub pieces: Vec<Piece>,
+    /// The position at which the ring ends, if that is known.
+    pub end: Option<u64>,
 }
 
 /// Where an image's records are.
 pub struct Source {
     pub events: CString,
-    /// For each ring, its pieces by position, and the position at which it ends.
-    pub rings: Vec<(Vec<Piece>, u64)>,
-    /// With their stamps. Only the last and the largest keep their areas.
+    pub rings: Vec<IndexedRing>,
+    /// Readings of its RSS, with their stamps. Only the last and the largest keep their areas.
     pub readings: Vec<(u64, Residency)>,
     /// The last reading of the image's clocks.
     pub latest: Sample,
@@ -96,12 +119,13 @@ pub struct Source {
 
 impl Source {
     pub fn first_stamp(&self) -> u64 {
-        self.rings.iter().filter_map(|(pieces, _)| Some(pieces.first()?.span.first_stamp)).min().unwrap_or(0)
+        self.rings.iter().filter_map(|ring| Some(ring.pieces.first()?.span.first_stamp)).min().unwrap_or(0)
     }
 }
 
+/// What has been found in an image's files.
 #[derive(Default)]
-struct Stock {
+struct Contents {
     info: Option<Info>,
     seal: Option<Seal>,
     pieces: BTreeMap<u32, Vec<Piece>>,
@@ -111,11 +135,12 @@ struct Stock {
     newer: Option<u16>,
 }
 
-impl Stock {
+impl Contents {
     /// Copies what is still in the rings, and returns what a seal would say now.
-    fn take_rings(&mut self, rings: &CString) -> Option<Seal> {
+    fn read_rings(&mut self, rings: &CString) -> Option<Seal> {
         let first = MappedSlot::open_to_read(rings, 0).ok().filter(|slot| slot.status().is_published())?;
-        let (mut buffer, claimed) = (vec![0; RING_WORDS], first.status().rings());
+        let mut buffer = vec![0; RING_WORDS];
+        let claimed = first.status().rings();
         // A damaged count must not cost more than the file could hold.
         let count = u64::from(claimed).min(rustix::fs::stat(rings).ok()?.st_size as u64 / SLOT_BYTES as u64) as u32;
         self.damaged |= count < claimed;
@@ -123,12 +148,9 @@ impl Stock {
         let mut ends: Vec<u64> = (0..count)
             .rev()
             .map(|ring| {
-                let Ok(slot) = MappedSlot::open_to_read(rings, ring) else { return u64::MAX };
+                let Ok(slot) = MappedSlot::open_to_read(rings, ring) else { return UNKNOWN_END };
                 let (position, words) = slot.ring().peek(&mut buffer);
-                if let &[_, first_stamp, ..] = words {
-                    let span = Span { ring, position, words: words.len() as u32, first_stamp };
-                    self.pieces.entry(ring).or_default().push(Piece { span, store: Store::Words(words.to_vec()) });
-                }
+                self.pieces.entry(ring).or_default().extend(Piece::copied(ring, position, words.to_vec()));
                 position.saturating_add(words.len() as u64)
             })
             .collect();
@@ -136,12 +158,13 @@ impl Stock {
         Some(first.status().seal(ends))
     }
 
-    fn take_chunks(&mut self, events: &CString) -> io::Result<()> {
-        let (mut scanner, mut offset) = (Scanner::open(events)?, 0);
+    fn read_chunks(&mut self, events: &CString) -> io::Result<()> {
+        let mut scanner = Scanner::open(events)?;
+        let mut offset = 0;
         loop {
             let start = offset;
             match scanner.next(&mut offset)? {
-                // The process ID may be running another program by then.
+                // A reading after the seal may be of another program that has the same process ID.
                 Found::Chunk(header) if header.content == Content::Residency && self.seal.is_some() => {}
                 Found::Chunk(header) => {
                     self.latest = self.latest.max(header.written);
@@ -150,7 +173,6 @@ impl Stock {
                         Content::Info => self.info = Info::decode(payload).ok(),
                         // The process and the launcher may both have sealed it; the second may know less.
                         Content::Seal => self.seal = self.seal.take().or_else(|| Seal::decode(payload).ok()),
-
                         Content::Residency => self
                             .readings
                             .extend(Residency::decode(payload).map(|reading| (header.written.stamp, reading))),
@@ -175,17 +197,25 @@ impl Stock {
     }
 }
 
-/// Reads an image's files once through. Also returns whatever may have cost events.
-pub fn read(folder: &Folder, name: ImageName) -> Result<(Image, Source, Vec<String>), OpenError> {
-    let (files, mut stock) = (folder.image(name), Stock::default());
-    // The rings come first: what leaves them meanwhile is in the events file by then.
-    let so_far = stock.take_rings(&files.rings);
-    let scanned = stock.take_chunks(&files.events);
-    if let Some(version) = stock.newer {
+pub struct Indexed {
+    pub image: Image,
+    pub source: Source,
+    /// Why events may be missing.
+    pub warnings: Vec<String>,
+}
+
+/// Reads an image's files once through.
+pub fn read(folder: &Folder, name: ImageName) -> Result<Indexed, OpenError> {
+    let files = folder.image(name);
+    let mut contents = Contents::default();
+    // Read the rings before the file: what leaves them meanwhile is in the file by then.
+    let so_far = contents.read_rings(&files.rings);
+    let scanned = contents.read_chunks(&files.events);
+    if let Some(version) = contents.newer {
         return Err(OpenError::Newer(version));
     }
-    let damaged = stock.damaged || stock.info.is_none();
-    let mut image = Image { sealed: stock.seal.is_some(), ..Image::new(name, stock.info) };
+    let damaged = contents.damaged || contents.info.is_none();
+    let mut image = Image { sealed: contents.seal.is_some(), ..Image::new(name, contents.info) };
     let mut warnings = Vec::new();
     let mut warn = |text: String| warnings.push(format!("{image} {text}"));
     match scanned {
@@ -193,28 +223,41 @@ pub fn read(folder: &Folder, name: ImageName) -> Result<(Image, Source, Vec<Stri
         Ok(()) if damaged => warn(format!("has damaged or missing bytes in {name}.events")),
         Ok(()) => {}
     }
-    match (&stock.seal, &so_far) {
+    match (&contents.seal, &so_far) {
         (Some(_), _) => {}
         (None, Some(_)) => warn("is still running, or ended with nobody able to close its record".into()),
         (None, None) => warn("has lost the end of its record".into()),
     }
-    let seal = stock.seal.or(so_far);
+    let seal = contents.seal.or(so_far);
     warnings.extend(image.close(seal.as_ref()));
-    let mut pieces = stock.pieces;
+    let mut pieces = contents.pieces;
+    pieces.values_mut().for_each(|pieces| pieces.sort_by_key(|piece| piece.span.position));
     let rings = match &seal {
-        Some(seal) => {
-            (0..).zip(&seal.ends).map(|(ring, &end)| (pieces.remove(&ring).unwrap_or_default(), end)).collect()
-        }
-        None => pieces.into_values().map(|pieces| (pieces, u64::MAX)).collect(),
+        Some(seal) => (0..)
+            .zip(&seal.ends)
+            .map(|(ring, &end)| IndexedRing {
+                pieces: pieces.remove(&ring).unwrap_or_default(),
+                end: Some(end).filter(|&end| end != UNKNOWN_END),
+            })
+            .collect(),
+        None => pieces.into_values().map(|pieces| IndexedRing { pieces, end: None }).collect(),
     };
-    let mut readings = stock.readings;
+    let mut readings = contents.readings;
     readings.sort_by_key(|&(stamp, _)| stamp);
-    let detailed = || (0..readings.len()).filter(|&index| !readings[index].1.areas.is_empty());
-    let kept = [detailed().next_back(), detailed().max_by_key(|&index| readings[index].1.resident_bytes)];
-    (0..readings.len())
-        .filter(|&index| !kept.contains(&Some(index)))
-        .for_each(|index| readings[index].1.areas = Vec::new());
-    let mut source = Source { events: files.events, rings, readings, latest: stock.latest, scale: Scale::default() };
-    source.rings.iter_mut().for_each(|(pieces, _)| pieces.sort_by_key(|piece| piece.span.position));
-    Ok((image, source, warnings))
+    drop_unused_areas(&mut readings);
+    let source = Source { events: files.events, rings, readings, latest: contents.latest, scale: Scale::default() };
+    Ok(Indexed { image, source, warnings })
+}
+
+/// Saves memory: reports explain only the last reading that has areas, and the largest.
+fn drop_unused_areas(readings: &mut [(u64, Residency)]) {
+    let with_areas =
+        || readings.iter().map(|(_, reading)| reading).enumerate().filter(|(_, reading)| !reading.areas.is_empty());
+    let last = with_areas().next_back().map(|(index, _)| index);
+    let largest = with_areas().max_by_key(|(_, reading)| reading.resident_bytes).map(|(index, _)| index);
+    for (index, (_, reading)) in readings.iter_mut().enumerate() {
+        if ![last, largest].contains(&Some(index)) {
+            reading.areas = Vec::new();
+        }
+    }
 }

@@ -2,9 +2,8 @@
 //! missing becomes a warning, and the rest is still read.
 //!
 //! `scan` finds the chunks of a file, `index` sorts them into rings, `timeline` turns stamps into
-//! times, `fetch` decodes them, `merge` interleaves the rings, `dispatch` makes events of the records, and `calls`
-//! pairs exits with entries.
-//! [`Tail`] follows a trace while it is written.
+//! times, `fetch` decodes them, `merge` interleaves the rings, `dispatch` makes events of the records, and
+//! `calls` pairs exits with entries. [`Trace`] feeds the merge a whole trace at once, and [`Tail`] one that is growing.
 
 mod calls;
 mod dispatch;
@@ -24,7 +23,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::Errno;
 
 pub use self::event::{Callee, Event, Leaving, Mark, Operands, Parsed, What, last_records};
+use self::fetch::Fetcher;
 pub use self::index::Image;
+use self::merge::{End, Limit, Merge};
 pub use self::tail::Tail;
 use crate::FORMAT_VERSION;
 use crate::folder::{Folder, ImageName, Manifest};
@@ -38,16 +39,29 @@ pub enum OpenError {
     /// A later release wrote it.
     #[error("it has trace format {0}, and this release reads up to format {FORMAT_VERSION}: upgrade inject")]
     Newer(u16),
-    /// The system refused.
+    /// A system call failed.
     #[error(transparent)]
     System(Errno),
+}
+
+fn index_in_parallel(folder: &Folder, names: &[ImageName]) -> Vec<Result<index::Indexed, OpenError>> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let read = |names: &[ImageName]| Vec::from_iter(names.iter().map(|&name| index::read(folder, name)));
+    std::thread::scope(|scope| {
+        let mut parts = names.chunks(names.len().div_ceil(threads).max(1));
+        let first = parts.next().unwrap_or_default();
+        let workers = Vec::from_iter(parts.map(|part| scope.spawn(move || read(part))));
+        let mut indexed = read(first);
+        indexed.extend(workers.into_iter().flat_map(|worker| worker.join().expect("indexing does not panic")));
+        indexed
+    })
 }
 
 /// A trace, indexed and ready to be replayed.
 pub struct Trace {
     images: Vec<Image>,
     sources: Vec<index::Source>,
-    /// For each image, and for the trace as a whole.
+    /// Why events may be missing: in the named image, or in the trace as a whole.
     warnings: Vec<(Option<ImageName>, String)>,
     remarks: Vec<String>,
     totals: Vec<PathBuf>,
@@ -68,7 +82,8 @@ impl Trace {
             Errno::NOTDIR => OpenError::NotATrace,
             other => OpenError::System(other),
         })?;
-        let (mut warnings, totals) = (Vec::new(), folder.totals());
+        let mut warnings = Vec::new();
+        let totals = folder.totals();
         match manifest {
             Ok(Manifest::Sound { version, .. }) if version > FORMAT_VERSION => return Err(OpenError::Newer(version)),
             Ok(Manifest::Sound { .. }) => {}
@@ -79,22 +94,10 @@ impl Trace {
             warnings.push((None, "no process was recorded".into()));
         }
         names.retain(wanted);
-        let (share, folder) =
-            (names.len().div_ceil(std::thread::available_parallelism().map_or(1, Into::into)), &folder);
-        let read = |names: &[ImageName]| Vec::from_iter(names.iter().map(|&name| index::read(folder, name)));
-        let indexed = std::thread::scope(|scope| {
-            let mut parts = names.chunks(share.max(1));
-            let (first, others) =
-                (parts.next().unwrap_or_default(), Vec::from_iter(parts.map(|part| scope.spawn(move || read(part)))));
-            Vec::from_iter(
-                read(first)
-                    .into_iter()
-                    .chain(others.into_iter().flat_map(|thread| thread.join().expect("it has panicked"))),
-            )
-        });
-        let (mut images, mut sources) = (Vec::new(), Vec::new());
-        for one in indexed {
-            let (image, source, gaps) = one?;
+        let mut images = Vec::new();
+        let mut sources = Vec::new();
+        for indexed in index_in_parallel(&folder, &names) {
+            let index::Indexed { image, source, warnings: gaps } = indexed?;
             warnings.extend(gaps.into_iter().map(|gap| (Some(image.name), gap)));
             images.push(image);
             sources.push(source);
@@ -111,12 +114,12 @@ impl Trace {
         (self.images, self.sources) = kept.into_iter().unzip();
     }
 
-    /// The same for its files of totals.
+    /// Leaves out the files of totals that are not `wanted`.
     pub fn retain_totals(&mut self, wanted: impl Fn(&Path) -> bool) {
         self.totals.retain(|path| wanted(path));
     }
 
-    /// What the user should know, though no event is missing for it.
+    /// Warnings that do not mean missing events.
     pub fn remarks(&self) -> &[String] {
         &self.remarks
     }
@@ -128,7 +131,7 @@ impl Trace {
 
     /// How many words of records have been replayed, and how many there are.
     pub fn progress(&self) -> (u64, u64) {
-        let pieces = self.sources.iter().flat_map(|source| &source.rings).flat_map(|(pieces, _)| pieces);
+        let pieces = self.sources.iter().flat_map(|source| &source.rings).flat_map(|ring| &ring.pieces);
         (self.words_read.load(Relaxed), pieces.map(|piece| u64::from(piece.span.words)).sum())
     }
 
@@ -144,7 +147,7 @@ impl Trace {
     }
 
     /// The reasons why events may be missing, as far as they show without decoding every event. `visit` is
-    /// shown those about modules and hooks.
+    /// shown the events about modules and hooks.
     pub fn check(&self, mut visit: impl FnMut(&Event<'_>)) -> Vec<String> {
         // An image's messages are all in its first ring.
         let Ok(warnings) = self.replay_rings(1, |event| {
@@ -154,14 +157,26 @@ impl Trace {
         warnings
     }
 
+    /// Replays the first `rings` rings of each image.
     fn replay_rings<E>(&self, rings: usize, visit: impl FnMut(&Event<'_>) -> Result<(), E>) -> Result<Vec<String>, E> {
-        let mut dispatch = dispatch::Dispatch::default();
-        dispatch.warnings.extend(self.warnings.iter().map(|(_, warning)| warning.clone()));
+        let mut merge = Merge::default();
+        merge.dispatch.warnings.extend(self.warnings.iter().map(|(_, warning)| warning.clone()));
+        for (index, source) in self.sources.iter().enumerate() {
+            let input = merge.add(&self.images, index, &source.events);
+            input.scale = source.scale;
+            input.readings.extend(source.readings.iter().cloned());
+            input.end = if self.images[index].sealed { End::At(source.latest.stamp) } else { End::WithTheTrace };
+            for (number, indexed) in (0..).zip(&source.rings).take(rings) {
+                let ring = input.ring(number);
+                ring.end = indexed.end;
+                indexed.pieces.iter().for_each(|piece| _ = ring.add(piece.clone()));
+            }
+        }
         std::thread::scope(|scope| {
-            let count = self.sources.iter().map(|source| source.rings.len()).sum();
-            let fetcher = fetch::Fetcher::start(scope, count, &self.words_read);
-            merge::replay(&self.images, &self.sources, &fetcher, rings, &mut dispatch, visit)
+            let all_rings = self.sources.iter().map(|source| source.rings.len()).sum();
+            let mut fetcher = Fetcher::threaded(scope, all_rings, &self.words_read);
+            merge.run(&self.images, &mut fetcher, Limit::NONE, visit)
         })?;
-        Ok(dispatch.gaps(&self.images))
+        Ok(merge.dispatch.gaps(&self.images))
     }
 }

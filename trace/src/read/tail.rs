@@ -1,117 +1,143 @@
-//! Follows the images of this machine while they are written, in time order.
+//! Follows the images of this machine while they are written, and feeds them to the merge in rounds.
 //!
 //! Each round has a watermark: the time at which it begins, or the stamp of an earlier record that a ring says is pending.
-//! Whatever a record before that depends on has been published by then, and is in a ring or an events file.
+//! Whatever a record before the watermark depends on has been published by then, and is in a ring or an events file.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 
 use prost::Message as _;
+use rustix::fs::OFlags;
 
-use super::calls::Visit;
-use super::dispatch::{Author, Dispatch};
-use super::event::{Event, What, split_record};
-use super::fetch;
+use super::event::{Event, split_record};
+use super::fetch::Fetcher;
 use super::index::{Image, Piece, Store};
+use super::merge::{End, Input, Limit, Merge};
 use super::scan::{Found, Scanner};
 use super::timeline::{self, Scale, nanoseconds};
-use crate::chunk::{Content, Span};
+use crate::chunk::Content;
 use crate::clock::{Clock, Sample};
 use crate::codec::Decoder;
+use crate::file::File;
 use crate::folder::{Folder, ImageFiles, ImageName, Place};
 use crate::live::{MappedSlot, RING_WORDS};
 use crate::message::{Info, Seal};
 use crate::residency::Residency;
 
-/// One call of [`Tail::poll`] shows about this many records at most.
-const RECORDS_AT_ONCE: usize = 1 << 17;
-/// A record that has been pending for this long is taken never to come.
-const PENDING_PATIENCE_NS: u64 = 5_000_000_000;
+/// One call of [`Tail::poll`] reads about this many words at most, so that the launcher stays responsive.
+const WORDS_AT_ONCE: usize = 1 << 19;
+/// A record that has been pending for this long is assumed never to come.
+const PENDING_TIMEOUT_NS: u64 = 5_000_000_000;
 
-/// The records of one ring that have not been shown.
-struct Queue {
-    author: Author,
-    pieces: VecDeque<Piece>,
-    /// The ring position after the last of those, and after `words`.
-    queued: u64,
-    loaded: u64,
-    words: Vec<u64>,
-    read: usize,
-}
-
-impl Queue {
-    fn add(&mut self, piece: Piece) {
-        let end = piece.span.position + u64::from(piece.span.words);
-        if end > self.queued {
-            self.queued = end;
-            self.pieces.push_back(piece);
-        }
-    }
-
-    /// The stamp of its next record, which is then in `words`.
-    fn next_stamp(&mut self, files: &ImageFiles, decoder: &mut Decoder) -> Option<u64> {
-        while self.read + 1 >= self.words.len() {
-            let piece = self.pieces.pop_front()?;
-            let Span { position, words, .. } = piece.span;
-            self.words = match piece.store {
-                Store::Words(words) => words,
-                Store::Chunk(_) => fetch::load(&files.events, &piece, decoder).unwrap_or_default(),
-            };
-            self.author.has_gap |= position > self.loaded || self.words.is_empty();
-            (self.read, self.loaded) = (self.loaded.saturating_sub(position) as usize, position + u64::from(words));
-        }
-        Some(self.words[self.read + 1])
-    }
-}
-
-/// An image that has not ended.
+/// The files of an image that has not ended.
 struct Followed {
-    own: Author,
     files: ImageFiles,
+    /// How far its events file has been scanned.
     offset: u64,
     slots: Vec<MappedSlot>,
-    queues: BTreeMap<u32, Queue>,
-    readings: VecDeque<(u64, Residency)>,
-    scale: Scale,
-    /// The stamp of its seal.
-    end: Option<u64>,
 }
 
-/// A place in a trace that is being written.
+impl Followed {
+    fn map_new_slots(&mut self) {
+        while (self.slots.len() as u32) < self.slots.first().map_or(1, |first| first.status().rings())
+            && let Ok(slot) = MappedSlot::open(&self.files.rings, self.slots.len() as u32)
+        {
+            self.slots.push(slot);
+        }
+    }
+
+    /// The time of the earliest record that a ring has announced and not yet published.
+    fn earliest_pending(&self, scale: Scale, now: u64) -> Option<u64> {
+        let times = self.slots.iter().filter_map(|slot| slot.ring().pending()).map(|stamp| scale.fine(stamp));
+        times.filter(|&time| nanoseconds(time) + PENDING_TIMEOUT_NS > nanoseconds(now)).min()
+    }
+
+    /// Copies the whole records that are in the rings now.
+    fn copy_rings(&self) -> Vec<Piece> {
+        let copy = |(number, slot): (u32, &MappedSlot)| {
+            let ring = slot.ring();
+            let tail = ring.tail();
+            let mut words = vec![0; ring.head().saturating_sub(tail).min(RING_WORDS as u64) as usize];
+            let (position, mut rest) = ring.peek(&mut words);
+            let copied = rest.len();
+            while split_record(&mut rest).is_some() {}
+            let whole = copied - rest.len();
+            words.truncate(whole);
+            Piece::copied(number, position, words)
+        };
+        (0..).zip(&self.slots).filter_map(copy).collect()
+    }
+
+    /// Adds the new chunks of the events file to `input`. Returns the seal's warnings if the seal is among them.
+    fn scan(&mut self, image: &mut Image, input: &mut Input) -> Option<Vec<String>> {
+        let mut scanner = Scanner::open(&self.files.events).ok()?;
+        let mut warnings = None;
+        loop {
+            let start = self.offset;
+            let header = match scanner.next(&mut self.offset) {
+                Ok(Found::Chunk(header)) => header,
+                // Damage that costs records shows as a gap in their ring.
+                Ok(Found::Damage) => continue,
+                _ => return warnings,
+            };
+            let payload = &scanner.payload[..];
+            match header.content {
+                Content::Records => {
+                    input.ring(header.span.ring).add(Piece { span: header.span, store: Store::Chunk(start) });
+                }
+                Content::Residency if !image.sealed => {
+                    input.readings.extend(Residency::decode(payload).map(|reading| (header.written.stamp, reading)));
+                }
+                Content::Seal if !image.sealed => {
+                    let seal = Seal::decode(payload).ok();
+                    for (number, &end) in (0..).zip(seal.iter().flat_map(|seal| &seal.ends)) {
+                        input.ring(number).end = Some(end);
+                    }
+                    input.end = End::At(header.written.stamp);
+                    image.sealed = true;
+                    warnings = Some(image.close(seal.as_ref()));
+                }
+                Content::Info | Content::Residency | Content::Seal => {}
+            }
+        }
+    }
+}
+
+/// A reader of a trace that is being written.
 pub struct Tail {
     folder: Folder,
-    /// Whether what it has read is taken from the trace.
+    /// Whether it removes from the trace what it has read.
     consumes: bool,
-    images: Vec<Image>,
-    met: BTreeSet<ImageName>,
-    followed: BTreeMap<usize, Followed>,
-    /// The first sample of each clock, by whether that is the counter.
-    origins: BTreeMap<bool, Sample>,
-    remarks: BTreeSet<String>,
-    /// While a round is under way.
-    watermark: Option<u64>,
-    dispatch: Dispatch,
-    decoder: Decoder,
+    /// Only the images of this [`Place::space`] are followed.
     space: u32,
+    images: Vec<Image>,
+    known: BTreeSet<ImageName>,
+    /// By index in `images`.
+    followed: BTreeMap<usize, Followed>,
+    /// The earliest sample of each clock.
+    origins: BTreeMap<Clock, Sample>,
+    remarks: BTreeSet<String>,
+    /// The watermark of a round that a poll has left unfinished.
+    watermark: Option<u64>,
+    merge: Merge,
+    fetcher: Fetcher,
 }
 
 impl Tail {
     /// Starts at the beginning. One that `consumes` empties the rings, and then the files of images that have ended.
     pub fn new(folder: Folder, consumes: bool) -> Self {
-        let (images, met, followed, origins, remarks, watermark, dispatch, decoder) = Default::default();
         Self {
             folder,
             consumes,
-            images,
-            met,
-            followed,
-            origins,
-            remarks,
-            watermark,
-            dispatch,
-            decoder,
             space: Place::here().space,
+            images: Vec::new(),
+            known: BTreeSet::new(),
+            followed: BTreeMap::new(),
+            origins: BTreeMap::new(),
+            remarks: BTreeSet::new(),
+            watermark: None,
+            merge: Merge::default(),
+            fetcher: Fetcher::Inline(Decoder::default()),
         }
     }
 
@@ -122,199 +148,110 @@ impl Tail {
 
     /// The reasons so far why events may be missing.
     pub fn gaps(&self) -> Vec<String> {
-        let unended = self
-            .followed
-            .keys()
-            .map(|&index| format!("{} was still running when the totals were written", self.images[index]));
-        self.dispatch.gaps(&self.images).into_iter().chain(unended).collect()
+        let running = |&index: &usize| format!("{} was still running when the totals were written", self.images[index]);
+        self.merge.dispatch.gaps(&self.images).into_iter().chain(self.followed.keys().map(running)).collect()
     }
 
-    /// What else the user should know.
+    /// Warnings that do not mean missing events.
     pub fn remarks(&self) -> Vec<String> {
         self.remarks.iter().cloned().collect()
     }
 
-    fn meet_new_images(&mut self) {
+    fn discover_images(&mut self) {
         for name in self.folder.images().unwrap_or_default() {
-            let (files, mut offset) = (self.folder.image(name), 0);
-            if name.space == self.space
-                && !self.met.contains(&name)
-                && let Ok(mut scanner) = Scanner::open(&files.events)
+            if name.space != self.space || self.known.contains(&name) {
+                continue;
+            }
+            let files = self.folder.image(name);
+            let mut offset = 0;
+            if let Ok(mut scanner) = Scanner::open(&files.events)
                 && let Ok(Found::Chunk(_)) = scanner.next(&mut offset)
             {
-                let (image, index) = (Image::new(name, Info::decode(&scanner.payload[..]).ok()), self.images.len());
-                let origin = self.origins.entry(image.info.counter).or_insert(image.info.start);
+                let image = Image::new(name, Info::decode(&scanner.payload[..]).ok());
+                let origin = self.origins.entry(image.info.clock()).or_insert(image.info.start);
                 *origin = image.info.start.min(*origin);
-                self.met.insert(name);
+                let index = self.images.len();
+                self.known.insert(name);
                 self.images.push(image);
-                let (own, (slots, queues, readings, scale, end)) =
-                    (self.dispatch.author(&self.images, index), Default::default());
-                self.followed.insert(index, Followed { own, files, offset, slots, queues, readings, scale, end });
+                self.merge.add(&self.images, index, &files.events);
+                self.followed.insert(index, Followed { files, offset, slots: Vec::new() });
             }
         }
     }
 
-    /// Queues what an image has written. Returns the time of its earliest record that is pending.
-    fn take_stock(&mut self, index: usize, now: [Sample; 2]) -> Option<u64> {
-        let (followed, image) = (self.followed.get_mut(&index)?, &mut self.images[index]);
-        let counter = image.info.counter;
-        let (samples, rings) = ((self.origins[&counter], now[usize::from(counter)]), &followed.files.rings);
-        followed.scale = timeline::scale_for(&image.info, samples, 0, &mut BTreeSet::new());
-        image.start_ns = nanoseconds(followed.scale.fine(image.info.start.stamp));
-        while (followed.slots.len() as u32) < followed.slots.first().map_or(1, |first| first.status().rings())
-            && let Ok(slot) = MappedSlot::open(rings, followed.slots.len() as u32)
-        {
-            followed.slots.push(slot);
-        }
-        let pending =
-            followed.slots.iter().filter_map(|slot| slot.ring().pending()).map(|stamp| followed.scale.fine(stamp));
-        let now_ns = nanoseconds(followed.scale.fine(samples.1.stamp));
-        let pending = pending.filter(|&time| nanoseconds(time) + PENDING_PATIENCE_NS > now_ns).min();
+    /// Adds what an image has written to the merge. Returns the time up to which that is whole.
+    fn collect(&mut self, index: usize, now: impl Fn(Clock) -> Sample) -> Option<u64> {
+        let followed = self.followed.get_mut(&index)?;
+        let input = self.merge.input(index)?;
+        let image = &mut self.images[index];
+        let first = self.origins[&image.info.clock()];
+        let last = now(image.info.clock());
+        // The measured rate is rough at first, so remarks on it wait for the seal.
+        let mut remarks = BTreeSet::new();
+        input.scale = timeline::scale_for(&image.info, first, last, 0, &mut remarks);
+        image.start_ns = nanoseconds(input.scale.fine(image.info.start.stamp));
+        let round_start = input.scale.fine(last.stamp);
 
-        // The rings come first: what has left them is in the events file by then.
-        let copy = |(ring, slot): (u32, &MappedSlot)| {
-            let tail = slot.ring().tail();
-            let mut words = vec![0; slot.ring().head().saturating_sub(tail).min(RING_WORDS as u64) as usize];
-            let (position, mut rest) = slot.ring().peek(&mut words);
-            let count = rest.len();
-            while split_record(&mut rest).is_some() {}
-            let whole = count - rest.len();
-            words.truncate(whole);
-            Piece {
-                span: Span { ring, position, words: words.len() as u32, first_stamp: 0 },
-                store: Store::Words(words),
-            }
-        };
-        let copies = Vec::from_iter((0..).zip(&followed.slots).map(copy));
-        let (mut pieces, mut scanner) = (Vec::new(), Scanner::open(&followed.files.events).ok()?);
-        loop {
-            let (store, header) = (Store::Chunk(followed.offset), scanner.next(&mut followed.offset));
-            let (header, payload) = match header {
-                Ok(Found::Chunk(header)) => (header, &scanner.payload[..]),
-                Ok(Found::Damage) => continue,
-                _ => break,
-            };
-            match header.content {
-                Content::Records => pieces.push(Piece { span: header.span, store }),
-                _ if image.sealed => {}
-                Content::Residency => {
-                    followed.readings.extend(Residency::decode(payload).map(|one| (header.written.stamp, one)))
-                }
-                Content::Seal => {
-                    (image.sealed, followed.end) = (true, Some(header.written.stamp));
-                    self.dispatch.warnings.extend(image.close(Seal::decode(payload).ok().as_ref()));
-                    timeline::scale_for(&image.info, samples, 0, &mut self.remarks);
-                }
-                Content::Info => {}
+        followed.map_new_slots();
+        let pending = followed.earliest_pending(input.scale, round_start);
+        // Copy the rings before scanning the file: what has left them is in the file by then.
+        let copies = followed.copy_rings();
+        let seal_warnings = followed.scan(image, input);
+        for piece in copies {
+            let number = piece.span.ring;
+            let added_up_to = input.ring(number).add(piece);
+            if self.consumes {
+                followed.slots[number as usize].ring().release(added_up_to);
             }
         }
-        for piece in pieces.into_iter().chain(copies) {
-            let (ring, new) = (piece.span.ring, || Queue {
-                author: followed.own,
-                pieces: VecDeque::new(),
-                queued: 0,
-                loaded: 0,
-                words: Vec::new(),
-                read: 0,
-            });
-            let queue = followed.queues.entry(ring).or_insert_with(new);
-            queue.add(piece);
-            if let Some(slot) = followed.slots.get(ring as usize).filter(|_| self.consumes) {
-                slot.ring().release(queue.queued);
-            }
+        if let Some(warnings) = seal_warnings {
+            self.merge.dispatch.warnings.extend(warnings);
+            self.remarks.append(&mut remarks);
         }
-        pending.filter(|_| !image.sealed)
+        Some(pending.filter(|_| !image.sealed).map_or(round_start, |pending| pending.min(round_start)))
     }
 
-    /// Returns the watermark.
+    /// Collects what is new, and returns the round's watermark.
     fn begin_round(&mut self) -> u64 {
-        let now = [Clock::System, Clock::Counter].map(Clock::sample);
-        self.meet_new_images();
-        // An image that has only just begun may be the first, and nothing is before it.
-        if self.origins.iter().any(|(&counter, origin)| origin.stamp >= now[usize::from(counter)].stamp) {
+        let system = Clock::System.sample();
+        let counter = Clock::Counter.sample();
+        let now = |clock| if clock == Clock::Counter { counter } else { system };
+        self.discover_images();
+        // An image that began after those samples gives no rate. It is the first on its clock, so nothing is held up.
+        if self.origins.iter().any(|(&clock, origin)| origin.stamp >= now(clock).stamp) {
             return 0;
         }
         let indices = Vec::from_iter(self.followed.keys().copied());
-        let limit = |index: usize| {
-            let pending = self.take_stock(index, now).unwrap_or(u64::MAX);
-            pending.min(self.followed[&index].scale.fine(now[usize::from(self.images[index].info.counter)].stamp))
-        };
-        indices.into_iter().map(limit).min().unwrap_or(0)
+        indices.into_iter().filter_map(|index| self.collect(index, now)).min().unwrap_or(0)
     }
 
-    /// Shows the records up to the watermark, and returns how many. It may stop early.
-    fn show(&mut self, images: &[Image], watermark: u64, visit: &mut impl Visit<Infallible>) -> usize {
-        // After an image's rings come its readings, and then its end.
-        const READINGS: u32 = u32::MAX;
-        let Self { followed, dispatch, decoder, .. } = self;
-        let each = followed
-            .iter()
-            .flat_map(|(&index, image)| image.queues.keys().chain([&READINGS]).map(move |&ring| (index, ring)));
-        let (mut turns, mut shown) = (BinaryHeap::from_iter(each.map(|place| Reverse((0u64, place)))), 0);
-        while let Some(Reverse((_, place @ (index, ring)))) = turns.pop().filter(|_| shown < RECORDS_AT_ONCE) {
-            let turn_ends =
-                turns.peek().map_or(watermark, |&Reverse((time, rival))| time.saturating_sub((rival < place).into()));
-            let Some(Followed { own, files, queues, readings, scale, end, .. }) = followed.get_mut(&index) else {
-                continue;
-            };
-            let next = if let Some(queue) = queues.get_mut(&ring) {
-                while shown < RECORDS_AT_ONCE
-                    && queue.next_stamp(files, decoder).is_some_and(|stamp| scale.fine(stamp) <= turn_ends)
-                {
-                    let mut rest = &queue.words[queue.read..];
-                    let Some((head, stamp, operands)) = split_record(&mut rest) else {
-                        (queue.read, queue.author.has_gap) = (queue.words.len(), true);
-                        continue;
-                    };
-                    let Ok(()) = dispatch.record(
-                        images,
-                        &mut queue.author,
-                        (head, nanoseconds(scale.fine(stamp)), operands),
-                        visit,
-                    );
-                    (queue.read, shown) = (queue.words.len() - rest.len(), shown + 1);
-                }
-                queue.next_stamp(files, decoder)
-            } else {
-                while let Some((stamp, reading)) = readings.pop_front_if(|(stamp, _)| scale.fine(*stamp) <= turn_ends) {
-                    let Ok(()) = dispatch.tell(*own, nanoseconds(scale.fine(stamp)), What::Residency(&reading), visit);
-                }
-                readings.front().map(|&(stamp, _)| stamp).or(*end)
-            };
-            match next.map(|stamp| scale.fine(stamp)) {
-                Some(time) if ring == READINGS && time <= turn_ends => {
-                    queues.values().for_each(|queue| dispatch.end_ring(images, queue.author));
-                    let Ok(()) = dispatch.tell(*own, nanoseconds(time), What::End, visit);
-                    if self.consumes {
-                        let _ = crate::file::File::open(
-                            &files.events,
-                            rustix::fs::OFlags::WRONLY | rustix::fs::OFlags::TRUNC,
-                        );
-                    }
-                    followed.remove(&index);
-                }
-                Some(time) if time <= watermark => turns.push(Reverse((time, place))),
-                _ => {}
+    fn forget_ended_images(&mut self) {
+        for (_, ended) in self.followed.extract_if(.., |&index, _| self.merge.input(index).is_none()) {
+            if self.consumes {
+                let _ = File::open(&ended.files.events, OFlags::WRONLY | OFlags::TRUNC);
             }
         }
-        shown
     }
 
-    /// Shows `visit` some of the events that have come since the last call, or `all`. Returns how many records that was.
+    /// Shows `visit` some of the events that have come since the last call, or `all`. Returns how many it showed.
     pub fn poll(&mut self, all: bool, mut visit: impl FnMut(&[Image], &Event<'_>)) -> usize {
-        // A round that is under way does not reach to now.
-        let (mut rounds, mut sum) = (if all { 2 } else { 0 }, 0);
+        // An unfinished round stops short of now, so `all` takes one more.
+        let mut rounds_left = if all { 2 } else { 0 };
+        let mut shown = 0;
         loop {
             let watermark = self.watermark.take().unwrap_or_else(|| self.begin_round());
-            let images = std::mem::take(&mut self.images);
-            let shown = self.show(&images, watermark, &mut |event: &Event<'_>| {
-                visit(&images, event);
-                Ok(())
+            let images = &self.images;
+            let limit = Limit { watermark, words: WORDS_AT_ONCE };
+            let Ok(is_finished) = self.merge.run(images, &mut self.fetcher, limit, |event: &Event<'_>| {
+                visit(images, event);
+                shown += 1;
+                Ok::<_, Infallible>(())
             });
-            (self.images, self.watermark, sum) = (images, (shown >= RECORDS_AT_ONCE).then_some(watermark), sum + shown);
-            rounds -= i32::from(self.watermark.is_none());
-            if rounds <= 0 {
-                return sum;
+            self.forget_ended_images();
+            self.watermark = (!is_finished).then_some(watermark);
+            rounds_left -= i32::from(is_finished);
+            if rounds_left <= 0 {
+                return shown;
             }
         }
     }

@@ -23,7 +23,7 @@ pub struct Scale {
 }
 
 impl Scale {
-    /// The one that goes through two samples, the first of which is at `first_ns`.
+    /// The scale that goes through two samples, the first of which is at `first_ns`.
     pub fn between(first: Sample, last: Sample, first_ns: u64) -> Self {
         let elapsed = u128::from(last.monotonic_ns.saturating_sub(first.monotonic_ns)) << (FRACTION_BITS + RATE_BITS);
         let rate = elapsed.checked_div(last.stamp.saturating_sub(first.stamp).into());
@@ -45,37 +45,36 @@ pub fn nanoseconds(fine: u64) -> u64 {
     fine >> FRACTION_BITS
 }
 
-/// A pair of clocks is read within about this long.
+/// The two clocks of a sample are read within about this time of each other.
 const SAMPLE_ERROR_NS: f64 = 200.0;
 
-/// The scale for an image: by the rate that it states, unless the samples contradict that, which is a remark.
-pub fn scale_for(info: &Info, (first, last): (Sample, Sample), first_ns: u64, remarks: &mut BTreeSet<String>) -> Scale {
+/// An image's scale. It has the rate that the user stated, unless the two samples contradict that: then it has
+/// the measured rate, and a remark says so.
+pub fn scale_for(info: &Info, first: Sample, last: Sample, first_ns: u64, remarks: &mut BTreeSet<String>) -> Scale {
     let measured = Scale::between(first, last, first_ns);
-    let (stated, elapsed_ns) = (info.stated_hertz as f64, last.monotonic_ns.saturating_sub(first.monotonic_ns) as f64);
+    let stated = info.stated_hertz as f64;
+    let elapsed_ns = last.monotonic_ns.saturating_sub(first.monotonic_ns) as f64;
     let hertz = last.stamp.saturating_sub(first.stamp) as f64 / elapsed_ns * 1e9;
-    match () {
-        () if info.stated_hertz == 0 => {}
-        () if !info.counter => {
-            _ = remarks.insert("TSC_RATE has no effect: the stamps are from the system clock".into())
-        }
-        () if (stated / hertz - 1.0).abs() <= info.rate_tolerance + SAMPLE_ERROR_NS / elapsed_ns => {
-            return Scale { rate: (1e9 / stated * (1u64 << (FRACTION_BITS + RATE_BITS)) as f64) as u64, ..measured };
-        }
-        () => {
-            _ = remarks.insert(format!(
-                "TSC_RATE gives {stated} Hz, which the system clock contradicts; times use the measured {:.1} MHz",
-                hertz / 1e6
-            ))
-        }
+    if info.stated_hertz == 0 {
+        return measured;
+    }
+    if !info.counter {
+        remarks.insert("TSC_RATE has no effect: the stamps are from the system clock".into());
+    } else if (stated / hertz - 1.0).abs() <= info.rate_tolerance + SAMPLE_ERROR_NS / elapsed_ns {
+        return Scale { rate: (1e9 / stated * (1u64 << (FRACTION_BITS + RATE_BITS)) as f64) as u64, ..measured };
+    } else {
+        remarks.insert(format!(
+            "TSC_RATE gives {stated} Hz, which the system clock contradicts; times use the measured {:.1} MHz",
+            hertz / 1e6
+        ));
     }
     measured
 }
-
 /// Gives each image its scale and start, and returns remarks on the rates that they state.
 pub fn calibrate(images: &mut [Image], sources: &mut [Source]) -> BTreeSet<String> {
     let mut remarks = BTreeSet::new();
     let mut clocks: HashMap<_, (Sample, u64, Sample)> = HashMap::new();
-    // An image whose description is lost has no clock.
+    // An image whose `Info` is lost has no sample of its clock.
     for (Image { info, .. }, source) in images.iter().zip(&*sources).filter(|(image, _)| image.info.wall_ns != 0) {
         let (first, wall_ns, last) =
             clocks.entry((info.boot, info.counter)).or_insert((info.start, info.wall_ns, source.latest));
@@ -85,8 +84,8 @@ pub fn calibrate(images: &mut [Image], sources: &mut [Source]) -> BTreeSet<Strin
     let origin = clocks.values().map(|&(_, wall_ns, _)| wall_ns).min().unwrap_or(0);
     for (image, source) in images.iter_mut().zip(sources) {
         source.scale = match clocks.get(&(image.info.boot, image.info.counter)) {
-            Some(&(first, wall_ns, last)) => scale_for(&image.info, (first, last), wall_ns - origin, &mut remarks),
-            // Its events at least keep their order.
+            Some(&(first, wall_ns, last)) => scale_for(&image.info, first, last, wall_ns - origin, &mut remarks),
+            // Without a sample, the image's events at least keep their order.
             None => Scale { first_stamp: source.first_stamp(), first: 0, rate: 1 << RATE_BITS },
         };
         image.start_ns = nanoseconds(source.scale.fine(image.info.start.stamp));
