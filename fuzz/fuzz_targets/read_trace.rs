@@ -1,57 +1,125 @@
-//! Reads any bytes as an image's files, and writes every report of them.
+//! Reads any bytes as a trace, finished or growing, and writes a report of it.
 //!
-//! The input is an events file, followed by a rings file if it has that one's signature: its status,
-//! head and tail, and then its words. Checksums are repaired, or nothing would get past them.
+//! The first three bytes are the [`Choices`]. `layout` makes the trace's files of the rest, and `seeds` gives the fuzzer
+//! inputs to start from that have every kind of record, message and chunk.
 
 #![no_main]
 
-use std::fs::{self, File};
+mod layout;
+mod seeds;
+
 use std::io::{BufWriter, sink};
-use std::os::unix::fs::FileExt;
-use std::sync::LazyLock;
+use std::path::Path;
 
+use protocol::settings::Glob;
 use report::formats::{FORMATS, Options};
-use report::{Budget, Filter, View};
+use report::live::{Aggregator, epilogue};
+use report::{Budget, Direction, Filter, Measure, View};
 use tempfile::TempDir;
+use trace::drain::{self, Scratch};
+use trace::folder::Folder;
+use trace::read::Tail;
 
-const HEADER_BYTES: usize = 60;
-const PREFIX_BYTES: u64 = 64 << 10;
+/// What is done with the trace.
+#[derive(Clone, Copy)]
+struct Choices {
+    /// An index into `FORMATS`. The two values after the last are a diff and the launcher's summary.
+    format: u8,
+    /// The bits below.
+    flags: u8,
+    /// The filter in the low four bits, and the measure in the high four.
+    view: u8,
+}
 
-fn repair_checksums(bytes: &mut [u8]) {
-    for start in (0..bytes.len().saturating_sub(HEADER_BYTES - 1)).rev() {
-        let (header, rest) = bytes[start..].split_at_mut(HEADER_BYTES);
-        if header.starts_with(b"\x89INJ") {
-            let length = u32::from_le_bytes([header[8], header[9], header[10], header[11]]) as usize;
-            header[12..16].copy_from_slice(&crc32fast::hash(&rest[..length.min(rest.len())]).to_le_bytes());
-            let (fields, checksum) = header.split_at_mut(HEADER_BYTES - 4);
-            checksum.copy_from_slice(&crc32fast::hash(fields).to_le_bytes());
+/// The rings are drained into chunks, and sealed.
+const SEAL: u8 = 1;
+/// The trace is followed and added up first, as by `--aggregate`.
+const FOLLOW: u8 = 2;
+const BUDGET: u8 = 4;
+const STACKS: u8 = 8;
+const TREE: u8 = 16;
+const SUPPRESSIONS: u8 = 32;
+
+impl Choices {
+    fn has(self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    fn filter(self) -> Filter {
+        let all = Filter::default();
+        match self.view & 15 {
+            1 => Filter { pids: vec![1], ..all },
+            2 => Filter { ranks: vec![0], ..all },
+            3 => Filter { thread: Some(1), ..all },
+            4 => Filter { from_ns: Some(100), ..all },
+            5 => Filter { to_ns: Some(300), ..all },
+            6 => Filter { functions: Glob::parse("*a*").into_iter().collect(), ..all },
+            _ => all,
         }
+    }
+
+    fn options(self) -> Options {
+        let limit = self.has(BUDGET).then_some(0);
+        let mut options = Options {
+            budget: Budget { peak: limit, leaked: limit },
+            stacks: self.has(STACKS),
+            tree: self.has(TREE).then_some(Direction::TopDown),
+            by: usize::from(self.view >> 4).checked_sub(1).and_then(|index| Some(Measure::ALL.get(index)?.1)),
+            ..Options::default()
+        };
+        if self.has(SUPPRESSIONS) {
+            options.suppressions.add("leak:app\nleak:calloc").unwrap();
+        }
+        options
     }
 }
 
-fn write_rings(file: &File, mut bytes: &[u8]) -> std::io::Result<()> {
-    for (offset, most) in [(0, 40), (128, 8), (256, 8), (PREFIX_BYTES, usize::MAX)] {
-        let (part, rest) = bytes.split_at(most.min(bytes.len()));
-        file.write_all_at(part, offset)?;
-        bytes = rest;
+fn seal_all(folder: &Folder) {
+    let mut scratch = Scratch::boxed();
+    for name in folder.live_images().unwrap() {
+        let _ = drain::seal(&folder.image(name), &mut scratch);
     }
-    file.set_len(PREFIX_BYTES + (512 << 10))
 }
 
-static FOLDER: LazyLock<TempDir> = LazyLock::new(|| TempDir::new().unwrap());
+/// Follows the trace in two steps, with `between` in between, and stores the totals in it.
+fn follow(folder: &Folder, between: impl FnOnce()) {
+    let mut tail = Tail::new(folder.clone(), true);
+    let mut aggregator = Aggregator::new(folder.for_totals().1);
+    tail.poll(false, |images, event| aggregator.add(images, event));
+    between();
+    tail.poll(true, |images, event| {
+        aggregator.add(images, event);
+        report::formats::live::write(&images[event.image], event.tid, &event.what, &mut sink()).unwrap();
+    });
+    aggregator.store(&tail, true).unwrap();
+}
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let folder = FOLDER.path();
-    let (events, rings) = input.split_at(input.windows(8).position(|word| word == b"injring1").unwrap_or(input.len()));
-    let mut events = events.to_vec();
-    repair_checksums(&mut events);
-    fs::write(folder.join("1-00000000-0.events"), events).unwrap();
-    fs::create_dir_all(folder.join("live")).unwrap();
-    write_rings(&File::create(folder.join("live/1-00000000-0.rings")).unwrap(), rings).unwrap();
-    if let Ok(view) = View::open(folder, Filter::default()) {
-        let options = Options { budget: Budget { peak: Some(0), leaked: Some(0) }, ..Options::default() };
-        for format in FORMATS {
-            format.write(&view, None, &options, &mut BufWriter::new(Box::new(sink()))).written.unwrap();
+fn report(path: &Path, choices: Choices) {
+    let Ok(view) = View::open(path, choices.filter()) else { return };
+    let options = choices.options();
+    let mut out = BufWriter::new(Box::new(sink()) as _);
+    match usize::from(choices.format) % (FORMATS.len() + 2) {
+        index if index < FORMATS.len() => FORMATS[index].write(&view, None, &options, &mut out).written.unwrap(),
+        index if index == FORMATS.len() => {
+            let old = View::open(path, Filter { to_ns: Some(200), ..Filter::default() }).unwrap();
+            for format in FORMATS.iter().filter(|format| format.can_compare()) {
+                format.write(&view, Some(&old), &options, &mut out).written.unwrap();
+            }
         }
+        _ => _ = epilogue(&view, &options, choices.has(STACKS), None),
     }
+}
+
+libfuzzer_sys::fuzz_target!(init: seeds::write(), |input: &[u8]| {
+    let [format, flags, view, ref files @ ..] = *input else { return };
+    let choices = Choices { format, flags, view };
+    let scratch = TempDir::new().unwrap();
+    let folder = layout::write(scratch.path(), files).unwrap();
+    let seal = || {
+        if choices.has(SEAL) {
+            seal_all(&folder);
+        }
+    };
+    if choices.has(FOLLOW) { follow(&folder, seal) } else { seal() }
+    report(folder.path(), choices);
 });

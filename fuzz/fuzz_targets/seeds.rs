@@ -1,0 +1,162 @@
+//! Writes small inputs that have every kind of record, message and chunk, into the folder `$FUZZ_SEEDS`.
+
+use std::convert::Infallible;
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+use trace::clock::{Clock, Sample};
+use trace::drain::{self, Scratch};
+use trace::folder::{Folder, Place};
+use trace::gpu::{Memory, Space};
+use trace::message::{Crash, Definition, Exec, Function, Hooked, Info, Message, Module, Unhooked};
+use trace::read::Trace;
+use trace::record::{CallId, Events, Head, Kind, Mapping, Owner};
+use trace::residency::{Area, Residency};
+
+use crate::layout::{self, EVENTS, SLOT, STATUS_BYTES};
+use crate::{BUDGET, FOLLOW, FORMATS, SEAL, STACKS};
+
+const CODE: u64 = 0x40_0000;
+const HEAP: u64 = 0x10_0000;
+const MAPPED: u64 = 0x20_0000;
+const FIRST_STAMP: u64 = 1000;
+/// As the status of a rings file has them.
+const ENDED_BY_EXEC: u32 = 0x300;
+const KILLED: u32 = 0x200 + 11;
+
+/// One ring's words.
+struct Records {
+    words: Vec<u64>,
+    stamp: u64,
+}
+
+impl Records {
+    fn push(&mut self, kind: Kind, detail: u16, reference: u32, operands: &[u64]) {
+        self.stamp += 10;
+        let call = CallId(u8::from(matches!(kind, Kind::Discard)));
+        self.words.extend([Head::new(kind, call, detail, reference).0, self.stamp]);
+        self.words.extend(operands);
+    }
+
+    fn push_list(&mut self, kind: Kind, reference: u32, operands: &[u64]) {
+        self.push(kind, operands.len() as u16, reference, operands);
+    }
+
+    /// The match has no default, so that a new kind does not compile without an example.
+    fn push_examples(&mut self, kind: Kind, tid: u32) {
+        let mapping = Mapping { prot: 3, owner: Owner::Program, remapped: false };
+        let gpu = |serial| Memory {
+            address: serial << 20,
+            size: 4096,
+            space: Space::Device,
+            device: Some(0),
+            stream: Some(7),
+            is_handle: false,
+            serial,
+        };
+        match kind {
+            Kind::Thread => self.push(kind, 0, tid, &[]),
+            Kind::Alloc => (1..3).for_each(|block| self.push(kind, 0, 1, &[HEAP + 1024 * block, 300 * block])),
+            Kind::Free => self.push(kind, 0, 0, &[HEAP + 1024]),
+            Kind::AllocFailed => self.push(kind, 0, 1, &[0, 1 << 40]),
+            Kind::Map => self.push(kind, mapping.to_detail(), 1, &[MAPPED, 0x4000]),
+            Kind::Unmap | Kind::Discard => self.push(kind, 0, 0, &[MAPPED + 0x1000, 0x1000]),
+            Kind::Protect => self.push(kind, 0, 0, &[MAPPED, 0x1000]),
+            Kind::Stack => self.push_list(kind, 1, &[CODE + 16, CODE + 32, 5]),
+            Kind::Enter => (1..4).for_each(|depth| self.push(kind, 0, 1, &[0x9000 - 64 * depth])),
+            Kind::Exit => self.push(kind, 0, 1, &[0x9000 - 128]),
+            Kind::GpuAlloc => (1..3).for_each(|serial| self.push_list(kind, 1, &gpu(serial).to_words(0))),
+            Kind::GpuFree => self.push_list(kind, 1, &gpu(1).to_words(0)),
+            Kind::GpuFailed => self.push_list(kind, 1, &gpu(0).to_words(2)),
+            Kind::Message => messages().for_each(|message| self.push_list(kind, tid, &message.into_words().unwrap())),
+        }
+    }
+}
+
+/// One of each. Each arm names the next, so that a new message does not compile without an example.
+fn messages() -> impl Iterator<Item = Message> {
+    let module = |start| Module { path: b"/app".into(), start, end: start + 0x1000, ..Module::default() };
+    let function = || Function { name: "MPI_Wait".into(), module: "app".into() };
+    std::iter::successors(Some(Message::Load(module(CODE))), move |previous| {
+        Some(match previous {
+            Message::Load(_) => Message::Unload(module(2 * CODE)),
+            Message::Unload(_) => Message::Exec(Exec { pid: 1, path: b"/next".into(), obstacle: None }),
+            Message::Exec(_) => Message::ExecFailed(1),
+            Message::ExecFailed(_) => Message::Blind("seeded".into()),
+            Message::Blind(_) => Message::Definition(Definition { number: 1, function: function() }),
+            Message::Definition(_) => Message::Hooked(Hooked { module: "app".into(), functions: 1, globs: vec![0] }),
+            Message::Hooked(_) => Message::Unhooked(Unhooked { function: function(), reason: "short".into() }),
+            Message::Unhooked(_) => Message::Crash(Crash { signal: 11, stack: 1 }),
+            Message::Crash(_) => return None,
+        })
+    })
+}
+
+/// The chunks that describe an image and give a reading of its RSS, as the real writer makes them.
+fn opening_chunks(info: &Info) -> Vec<u8> {
+    let scratch = TempDir::new().unwrap();
+    let folder = Folder::new(scratch.path()).unwrap();
+    let files = drain::begin(&folder, Place::here(), info, &mut Scratch::boxed()).unwrap();
+    let area = |start, backing, runs| Area { start, end: start + 0x4000, resident_bytes: 0x2000, backing, runs };
+    let areas = vec![area(HEAP, 3, vec![]), area(MAPPED, 0, vec![1, 2]), area(CODE, 0, vec![])];
+    drain::store_residency(&files.events, &Residency { resident_bytes: 0x6000, areas }, Clock::System).unwrap();
+    fs::read(files.events.to_str().unwrap()).unwrap()
+}
+
+/// An image whose records are all still in its two rings: definitions in the first, and events in the second.
+fn image(rank: u32, ending: u32, sample_bytes: u64) -> Vec<u8> {
+    let info = Info {
+        pid: 1,
+        rank: Some(rank),
+        command: vec![b"app".into()],
+        page_size: 4096,
+        start: Sample { stamp: FIRST_STAMP, monotonic_ns: FIRST_STAMP },
+        wall_ns: 1,
+        calls: ["calloc", "mremap", "brk"].map(Into::into).into(),
+        events: Events::ALL.0,
+        function_globs: vec!["MPI_*".into()],
+        sample_bytes,
+        ..Info::default()
+    };
+    let definitions = [Kind::Message, Kind::Stack];
+    let events = Vec::from_iter(Kind::ALL.into_iter().filter(|kind| !definitions.contains(kind)));
+    let mut bytes = [EVENTS, &opening_chunks(&info)].concat();
+    let mut records = Records { words: Vec::new(), stamp: FIRST_STAMP };
+    for kinds in [&definitions[..], &events] {
+        kinds.iter().for_each(|&kind| records.push_examples(kind, 2));
+        let mut status = [SLOT, &[0; 12], &2u32.to_le_bytes(), &ending.to_le_bytes()].concat();
+        // The tail and the skew of the head are zeros.
+        status.resize(STATUS_BYTES + 16, 0);
+        bytes.extend(status.into_iter().chain(records.words.drain(..).flat_map(u64::to_le_bytes)));
+    }
+    bytes
+}
+
+/// The same image, sealed into chunks and added up. Panics unless the reader accepts all its records.
+fn sealed_and_totals(image: &[u8]) -> [Vec<u8>; 2] {
+    let scratch = TempDir::new().unwrap();
+    let folder = layout::write(scratch.path(), image).unwrap();
+    crate::seal_all(&folder);
+    let Ok(gaps) = Trace::open(folder.path()).unwrap().replay(|_| Ok::<_, Infallible>(()));
+    assert_eq!(gaps, ["process 1 (app): seeded"]);
+    let chunks = fs::read(folder.image(folder.images().unwrap()[0]).events.to_str().unwrap()).unwrap();
+    crate::follow(&folder, || ());
+    [[EVENTS, &chunks].concat(), fs::read(folder.for_totals().1).unwrap()]
+}
+
+pub fn write() {
+    let Some(corpus) = std::env::var_os("FUZZ_SEEDS") else { return };
+    let live = image(0, KILLED, 0);
+    let [sealed, totals] = sealed_and_totals(&live);
+    let two_images = [image(0, ENDED_BY_EXEC, 0), image(1, 0, 512)].concat();
+    let mixed = [&live[..], &totals].concat();
+    for (index, files) in [live, sealed, totals, two_images, mixed].iter().enumerate() {
+        for format in 0..FORMATS.len() as u8 + 2 {
+            for flags in [0, SEAL | BUDGET | STACKS, FOLLOW | SEAL] {
+                let path = Path::new(&corpus).join(format!("seed-{index}-{format}-{flags}"));
+                fs::write(path, [&[format, flags, 0], &files[..]].concat()).unwrap();
+            }
+        }
+    }
+}
