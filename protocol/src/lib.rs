@@ -4,6 +4,7 @@
 //! - [`settings`] is the one table of settings.
 //! - [`handoff`] carries them across an exec, into any [`program`] that can take the agent.
 //! - [`job`] says which processes are one run, and that run makes a [`claim`] on its trace's folder.
+//! - [`processes`] finds the process behind an image, and tells whether it has ended.
 //! - [`residency`] asks the kernel how much of a process is in memory.
 //! - A [`notice`] is a backtrace on its way from a signal handler to the launcher.
 
@@ -11,6 +12,7 @@ pub mod claim;
 pub mod handoff;
 pub mod job;
 pub mod notice;
+pub mod processes;
 pub mod program;
 pub mod residency;
 pub mod settings;
