@@ -3,37 +3,22 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, ExitStatus, Stdio};
-use std::{env, io, thread};
+use std::process::{self, Stdio};
+use std::{env, io};
 
 use agent::{Events, Record};
-use protocol::claim::claim;
-use protocol::job::Job;
-use report::View;
-use trace::folder::Folder;
-use trace::message::Ending;
-
 use protocol::settings::Settings;
 
-use crate::launch::exec::Exec;
+use crate::capture::Capture;
+use crate::child::Child;
+use crate::launch::exec::{Exec, Injection};
 use crate::launch::library;
 use crate::launch::program::Program;
-use crate::launch::watch::Watch;
-use crate::records::Translator;
+use crate::run::{Outcome, Run};
 
-/// How a run went.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// The program's.
-    pub status: ExitStatus,
-    /// Why events may be missing. There are none if the callback has had them all.
-    pub warnings: Vec<String>,
-}
-
-/// A program to run under the agent. It is described as a [`std::process::Command`] is.
+/// A program to run under the agent. It is built up as a [`std::process::Command`] is.
 ///
 /// ```
 /// use inject_run::{Command, Event, Events};
@@ -51,21 +36,27 @@ pub struct Outcome {
 pub struct Command {
     words: Vec<OsString>,
     variables: BTreeMap<OsString, OsString>,
-    folder: Option<PathBuf>,
-    streams: [Option<Stdio>; 3],
+    directory: Option<PathBuf>,
+    stdin: Option<Stdio>,
+    stdout: Option<Stdio>,
+    stderr: Option<Stdio>,
     events: Events,
     trace: Option<PathBuf>,
 }
 
 impl Command {
-    /// One that inherits the environment, the working directory and the standard streams.
+    /// A command that inherits the environment, the working directory and the standard streams.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        let (words, variables, events) = (
-            vec![program.as_ref().into()],
-            env::vars_os().collect(),
-            Events::HEAP | Events::MAPPINGS | Events::MODULES | Events::FUNCTIONS | Events::GPU,
-        );
-        Self { words, variables, folder: None, streams: Default::default(), events, trace: None }
+        Self {
+            words: vec![program.as_ref().into()],
+            variables: env::vars_os().collect(),
+            directory: None,
+            stdin: None,
+            stdout: None,
+            stderr: None,
+            events: Events::HEAP | Events::MAPPINGS | Events::MODULES | Events::FUNCTIONS | Events::GPU,
+            trace: None,
+        }
     }
 
     /// Adds an argument.
@@ -79,19 +70,19 @@ impl Command {
         self
     }
 
-    /// Sets a variable. Those that start with `INJECT_` are also settings of the recording.
+    /// Sets an environment variable. Those that start with `INJECT_` are also settings of the recording.
     pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
         self.variables.insert(name.as_ref().into(), value.as_ref().into());
         self
     }
 
-    /// Takes a variable away.
+    /// Removes an environment variable.
     pub fn env_remove(&mut self, name: impl AsRef<OsStr>) -> &mut Self {
         self.variables.remove(name.as_ref());
         self
     }
 
-    /// Takes every variable away.
+    /// Removes all environment variables.
     pub fn env_clear(&mut self) -> &mut Self {
         self.variables.clear();
         self
@@ -99,25 +90,25 @@ impl Command {
 
     /// Sets the working directory. A relative path to the program still starts at the caller's.
     pub fn current_dir(&mut self, folder: impl AsRef<Path>) -> &mut Self {
-        self.folder = Some(folder.as_ref().into());
+        self.directory = Some(folder.as_ref().into());
         self
     }
 
     /// Sets the standard input, for the next run.
     pub fn stdin(&mut self, stream: impl Into<Stdio>) -> &mut Self {
-        self.streams[0] = Some(stream.into());
+        self.stdin = Some(stream.into());
         self
     }
 
     /// Sets the standard output, for the next run.
     pub fn stdout(&mut self, stream: impl Into<Stdio>) -> &mut Self {
-        self.streams[1] = Some(stream.into());
+        self.stdout = Some(stream.into());
         self
     }
 
     /// Sets the standard error, for the next run.
     pub fn stderr(&mut self, stream: impl Into<Stdio>) -> &mut Self {
-        self.streams[2] = Some(stream.into());
+        self.stderr = Some(stream.into());
         self
     }
 
@@ -153,61 +144,77 @@ impl Command {
         }
     }
 
-    fn spawn(&mut self, program: &Program, settings: &Settings, folder: &Folder) -> io::Result<process::Child> {
+    fn find_program(&self) -> io::Result<Program> {
+        let search_path = self.variables.get(OsStr::new("PATH")).map(OsString::as_os_str);
+        let mut program =
+            Program::find(&self.words[0], search_path).map_err(|error| io::Error::new(error.cause.kind(), error))?;
+        // The child changes its directory before the exec.
+        let absolute = std::path::absolute(OsStr::from_bytes(program.path.as_bytes()))?;
+        program.path = CString::new(absolute.as_os_str().as_bytes())?;
+        Ok(program)
+    }
+
+    fn start_process(&mut self, run: &Run) -> io::Result<process::Child> {
         let entry =
             |(name, value): (&OsString, &OsString)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat());
         let variables = self.variables.iter().map(entry).collect::<Result<_, _>>()?;
-        let agent = library::unpack(settings).map_err(|error| io::Error::other(format!("{error:#}")))?;
-        let exec = Exec::new(program, &self.words, variables, (&agent, settings, folder))?;
+        let agent = library::unpack(&run.settings).map_err(|error| io::Error::other(format!("{error:#}")))?;
+        let injection = Injection { agent: &agent, settings: &run.settings, folder: &run.folder };
+        let exec = Exec::new(&run.program, &self.words, variables, injection)?;
         let mut command = process::Command::new(&self.words[0]);
-        let [input, output, errors] =
-            std::mem::take(&mut self.streams).map(|stream| stream.unwrap_or_else(Stdio::inherit));
-        command.stdin(input).stdout(output).stderr(errors);
-        if let Some(folder) = &self.folder {
-            command.current_dir(folder);
+        command.stdin(self.stdin.take().unwrap_or_else(Stdio::inherit));
+        command.stdout(self.stdout.take().unwrap_or_else(Stdio::inherit));
+        command.stderr(self.stderr.take().unwrap_or_else(Stdio::inherit));
+        if let Some(directory) = &self.directory {
+            command.current_dir(directory);
         }
-        // SAFETY: the closure makes one system call.
+        // SAFETY: the closure only execs, which is safe after a fork.
         unsafe { command.pre_exec(move || Err(exec.run())) }.spawn()
+    }
+
+    fn start(&mut self) -> io::Result<(Run, process::Child)> {
+        let settings = self.settings()?;
+        let run = Run::prepare(self.find_program()?, settings, self.events, self.trace.as_deref())?;
+        let process = self.start_process(&run).inspect_err(|_| run.folder.abandon())?;
+        Ok((run, process))
     }
 
     /// Runs the program to its end, and meanwhile calls `callback` for its events and its descendants'.
     ///
-    /// They come in time order. A slow callback does not hold the program up.
-    pub fn run(&mut self, mut callback: impl FnMut(Record)) -> io::Result<Outcome> {
-        let (settings, search) = (self.settings()?, self.variables.get(OsStr::new("PATH")));
-        let mut program = Program::find(&self.words[0], search.map(OsString::as_os_str))
-            .map_err(|error| io::Error::new(error.cause.kind(), error))?;
-        program.path =
-            CString::new(std::path::absolute(OsStr::from_bytes(program.path.as_bytes()))?.as_os_str().as_bytes())?;
-        let temporary = tempfile::tempdir_in(library::temporary_folder(&settings))?;
-        let folder = Folder::new(&self.trace.clone().unwrap_or_else(|| temporary.path().join("trace")))?;
-        let unusable = |error| io::Error::other(format!("cannot record into {:?}: {error}", folder.path()));
-        claim(&folder, Job::of(|_| None), settings.overwrite).map_err(unusable)?;
+    /// Events come in time order. A slow callback does not hold the program up.
+    ///
+    /// A piped stdin is closed at once. A piped stdout or stderr is collected in the [`Outcome`]. To talk to the
+    /// program while it runs, use [`spawn`](Self::spawn).
+    ///
+    /// ```
+    /// let outcome = inject_run::Command::new("echo").arg("hello").stdout(std::process::Stdio::piped()).run(|_| {})?;
+    /// assert_eq!(outcome.stdout, b"hello\n");
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn run(&mut self, callback: impl FnMut(Record)) -> io::Result<Outcome> {
+        let (run, mut process) = self.start()?;
+        drop(process.stdin.take());
+        let capture = Capture::start(process.stdout.take(), process.stderr.take())?;
+        let outcome = run.follow(process.id(), || process.try_wait(), callback)?;
+        Ok(capture.finish(outcome))
+    }
 
-        let mut translator = Translator::default();
-        let mut child = self.spawn(&program, &settings, &folder).inspect_err(|_| folder.abandon())?;
-        let mut watch = Watch::new(&folder, &settings, None);
-        watch.set_viewer(|image, event| {
-            let record = translator.record(image, event.tid, event.time_ns, &event.what);
-            if let Some(record) = record.filter(|record| record.event.kind().intersects(self.events)) {
-                callback(record);
-            }
-        });
-        let status = loop {
-            match child.try_wait()? {
-                Some(status) => break status,
-                None => thread::sleep(watch.step()),
-            }
-        };
-        watch.ended(child.id(), Ending::from_wait_status(status.into_raw()).unwrap_or_default());
-        watch.finish(child.id())?;
-        let warnings = match program.obstacle {
-            Some(obstacle) => vec![format!("{:?} ran untraced: {obstacle}", program.path)],
-            None => {
-                let view = View::open(folder.path(), Default::default()).map_err(io::Error::other)?;
-                report::live::epilogue(&view, &Default::default(), true, None).warnings
-            }
-        };
-        Ok(Outcome { status, warnings })
+    /// Starts the program and returns at once. A background thread calls `callback` as [`run`](Self::run) does.
+    ///
+    /// ```
+    /// use inject_run::{Command, Events};
+    ///
+    /// let (sender, records) = std::sync::mpsc::channel();
+    /// let mut child = Command::new("sleep").arg("600").events(Events::MODULES).spawn(move |record| {
+    ///     let _ = sender.send(record);
+    /// })?;
+    /// assert_eq!(records.recv().unwrap().pid, child.id());
+    /// child.kill()?;
+    /// assert!(!child.wait()?.status.success());
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn spawn(&mut self, callback: impl FnMut(Record) + Send + 'static) -> io::Result<Child> {
+        let (run, process) = self.start()?;
+        Child::follow(run, process, callback)
     }
 }

@@ -3,14 +3,19 @@
 //! [`Command`] does the first and [`read`] the second. The events are those that `inject-agent` gives
 //! to subscribers within a program.
 
+mod capture;
+mod child;
 #[doc(hidden)]
 pub mod cli;
 mod command;
 #[doc(hidden)]
 pub mod launch;
 mod records;
+mod run;
 
 pub use agent::{Event, Events, GpuMemory, Record, Space};
 
-pub use self::command::{Command, Outcome};
+pub use self::child::Child;
+pub use self::command::Command;
 pub use self::records::{Records, read};
+pub use self::run::Outcome;

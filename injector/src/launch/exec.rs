@@ -1,4 +1,5 @@
-//! An exec that is ready to be made. `std` would sort the variables, and drop the second `LD_PRELOAD`.
+//! Prepares the program's exec before the fork. `std::process::Command` cannot make it: it would sort the environment,
+//! and drop the second `LD_PRELOAD`.
 
 use std::ffi::{CString, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
@@ -18,15 +19,24 @@ struct Strings {
     pointers: Vec<*const c_char>,
 }
 
-// SAFETY: the pointers are into `_owned`, and nothing changes.
+// SAFETY: the pointers are into the heap blocks of `_owned`, which do not move with it.
 unsafe impl Send for Strings {}
-// SAFETY: as above.
+// SAFETY: neither the strings nor the pointers change after `new`.
 unsafe impl Sync for Strings {}
 
 impl Strings {
     fn new(owned: Vec<CString>) -> Self {
         Self { pointers: owned.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect(), _owned: owned }
     }
+}
+
+/// What the program needs to be recorded.
+pub struct Injection<'a> {
+    /// The path of `libagent.so`.
+    pub agent: &'a Path,
+    pub settings: &'a Settings,
+    /// Where its images go.
+    pub folder: &'a Folder,
 }
 
 pub struct Exec {
@@ -37,12 +47,12 @@ pub struct Exec {
 }
 
 impl Exec {
-    /// With the handoff after `variables`, if the program can take the agent.
+    /// Appends the handoff to `variables`, if the agent can be preloaded into the program.
     pub fn new(
         program: &Program,
         words: &[impl AsRef<OsStr>],
         mut variables: Vec<CString>,
-        (agent, settings, folder): (&Path, &Settings, &Folder),
+        Injection { agent, settings, folder }: Injection<'_>,
     ) -> io::Result<Self> {
         if program.obstacle.is_none() && !settings.is_off {
             let theirs = variables.iter().rev().find_map(|entry| entry.as_bytes().strip_prefix(handoff::PRELOAD));
@@ -50,13 +60,18 @@ impl Exec {
             variables.extend([preload, handoff::settings_entry(Sender::Launcher, settings, folder)]);
         }
         let arguments = words.iter().map(|word| CString::new(word.as_ref().as_bytes())).collect::<Result<_, _>>()?;
-        let (path, is_foreign) = (program.path.clone(), program.obstacle == Some(Obstacle::Foreign));
-        Ok(Self { path, arguments: Strings::new(arguments), variables: Strings::new(variables), is_foreign })
+        Ok(Self {
+            path: program.path.clone(),
+            arguments: Strings::new(arguments),
+            variables: Strings::new(variables),
+            is_foreign: program.obstacle == Some(Obstacle::Foreign),
+        })
     }
 
-    /// Makes it, and returns why it failed. It does not allocate.
+    /// Execs, and returns only the error. It does not allocate, so it is safe after a fork.
     pub fn run(&self) -> io::Error {
-        // `execvpe` hands what the kernel refuses to the shell, which is right for scripts alone.
+        // `execvpe` gives a file that the kernel refuses to the shell. That is right for a script without `#!`, and
+        // wrong for another architecture's program.
         let exec = if self.is_foreign { libc::execve } else { libc::execvpe };
         // SAFETY: both arrays are null-terminated, and their strings outlive the call.
         unsafe { exec(self.path.as_ptr(), self.arguments.pointers.as_ptr(), self.variables.pointers.as_ptr()) };

@@ -2,6 +2,8 @@
 
 #![allow(missing_docs)]
 
+mod descendants;
+pub mod drainer;
 mod embedded;
 pub mod exec;
 pub mod library;

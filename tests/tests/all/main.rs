@@ -2,6 +2,8 @@
 
 mod allocators;
 mod bad_input;
+mod ctrl_c;
+mod daemons;
 mod damage;
 mod deaths;
 mod diagnostics;
@@ -19,6 +21,7 @@ mod launcher;
 mod long_runs;
 mod mappings;
 mod neighbours;
+mod overwrite;
 mod platforms;
 mod privacy;
 mod probes;

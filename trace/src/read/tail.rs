@@ -108,8 +108,8 @@ pub struct Tail {
     folder: Folder,
     /// Whether it removes from the trace what it has read.
     consumes: bool,
-    /// Only the images of this [`Place::space`] are followed.
-    space: u32,
+    /// Only the images of this [`Place::space`] are followed, or all if it is `None`.
+    space: Option<u32>,
     images: Vec<Image>,
     known: BTreeSet<ImageName>,
     /// By index in `images`.
@@ -129,7 +129,7 @@ impl Tail {
         Self {
             folder,
             consumes,
-            space: Place::here().space,
+            space: Some(Place::here().space),
             images: Vec::new(),
             known: BTreeSet::new(),
             followed: BTreeMap::new(),
@@ -139,6 +139,11 @@ impl Tail {
             merge: Merge::default(),
             fetcher: Fetcher::Inline(Decoder::default()),
         }
+    }
+
+    /// Also follows the images of other PID namespaces. No other machine may be writing into the folder.
+    pub fn follow_all_namespaces(&mut self) {
+        self.space = None;
     }
 
     /// The images so far, in the order in which they were found.
@@ -159,7 +164,7 @@ impl Tail {
 
     fn discover_images(&mut self) {
         for name in self.folder.images().unwrap_or_default() {
-            if name.space != self.space || self.known.contains(&name) {
+            if self.space.is_some_and(|space| space != name.space) || self.known.contains(&name) {
                 continue;
             }
             let files = self.folder.image(name);

@@ -1,0 +1,110 @@
+//! One recorded run: claims the trace's folder, starts the program, and finishes the trace when the program has ended.
+
+use std::io::{self, LineWriter};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use inject_run::launch::drainer::Drainer;
+use inject_run::launch::exec::{Exec, Injection};
+use inject_run::launch::library;
+use inject_run::launch::program::{CannotRun, Program};
+use inject_run::launch::watch::Watch;
+use protocol::claim::{ClaimError, claim, claim_and_lock};
+use protocol::job::Job;
+use protocol::program::Obstacle;
+use protocol::settings::Settings;
+use report::live::Aggregator;
+use trace::clock::Clock;
+use trace::drain::{self, Scratch};
+use trace::folder::{Folder, Place};
+use trace::message::{Ending, Info};
+
+use crate::child::{self, Child, Exit};
+use crate::messages::warn;
+use crate::options::Options;
+use crate::signals::InheritedSignals;
+use crate::{descriptors, writer};
+
+/// A run whose program has ended.
+pub struct Recording {
+    pub exit: Exit,
+    /// Whether the agent has started in the program.
+    pub is_traced: bool,
+    /// The background writer, if descendants of the program are still running.
+    pub writer_pid: Option<u32>,
+    /// Keeps other runs from overwriting the trace while the launcher sums it up.
+    _lock: Option<OwnedFd>,
+}
+
+fn cannot_use(path: &Path, error: ClaimError) -> anyhow::Error {
+    let way_out = if error == ClaimError::Taken { "; --overwrite replaces it" } else { "" };
+    anyhow!("cannot record into {path:?}: {error}{way_out}")
+}
+
+/// Leaves an image that says why there are no events, so that the trace never reads as a zero.
+fn record_untraced(folder: &Folder, info: &Info, ending: Ending) -> rustix::io::Result<()> {
+    drain::seal_empty(&drain::begin(folder, Place::here(), info, &mut Scratch::boxed())?, ending)
+}
+
+/// Runs the program to its end. `path` is the `folder` as the user has named it.
+pub fn record(
+    options: &Options,
+    settings: &Settings,
+    job: Job,
+    path: &Path,
+    folder: &Folder,
+) -> anyhow::Result<Recording> {
+    let program = Program::find(&options.command[0], std::env::var_os("PATH").as_deref())?;
+    let agent = library::unpack(settings)?;
+    // Only trying shows whether the kernel runs a program of another architecture, so an old trace stays until then.
+    let may_not_run = program.obstacle == Some(Obstacle::Foreign);
+    let lock = match claim_and_lock(folder, job, settings.overwrite && !may_not_run) {
+        Ok(lock) => Some(descriptors::copy_above_stderr(lock)?),
+        Err(ClaimError::Taken) if settings.overwrite => None,
+        Err(error) => return Err(cannot_use(path, error)),
+    };
+    // With `--aggregate` the processes write into a spool folder of this launcher's own, which it empties as it adds up.
+    let (spool, totals) = folder.for_totals();
+    let (destination, mut watch) = if settings.aggregate && program.obstacle.is_none() && !settings.is_off {
+        claim(&spool, job, true).map_err(|error| cannot_use(spool.path(), error))?;
+        (&spool, Watch::new(Drainer::new(&spool, settings, None), settings, Some(Aggregator::new(totals))))
+    } else {
+        (folder, Watch::new(Drainer::new(folder, settings, job.rank), settings, None))
+    };
+    if options.print {
+        let mut out = LineWriter::new(io::stderr());
+        watch.set_viewer(move |image, event| _ = report::formats::live::write(image, event.tid, &event.what, &mut out));
+    }
+
+    let info = Info::of_this_process(Place::here(), Clock::System, options.command.iter().map(|word| word.as_bytes()));
+    let injection = Injection { agent: &agent, settings, folder: destination };
+    let signals = InheritedSignals::save_and_block();
+    let child = Exec::new(&program, &options.command, child::variables(), injection)
+        .and_then(|exec| Child::spawn(exec, options.resources, signals))
+        .map_err(|cause| CannotRun { name: options.command[0].clone().into(), cause })
+        .inspect_err(|_| _ = [&spool, folder].map(Folder::abandon))?;
+    // SAFETY: the lock is the only descriptor that the launcher owns at this point.
+    let _ = unsafe { descriptors::release_all_but_stderr(lock.as_ref().map(AsFd::as_fd)) };
+    let pid = child.pid();
+    let exit = child.wait(&mut watch)?;
+
+    let is_traced = watch.has_recorded(pid);
+    let is_outlived = watch.finish().context("cannot write the totals")?;
+    let writer_pid = is_outlived.then(|| writer::leave_behind(watch)).transpose().unwrap_or_else(|error| {
+        warn(settings, &[format!("cannot leave a writer behind for the processes that are still running: {error}")]);
+        None
+    });
+    if !is_traced {
+        let usual = if settings.is_off { "EVENTS is no" } else { "it ended before the agent could start" };
+        let reason = program.obstacle.map_or(usual.into(), |obstacle| obstacle.to_string());
+        let info = Info { pid, parent_pid: info.pid, rank: job.rank, untraced: Some(reason.clone()), ..info };
+        let is_claimed = lock.is_some() || claim(folder, job, settings.overwrite).is_ok();
+        if !is_claimed || record_untraced(folder, &info, exit.ending).is_err() || job.rank.is_some() {
+            warn(settings, &[format!("{:?} ran untraced: {reason}", program.path)]);
+        }
+    }
+    signals.accept_interrupts();
+    Ok(Recording { exit, is_traced, writer_pid, _lock: lock })
+}

@@ -1,0 +1,250 @@
+//! Drains the rings of a run's processes, so that their threads need not, and seals the images of processes that end
+//! without doing so. It also samples their resident memory.
+//!
+//! A process that can open the trace's files does not depend on this. One that has changed its user or root does.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use protocol::processes::ProcessTable;
+use protocol::residency::Schedule;
+use protocol::settings::Settings;
+use trace::clock::monotonic_ns;
+use trace::drain::{self, Scratch};
+use trace::folder::{Folder, ImageFiles, ImageName};
+use trace::live::{MappedSlot, RING_WORDS, Status};
+use trace::message::Ending;
+
+use super::descendants::Descendants;
+
+/// A ring is drained when it holds this many words. Less makes small chunks, which compress badly.
+pub const DRAIN_THRESHOLD_WORDS: u64 = RING_WORDS as u64 / 4;
+/// A parent that has reaped a process knows how it died, and gets this long to seal its image.
+pub const PARENTS_GRACE: Duration = Duration::from_secs(1);
+
+/// What the processes of a run are doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// At least one is being recorded.
+    Recording,
+    /// None is being recorded, but one may be about to be: it has just been forked, or is in an exec.
+    Starting,
+    /// All have ended.
+    Over,
+}
+
+/// An unsealed image of a process on this machine.
+struct LiveImage {
+    files: ImageFiles,
+    slots: Vec<MappedSlot>,
+    /// The IDs, as the launcher sees them, that its process may have: one as a rule, and none once it has ended.
+    /// `None` if `/proc` cannot tell.
+    pids: Option<Vec<u32>>,
+    /// Whether this launcher drains it. Another launcher of the same job may have been first.
+    is_ours_to_drain: bool,
+    /// How its process has ended, and when that was noticed.
+    ended: Option<(Ending, Instant)>,
+    schedule: Schedule,
+}
+
+impl LiveImage {
+    fn status(&self) -> &Status {
+        self.slots[0].status()
+    }
+
+    fn sample_residency(&mut self) {
+        let Some(&[pid]) = self.pids.as_deref() else { return };
+        let reading = self.schedule.read(|| pid.to_string(), hook::page_size() as u64);
+        // After an exec, the process ID is another image's.
+        if let Some(reading) = reading.filter(|_| self.status().ending() == Ending::Unknown) {
+            let _ = drain::store_residency(&self.files.events, &reading, self.status().clock());
+        }
+    }
+
+    /// Finds out whether the image has ended.
+    fn check_process(&mut self, name: ImageName, processes: &ProcessTable) {
+        let announced = self.status().ending();
+        let Some(pids) = self.pids.as_mut().filter(|_| self.ended.is_none()) else { return };
+        let mut found = Ending::Unknown;
+        pids.retain(|&pid| {
+            // The next program may run untraced, and for long.
+            let has_execed = announced == Ending::Exec && processes.maps_rings(pid, name) == Some(false);
+            let ending = if has_execed { Some(Ending::Exec) } else { processes.ending(pid) };
+            found = ending.unwrap_or(found);
+            ending.is_none()
+        });
+        if pids.is_empty() {
+            self.ended = Some((if found == Ending::Unknown { announced } else { found }, Instant::now()));
+        }
+    }
+
+    /// Drains each ring that is full enough, and says whether there was one.
+    fn drain(&mut self, scratch: &mut Scratch) -> bool {
+        let clock = self.status().clock();
+        let unmapped = self.slots.len() as u32..self.status().rings();
+        self.slots.extend(unmapped.map_while(|index| MappedSlot::open(&self.files.rings, index).ok()));
+        let mut drained = false;
+        for (index, ring) in self.slots.iter().map(|slot| slot.ring()).enumerate().rev() {
+            // The first ring defines the stacks in the others, and must not lag behind them in the file.
+            let threshold = if index == 0 && drained { 1 } else { DRAIN_THRESHOLD_WORDS };
+            if ring.head().saturating_sub(ring.tail()) >= threshold
+                && let Ok(_token) = ring.take_token(monotonic_ns() | 1, None)
+            {
+                drained |= drain::drain(ring, index as u32, &self.files.events, clock, scratch).is_ok();
+            }
+        }
+        drained
+    }
+}
+
+impl Drop for LiveImage {
+    fn drop(&mut self) {
+        if self.is_ours_to_drain {
+            self.status().set_watched(false);
+        }
+    }
+}
+
+pub struct Drainer {
+    folder: Folder,
+    /// Whether the other ranks of a job write into the folder too, perhaps from other machines.
+    is_shared: bool,
+    samples_residency: bool,
+    processes: ProcessTable,
+    descendants: Descendants,
+    images: BTreeMap<ImageName, LiveImage>,
+    /// The images in a shared folder whose processes cannot be seen from here.
+    remote: BTreeSet<ImageName>,
+    /// Whether the last survey met a rings file that was still being set up.
+    met_unfinished_file: bool,
+    scratch: Box<Scratch>,
+}
+
+impl Drainer {
+    /// Must be made before the program starts. `rank` is this launcher's, if it shares the folder with other ranks.
+    pub fn new(folder: &Folder, settings: &Settings, rank: Option<u32>) -> Self {
+        Self {
+            folder: folder.clone(),
+            is_shared: rank.is_some(),
+            samples_residency: settings.residency,
+            processes: ProcessTable::default(),
+            descendants: Descendants::starting_now(folder, rank),
+            images: BTreeMap::new(),
+            remote: BTreeSet::new(),
+            met_unfinished_file: false,
+            scratch: Scratch::boxed(),
+        }
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.folder
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    /// The launcher's [`Place::space`](trace::folder::Place::space).
+    pub fn space(&self) -> u32 {
+        self.processes.space
+    }
+
+    /// Drains each ring that is full enough, and says whether there was one.
+    pub fn drain(&mut self) -> bool {
+        let ours = self.images.values_mut().filter(|image| image.is_ours_to_drain);
+        ours.fold(false, |busy, image| image.drain(&mut self.scratch) | busy)
+    }
+
+    /// The IDs that an image's process may have in the launcher's PID namespace.
+    fn find_pids(&mut self, name: ImageName) -> Option<Vec<u32>> {
+        if name.space == self.space() {
+            return Some(vec![name.pid]);
+        }
+        let mut pids = self.processes.with_inner_pid(name.pid)?;
+        pids.retain(|&pid| {
+            let may_be_descendant = || !self.is_shared && self.descendants.is_young_enough(&self.processes, pid);
+            self.processes.maps_rings(pid, name).unwrap_or_else(may_be_descendant)
+        });
+        Some(pids)
+    }
+
+    fn open_image(&mut self, name: ImageName) -> Option<LiveImage> {
+        if self.is_shared && self.find_pids(name).is_none_or(|pids| pids.is_empty()) {
+            self.remote.insert(name);
+            return None;
+        }
+        let files = self.folder.image(name);
+        // This comes before the search, which knows the process by its mapping of the file.
+        let Some(first) = MappedSlot::open(&files.rings, 0).ok().filter(|first| first.status().is_published()) else {
+            self.met_unfinished_file = true;
+            return None;
+        };
+        Some(LiveImage {
+            files,
+            slots: vec![first],
+            pids: self.find_pids(name),
+            is_ours_to_drain: false,
+            ended: None,
+            schedule: Schedule::starting_now(),
+        })
+    }
+
+    /// Takes on new images, and seals those whose process has ended. If it is not known how, that waits for `grace`.
+    pub fn survey(&mut self, grace: Duration) {
+        let live = self.folder.live_images().unwrap_or_default();
+        self.processes.refresh();
+        self.met_unfinished_file = false;
+        self.images.retain(|name, _| live.binary_search(name).is_ok());
+        for name in live {
+            if !self.images.contains_key(&name)
+                && !self.remote.contains(&name)
+                && let Some(image) = self.open_image(name)
+            {
+                self.images.insert(name, image);
+            }
+        }
+        for (&name, image) in &mut self.images {
+            image.check_process(name, &self.processes);
+            image.is_ours_to_drain = image.is_ours_to_drain || !image.status().set_watched(true);
+            if !image.is_ours_to_drain {
+                continue;
+            }
+            match image.ended {
+                Some((Ending::Unknown, noticed)) if noticed.elapsed() < grace => {}
+                Some((ending, _)) => _ = drain::seal_dead(&image.files, ending, &mut self.scratch),
+                None if self.samples_residency => image.sample_residency(),
+                None => {}
+            }
+        }
+    }
+
+    /// Seals the image of the launcher's own child, unless the child has.
+    pub fn seal_child(&mut self, pid: u32, ending: Ending) {
+        let _ = drain::seal_process(&self.folder, self.space(), pid, ending, &mut self.scratch);
+    }
+
+    /// Whether the last survey found a running process of this launcher's.
+    pub fn is_recording(&self) -> bool {
+        let mut pids = self.images.values().flat_map(|image| image.pids.iter().flatten());
+        pids.any(|&pid| self.descendants.has_own_rank(&self.processes, pid))
+    }
+
+    /// Surveys the run, and searches `/proc` if no process of it has an image.
+    pub fn activity(&mut self) -> Activity {
+        // A process can begin its image, fork and exit during the search, unseen. Its image then gives it away.
+        let count_images =
+            |drainer: &Self| if drainer.is_shared { 0 } else { drainer.folder.images().map_or(0, |all| all.len()) };
+        let images_before = count_images(self);
+        self.survey(PARENTS_GRACE);
+        if self.is_recording() {
+            Activity::Recording
+        } else if self.met_unfinished_file
+            || self.descendants.exist(&self.processes)
+            || count_images(self) != images_before
+        {
+            Activity::Starting
+        } else {
+            Activity::Over
+        }
+    }
+}
