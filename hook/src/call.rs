@@ -3,14 +3,14 @@
 use crate::arch::{FORWARD_BYTES, forward};
 use crate::{Call, Thunk};
 
-/// Where the program was when it entered a hook: what it takes to unwind its stack.
+/// Where the program was when it entered a hook: all that is needed to unwind its stack.
 #[derive(Clone, Copy, Debug)]
 pub struct Registers {
-    /// The address that it goes on at.
+    /// The address at which the program will continue.
     pub return_address: usize,
-    /// Its stack pointer there.
+    /// The stack pointer at that address.
     pub stack_pointer: usize,
-    /// Where its frame pointer is saved: on the same stack, further in.
+    /// Where the frame pointer is saved: on the same stack, below `stack_pointer`.
     pub frame_pointer_slot: usize,
 }
 
@@ -32,21 +32,21 @@ impl Call {
         }
     }
 
-    /// The address in the program that it will return to, through whatever listeners and thunks.
+    /// The address in the program that the call will return to, past any other listeners and thunks.
     pub fn origin(&self) -> usize {
         let Registers { mut return_address, stack_pointer, .. } = self.caller();
         if return_address.wrapping_sub(forward as *const () as usize) < FORWARD_BYTES {
-            // SAFETY: it comes from `forward`, which keeps a copy there.
+            // SAFETY: the call comes from `forward`, which keeps the original return address in this word of its frame.
             return_address = unsafe { *((stack_pointer + 8) as *const usize) };
         }
         Thunk::returned_to(return_address).map_or(return_address, Thunk::return_address)
     }
 
-    /// Has the function return elsewhere.
+    /// Makes the function return to another address.
     ///
     /// # Safety
     ///
-    /// The code there must go on as the caller would.
+    /// The code at `address` must continue as the caller would.
     #[inline(always)]
     pub unsafe fn return_to(&self, address: usize) {
         self.return_address.set(address);
@@ -56,10 +56,10 @@ impl Call {
     ///
     /// # Safety
     ///
-    /// It does whatever the function does, and the function must take at most six arguments.
+    /// Whatever the function requires must hold, and the function must take at most six arguments.
     #[inline(always)]
     pub unsafe fn forward(&self) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: the function gets the registers that its caller set, and takes nothing on the stack.
         unsafe { forward(self) }
     }
 
@@ -67,11 +67,11 @@ impl Call {
     ///
     /// # Safety
     ///
-    /// As for [`Call::forward`], and the function must be able to take them.
+    /// As for [`Call::forward`], and the function must be able to take these arguments.
     pub unsafe fn forward_with(&self, arguments: [usize; 6]) -> usize {
         let mut changed = self.clone();
         changed.arguments = arguments;
-        // SAFETY: the caller's promise.
+        // SAFETY: the function accepts these arguments, and takes nothing on the stack.
         unsafe { forward(&changed) }
     }
 }

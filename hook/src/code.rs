@@ -1,4 +1,4 @@
-//! Writes to memory that is not writable, and finds room for relays near the code that jumps to them.
+//! Writes to memory that is not writable, and finds room for stubs near the code that jumps to them.
 
 use std::ops::Range;
 use std::ptr;
@@ -9,13 +9,13 @@ use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::{Listener, Preserve, Refusal, Threads, arch, page_size};
+use crate::{Listener, Module, Preserve, Refusal, Threads, arch, page_size};
 
 const ARENA_BYTES: usize = 64 << 10;
-/// How many listeners can be reached where no code may be written.
-pub const FIXED_RELAYS: usize = 1024;
-/// For each of those, the listener and its entry.
-pub static FIXED: [[AtomicUsize; 2]; FIXED_RELAYS] = [const { [const { AtomicUsize::new(0) }; 2] }; _];
+/// How many stubs are compiled in, for a process that may not make executable memory.
+pub const FIXED_STUBS: usize = 1024;
+/// For each compiled-in stub, the address of its listener and that of the entry code. Zero while it is unused.
+pub static FIXED_STUB_ROWS: [[AtomicUsize; 2]; FIXED_STUBS] = [const { [const { AtomicUsize::new(0) }; 2] }; _];
 pub const CODE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);
 
 /// Runs `write` while `range` is writable, and then gives its pages back their `protection`.
@@ -33,50 +33,82 @@ pub unsafe fn unprotected<T>(
         return Ok(write());
     }
     let start = range.start & !(page_size() - 1);
-    // SAFETY: the pages gain a right and then lose it again.
+    // SAFETY: the pages keep every permission that they had, so no access to them can start to fault.
     let protect = |flags| unsafe { mm::mprotect(start as *mut _, range.end - start, flags) }.map_err(Refusal::System);
     protect(protection | MprotectFlags::WRITE)?;
     let result = write();
-    // By now the write has happened, and the caller must know that.
+    // A failure is ignored: the write has happened, and an error would tell the caller that it has not.
     let _ = protect(protection);
     Ok(result)
 }
 
-/// Puts a jump to `relay` at `address`.
+/// Where a patch's jump is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PatchPoint {
+    pub address: usize,
+    /// Unused padding nearby, if there is room only for a short jump. That leads to a full one in the padding.
+    pub padding: Option<usize>,
+}
+
+impl PatchPoint {
+    /// A point with room for a full jump.
+    pub fn at(address: usize) -> Self {
+        Self { address, padding: None }
+    }
+
+    /// Makes the module's code jump from here to `target`.
+    ///
+    /// # Safety
+    ///
+    /// The code at `target` must do what the replaced instructions did. With [`Threads::Running`], the jump must lie
+    /// within one instruction.
+    pub unsafe fn redirect(self, module: &Module, target: usize, threads: Threads) -> Result<(), Refusal> {
+        let jump = match self.padding {
+            None => arch::jump(self.address, target)?,
+            Some(padding) => {
+                // SAFETY: no thread runs the padding until the short jump leads there.
+                unsafe { write_jump(module, padding, &arch::jump(padding, target)?, Threads::Absent)? };
+                arch::short_jump(self.address, padding)?
+            }
+        };
+        // SAFETY: the jump leads to `target`, and the caller has checked what it replaces.
+        unsafe { write_jump(module, self.address, &jump, threads) }
+    }
+}
+
+/// Writes `jump` over a module's code at `address`.
 ///
 /// # Safety
 ///
-/// The relay must do what the replaced instructions did. With [`Threads::Running`], the jump must lie
+/// The jump must lead to code that does what the replaced instructions did. With [`Threads::Running`], it must lie
 /// within one instruction.
-pub unsafe fn redirect(
-    address: usize,
-    protection: MprotectFlags,
-    relay: usize,
-    threads: Threads,
-) -> Result<(), Refusal> {
-    let jump = arch::jump(address, relay)?;
+unsafe fn write_jump(module: &Module, address: usize, jump: &[u8], threads: Threads) -> Result<(), Refusal> {
+    let range = address..address + jump.len();
     let write = || match threads {
         Threads::Absent => {
             // SAFETY: the bytes are writable, and nothing is running them.
             unsafe {
-                ptr::write_unaligned(address as *mut _, jump);
-                arch::flush(address..address + jump.len());
+                for (address, &byte) in range.clone().zip(jump) {
+                    // A call to `memcpy` might run the very code that is half written.
+                    (address as *mut u8).write_volatile(byte);
+                }
+                arch::flush(range.clone());
             }
             Ok(())
         }
         Threads::Running => {
             membarrier(MembarrierCommand::RegisterPrivateExpeditedSyncCore).map_err(Refusal::System)?;
             let refetch = || _ = membarrier(MembarrierCommand::PrivateExpeditedSyncCore);
-            // SAFETY: the bytes are writable, and lie within one instruction.
+            // SAFETY: the bytes are writable, and no thread can be stopped within them.
             unsafe { arch::write_live(address, jump, refetch) }
         }
     };
-    // SAFETY: the caller knows the protection.
-    unsafe { unprotected(address..address + jump.len(), protection, write)? }
+    // SAFETY: the pages have the protection that the loader gave them, and a process has only one patcher.
+    unsafe { unprotected(range.clone(), module.protection(address), write)? }
 }
 
 /// Stores code on a page of its own, whose protection others may change.
-pub fn own_page(code: &[u8]) -> rustix::io::Result<usize> {
+pub fn on_own_page(code: &[u8]) -> rustix::io::Result<usize> {
     // SAFETY: a new mapping, with room for the code.
     unsafe {
         let page =
@@ -87,42 +119,47 @@ pub fn own_page(code: &[u8]) -> rustix::io::Result<usize> {
     }
 }
 
-/// Executable memory for relays. It is never freed, since a thread may be in it at any time.
+/// Executable memory for stubs. It is never freed, since a thread may be in it at any time.
 #[derive(Default)]
-pub struct Relays {
-    /// What is left of each arena.
+pub struct StubArenas {
+    /// The unused part of each arena.
     free: Vec<Range<usize>>,
 }
 
-impl Relays {
+impl StubArenas {
     pub const fn new() -> Self {
         Self { free: Vec::new() }
     }
 
-    /// A relay to a listener, for a slot or a pointer. Unlike one for a patch, it can be had under any policy.
+    /// A stub that leads to `listener`, for a GOT slot or a function pointer. If a security policy forbids new
+    /// executable memory, it is a compiled-in one.
     pub fn add_for(
         &mut self,
         module: &Range<usize>,
         listener: &'static Listener,
         preserve: Preserve,
     ) -> Result<usize, Refusal> {
-        self.add(&arch::must_reach(module.clone(), module.start), |_| Ok(arch::listener_relay(listener, preserve)))
-            .or_else(|refusal| {
-                let (index, [own, entry]) =
-                    FIXED.iter().enumerate().find(|(_, [own, _])| own.load(Relaxed) == 0).ok_or(refusal)?;
-                own.store(ptr::from_ref(listener) as usize, Release);
-                entry.store(arch::entry_for(preserve), Release);
-                Ok(arch::fixed_relays as *const () as usize + index * arch::FIXED_RELAY_BYTES)
-            })
+        self.add(&arch::must_reach(module.clone(), module.start), |_| arch::listener_stub(listener, preserve)).or_else(
+            |refusal| {
+                let (index, [row_listener, row_entry]) = FIXED_STUB_ROWS
+                    .iter()
+                    .enumerate()
+                    .find(|(_, [row_listener, _])| row_listener.load(Relaxed) == 0)
+                    .ok_or(refusal)?;
+                row_listener.store(ptr::from_ref(listener) as usize, Release);
+                row_entry.store(arch::entry_for(preserve), Release);
+                Ok(arch::fixed_stubs as *const () as usize + index * arch::FIXED_STUB_BYTES)
+            },
+        )
     }
 
-    /// Stores the code that `assemble` makes for a given address, within reach of all of `module`, which may be a part of one.
+    /// Stores the code that `assemble` makes for a given address, within a jump's reach of every address in `module`.
     pub fn add(
         &mut self,
         module: &Range<usize>,
         assemble: impl FnOnce(usize) -> Result<Vec<u8>, Refusal>,
     ) -> Result<usize, Refusal> {
-        let usable = |free: &Range<usize>| free.len() >= arch::MAX_RELAY_BYTES && reaches(free.start, module);
+        let usable = |free: &Range<usize>| free.len() >= arch::MAX_STUB_BYTES && reaches(free.start, module);
         let index = match self.free.iter().position(usable) {
             Some(index) => index,
             None => {
@@ -133,7 +170,7 @@ impl Relays {
         };
         let address = self.free[index].start;
         let code =
-            Some(assemble(address)?).filter(|code| code.len() <= arch::MAX_RELAY_BYTES).ok_or(Refusal::Unmovable)?;
+            Some(assemble(address)?).filter(|code| code.len() <= arch::MAX_STUB_BYTES).ok_or(Refusal::Unmovable)?;
         // SAFETY: the bytes are unused, in an arena of ours that has room for them.
         unsafe {
             let copy = || ptr::copy_nonoverlapping(code.as_ptr(), address as *mut u8, code.len());
@@ -153,14 +190,14 @@ fn map_near(module: &Range<usize>) -> Result<usize, Refusal> {
     const STEP: usize = 1 << 20;
     let steps = 1..arch::JUMP_REACH / STEP;
     let below = steps.clone().map_while(|step| (module.start & !(STEP - 1)).checked_sub(step * STEP));
-    // Just above a program is its heap, which must stay free to grow: go there last, and from afar.
+    // Just above a program is its heap, which must stay free to grow. So higher addresses come last, the farthest first.
     let above = steps.rev().map(|step| (module.start & !(STEP - 1)) + step * STEP);
     for hint in [0].into_iter().chain(below.chain(above).filter(|&hint| reaches(hint, module))) {
         let access = ProtFlags::READ | ProtFlags::EXEC;
         // SAFETY: without MAP_FIXED, the kernel takes only addresses that are free.
         match unsafe { mm::mmap_anonymous(hint as *mut _, ARENA_BYTES, access, MapFlags::PRIVATE) } {
             Ok(arena) if reaches(arena as usize, module) => return Ok(arena as usize),
-            // SAFETY: it was mapped just now.
+            // SAFETY: the arena was mapped just now, and nothing refers to it.
             Ok(arena) => _ = unsafe { mm::munmap(arena, ARENA_BYTES) },
             Err(Errno::NOMEM) => break,
             Err(error) => return Err(Refusal::System(error)),

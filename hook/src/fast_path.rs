@@ -2,7 +2,7 @@
 
 use crate::{Call, arch};
 
-/// What a shortcut has done.
+/// Whether a fast path has served a call, and with what result.
 #[repr(C)]
 pub struct FastPathResult {
     /// What the handler would have returned.
@@ -22,16 +22,16 @@ impl From<Option<usize>> for FastPathResult {
     }
 }
 
-/// Such code, or none. Since it may never run, the handler must be able to serve every call.
+/// A fast path, or none. Since it may never run, the handler must be able to serve every call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct FastPath(usize);
 
 impl FastPath {
-    /// `code`, if its instructions keep to the general registers and call nothing. The compiler makes no promise
-    /// of that, so they are looked at.
+    /// `code`, if it uses only the general registers and calls nothing. The compiler does not promise that, so the
+    /// instructions are decoded to check it.
     pub fn checked(code: unsafe extern "C" fn(&Call) -> FastPathResult) -> Self {
-        // SAFETY: it is a function in memory.
-        if unsafe { arch::can_be_shortcut(code as usize) } { Self(code as usize) } else { Self::default() }
+        // SAFETY: `code` is a function pointer, so a function starts there.
+        if unsafe { arch::can_be_fast_path(code as usize) } { Self(code as usize) } else { Self::default() }
     }
 }

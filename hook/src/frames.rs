@@ -11,11 +11,11 @@ pub type Bytes<'a> = EndianSlice<'a, NativeEndian>;
 
 /// The unwind entry of one function, with what is needed to read it.
 pub struct Entry<'a> {
-    /// The entry.
+    /// The frame description entry (FDE).
     pub description: FrameDescriptionEntry<Bytes<'a>>,
-    /// The section that it is in.
+    /// The `.eh_frame` section that holds it.
     pub section: EhFrame<Bytes<'a>>,
-    /// Where that section is.
+    /// The addresses that pointers in the section are relative to.
     pub bases: BaseAddresses,
 }
 
@@ -38,4 +38,13 @@ impl<'a> Entry<'a> {
     pub fn function(&self) -> Range<usize> {
         self.description.initial_address() as usize..self.description.end_address() as usize
     }
+}
+
+/// The addresses of each function that has an unwind entry and overlaps `range`, in order.
+pub(crate) fn functions_in(module: &Module, mut range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let function = range.find_map(|address| Entry::at(module, address))?.function();
+        range.start = function.end;
+        Some(function)
+    })
 }

@@ -1,4 +1,7 @@
-//! A few instructions ahead of a listener, which let the calls that it does not want go straight to the function.
+//! A gate is a few instructions ahead of a listener, which send the calls that it does not want straight to the function.
+//!
+//! Sampling uses them: an allocation is wanted when the thread's allowance of bytes runs out, and a free is wanted when
+//! its address is marked.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
@@ -6,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU8};
 
 use crate::arch;
 
-/// How many marks there are. Addresses share them.
+/// How many marks there are. Each is shared by all addresses with the same [`mark_index`].
 pub const MARKS: usize = 1 << 15;
 
 /// The marks. The byte after them stays zero, which tells a gate that needs no mark that it is open.
@@ -25,48 +28,52 @@ fn closed_table() -> *mut u8 {
     ALL_MARKED.as_ptr().cast_mut()
 }
 
-/// Which calls pass a listener by.
+/// Which calls skip a listener.
 #[derive(Clone, Copy, Debug)]
 pub enum Gate {
-    /// Those whose first argument is an address with a [`mark`] of 0. It keeps the registers that its hook keeps.
+    /// Calls whose first argument is an address with a [`mark`] of 0. This gate preserves the registers that its hook does.
     Unmarked,
-    /// Those that cost less than the thread's allowance, which is then charged.
+    /// Calls that cost less than the thread's allowance, which is then charged.
     Affordable(Allowance, Cost),
-    /// Those whose first argument is unmarked and not null, and whose second is affordable.
+    /// Calls whose first argument is unmarked and not null, and whose second is affordable.
     Both(Allowance),
 }
 
 /// What a call costs.
 #[derive(Clone, Copy, Debug)]
 pub enum Cost {
-    /// Its first argument.
+    /// The first argument.
     First,
-    /// The product of its first two.
+    /// The product of the first two arguments.
     Product,
 }
 
-/// A word of static thread-local storage, by its distance from the thread pointer.
+/// How much a thread may still spend before a call goes to the listener: a word of static thread-local storage.
 #[derive(Clone, Copy, Debug)]
-pub struct Allowance(pub(crate) i32);
+pub struct Allowance {
+    /// The distance of the word from the thread pointer.
+    pub(crate) offset: i32,
+}
 
 impl Allowance {
-    /// The one of which `own` is the calling thread's.
+    /// The allowance that is `own` in the calling thread, and the same variable in every other.
     ///
     /// # Safety
     ///
-    /// It must be in static thread-local storage.
+    /// `own` must be in static thread-local storage.
     pub unsafe fn of(own: &Cell<usize>) -> Self {
-        Self((own.as_ptr() as usize).wrapping_sub(arch::thread_pointer()) as i32)
+        Self { offset: (own.as_ptr() as usize).wrapping_sub(arch::thread_pointer()) as i32 }
     }
 }
 
-/// Which mark an address has. Neighbours share a cache line, and addresses that start pages do not all meet.
+/// The index of an address's mark. Nearby addresses share a cache line of marks, and the higher bits keep page-aligned
+/// addresses from all sharing a few marks.
 #[inline(always)]
 pub fn mark_index(address: usize) -> usize {
     (address >> 4 ^ address >> 19) % MARKS
 }
 
-/// That mark. One that is `u8::MAX` must stay so.
+/// An address's mark, which counts the wanted addresses that share it. A count that has reached `u8::MAX` must stay there.
 #[inline(always)]
 pub fn mark(address: usize) -> &'static AtomicU8 {
     &TABLE[mark_index(address)]

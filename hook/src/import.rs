@@ -24,9 +24,9 @@ struct Relocation {
 pub struct Import<'a> {
     /// The function's name.
     pub name: &'a [u8],
-    /// Whether the slot is only ever jumped through. The program may also compare the others.
+    /// Whether the slot is only ever jumped through. The program may also compare or store the address in any other slot.
     pub call_only: bool,
-    /// Whether it is known to be of a function, and not of data.
+    /// Whether the symbol is known to be a function, and not data.
     pub is_function: bool,
     module: &'a Module,
     relocation: &'a Relocation,
@@ -59,18 +59,19 @@ impl Module {
         })
     }
 
-    /// Those of these slots that its code only calls or jumps through, and does so somewhere.
+    /// The `slots` that the module's code calls or jumps through, and uses in no other way.
     pub fn only_called(&self, slots: &BTreeSet<usize>) -> BTreeSet<usize> {
         let (Some(&first), Some(&last)) = (slots.first(), slots.last()) else { return BTreeSet::new() };
-        let mut uses = [BTreeSet::new(), BTreeSet::new()];
+        let mut called = BTreeSet::new();
+        let mut loaded = BTreeSet::new();
         for code in self.code() {
             arch::addresses_loaded(code, code.as_ptr() as usize, |slot, is_call| {
                 if (first..=last).contains(&slot) && slots.contains(&slot) {
-                    uses[usize::from(is_call)].insert(slot);
+                    if is_call { &mut called } else { &mut loaded }.insert(slot);
                 }
             });
         }
-        &uses[1] - &uses[0]
+        &called - &loaded
     }
 }
 
@@ -82,7 +83,7 @@ impl Import<'_> {
 
     /// What is in the slot.
     pub fn target(&self) -> usize {
-        // SAFETY: the loader writes a word there.
+        // SAFETY: a relocation names the slot, so it is a word of mapped memory.
         unsafe { (self.slot() as *const usize).read_unaligned() }
     }
 }
@@ -94,16 +95,17 @@ impl Patcher {
     ///
     /// The loader must be done relocating the module, and the handler must suit the function.
     pub unsafe fn hook_import(&mut self, import: &Import<'_>, hook: Hook) -> Result<(), Refusal> {
-        let (module, address) = (import.module, import.slot());
+        let module = import.module;
+        let address = import.slot();
         if !address.is_multiple_of(8) {
             return Err(Refusal::Unmovable);
         }
-        // SAFETY: the loader writes a word there too, and it is aligned.
+        // SAFETY: a relocation names the slot, so it is a word of mapped memory, and it is aligned.
         let slot = unsafe { AtomicUsize::from_ptr(address as *mut usize) };
         let store = |cell: &AtomicUsize, value: usize| {
             let address = cell.as_ptr() as usize;
             if !module.range().contains(&address) {
-                // A listener's own cell, which an earlier hook made the slot.
+                // An earlier hook has pointed the relocation at its listener's `next`, which is always writable.
                 cell.store(value, Release);
                 return Ok(());
             }
@@ -115,25 +117,25 @@ impl Patcher {
         let target = slot.load(Acquire);
         let maybe_unbound = import.call_only && module.range().contains(&target);
         let key = (target, hook.handler as usize, hook.context);
-        let relay = match self.imports.get(&key) {
+        let stub = match self.imports.get(&key) {
             // A weak import that nothing defines.
             _ if target == 0 => return Ok(()),
-            Some(&relay) if !maybe_unbound => relay,
+            Some(&stub) if !maybe_unbound => stub,
             _ => {
                 let listener = Listener::leak(hook, target);
                 // SAFETY: a slot outside the module is the first field of an earlier listener.
                 let earlier = (!module.range().contains(&address)).then(|| unsafe { &*(address as *const Listener) });
                 listener.slot.store(earlier.map_or(address, |earlier| earlier.slot.load(Acquire)), Release);
-                let relay = self.relays.add_for(&module.range(), listener, hook.preserve)?;
+                let stub = self.stubs.add_for(&module.range(), listener, hook.preserve)?;
                 if maybe_unbound {
-                    // At the first call the loader stores what it has found. Have it go to the listener.
+                    // Lazy binding would overwrite the slot at the first call. Point the relocation at the listener's `next`.
                     store(&import.relocation.offset, (listener.next.as_ptr() as usize).wrapping_sub(module.bias()))?;
                 } else {
-                    self.imports.insert(key, relay);
+                    self.imports.insert(key, stub);
                 }
-                relay
+                stub
             }
         };
-        store(slot, relay)
+        store(slot, stub)
     }
 }

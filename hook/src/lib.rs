@@ -1,17 +1,22 @@
-//! How to intercept calls in a running process. This crate knows no events. Only [`with_modules`] enters
-//! the loader, and nothing calls a function of libc that could be hooked. Its Rust API is internal to inject.
+//! Intercepts calls in a running process. This crate knows nothing of events, and its Rust API is internal to inject.
 //!
-//! Finding things: [`Module`] and its [`symbols`] and [`frames`].
+//! It runs inside hooks and before libc is ready, so it calls no function of libc that could be hooked, and only
+//! [`with_modules`] and [`unlisted_module_at`] enter the loader.
 //!
-//! Changing them, all through a [`Patcher`]:
+//! To find code: [`Module`], with its [`symbols`] and [`frames`]. To change it, a [`Patcher`] rewrites one of these:
 //!
-//! - `inline`: a function's first instructions, which lead every caller to a [`Listener`].
-//! - `import`: a module's GOT slot, which leads that module's calls to one.
-//! - `site`: a system-call instruction, which leads to a [`SyscallHook`].
+//! - `inline`: a function's first instructions, which then lead every caller to a [`Listener`].
+//! - `import`: a module's GOT slot, which then leads that module's calls to a [`Listener`].
+//! - `site`: the instructions before a system call, which then lead to a [`SyscallHook`].
 //!
-//! A listener that runs ahead of a function sees it return through a [`Thunk`]. One that wants few calls has a [`gate`].
+//! A patch jumps to generated code, of which there are four kinds:
 //!
-//! `arch` plans each change as a pure function from bytes to bytes; `code` writes it.
+//! - A *stub* enters a listener's handler.
+//! - A *trampoline* runs the instructions that the patch has replaced, and jumps back into the function.
+//! - A [`Thunk`] stands in for a return address, so that a listener sees the function return.
+//! - A [`gate`] lets the calls that a listener does not want skip it.
+//!
+//! `arch` plans each change and assembles its code, without changing anything. `code` writes it.
 
 mod arch;
 mod call;
@@ -22,6 +27,7 @@ pub mod frames;
 pub mod gate;
 mod import;
 mod inline;
+mod jumps;
 mod listener;
 mod memory;
 mod module;
@@ -36,14 +42,15 @@ pub use arch::{Call, SystemCall, jump_buffer_stack_pointer, system_call};
 pub use call::Registers;
 pub use fast_path::{FastPath, FastPathResult};
 pub use import::Import;
-pub use inline::{JumpTargets, obstacle_in};
+pub use inline::obstacle_in;
+pub use jumps::JumpTargets;
 pub use listener::{Handler, Hook, Listener, Preserve, on_unwind};
 pub use memory::{c_string_length, is_readable, read_memory};
 pub use module::{Module, modules, page_size, unlisted_module_at, with_modules};
 pub use site::{Site, SyscallHook, SyscallSet};
 pub use thunk::Thunk;
 
-/// Has the compiler move the branch that calls it out of the way.
+/// Marks the branch that calls it as unlikely, so that the compiler moves it out of the hot path.
 #[cold]
 #[inline(always)]
 pub fn cold_path() {}
@@ -51,13 +58,13 @@ pub fn cold_path() {}
 /// Whether another thread could be running the code that is being patched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Threads {
-    /// None can: the process has one thread, or the module's constructors have not run yet.
+    /// No other thread can: the process has one thread, or the module's constructors have not run yet.
     Absent,
-    /// One could. Only a patch that replaces a single instruction is safe.
+    /// Another thread could. Only a patch that replaces a single instruction is safe.
     Running,
 }
 
-/// Why something was left as it is.
+/// Why a function, an import or a system call was not patched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Refusal {
@@ -81,17 +88,17 @@ pub enum Refusal {
     System(rustix::io::Errno),
 }
 
-/// Makes patches, and remembers them. A process has one.
+/// Makes patches, and remembers them. A process must have only one.
 #[derive(Default)]
 pub struct Patcher {
-    relays: code::Relays,
+    stubs: code::StubArenas,
     /// The last listener of each patched function.
     functions: BTreeMap<usize, &'static Listener>,
-    /// Those that have a gate.
+    /// The patched functions that have a gate.
     gated: BTreeSet<usize>,
-    /// The relay for each target and hook of a bound import, so that the function keeps one address.
+    /// The stub for each target and hook of a bound import, so that the function keeps one address.
     imports: BTreeMap<(usize, usize, usize), usize>,
-    /// How many thunks there are.
+    /// How many thunks have been made.
     thunks: usize,
 }
 
@@ -99,7 +106,7 @@ impl Patcher {
     /// A patcher that has changed nothing yet.
     pub const fn new() -> Self {
         Self {
-            relays: code::Relays::new(),
+            stubs: code::StubArenas::new(),
             functions: BTreeMap::new(),
             gated: BTreeSet::new(),
             imports: BTreeMap::new(),
@@ -107,7 +114,7 @@ impl Patcher {
         }
     }
 
-    /// Forgets the patches in a module that is being unloaded: another may take its place.
+    /// Forgets the patches in a module that is being unloaded: another module may take its addresses.
     pub fn forget(&mut self, module: &Range<usize>) {
         self.functions.retain(|address, _| !module.contains(address));
         self.gated.retain(|address| !module.contains(address));

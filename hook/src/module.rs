@@ -12,6 +12,7 @@ use object::read::elf::NoteIterator;
 use crate::dynamic::Elf;
 use crate::is_readable;
 
+/// The public start of glibc's `struct link_map`.
 #[repr(C)]
 struct LinkMap {
     bias: usize,
@@ -20,6 +21,7 @@ struct LinkMap {
     next: *const LinkMap,
 }
 
+/// glibc's `struct r_debug_extended`.
 #[repr(C)]
 struct Namespace {
     version: c_int,
@@ -36,7 +38,7 @@ unsafe extern "C" {
 }
 
 fn auxiliary(key: libc::c_ulong) -> usize {
-    // SAFETY: it only reads what the kernel passed to the process.
+    // SAFETY: `getauxval` only reads what the kernel passed to the process.
     unsafe { libc::getauxval(key) as usize }
 }
 
@@ -46,14 +48,14 @@ pub fn page_size() -> usize {
 }
 
 /// The modules of every linker namespace, the program first. `wanted` is given an address within each,
-/// and can have it skipped cheaply.
+/// and returns false to skip that module cheaply.
 ///
 /// # Safety
 ///
 /// No other thread may load or unload a module while the iterator is in use, and a [`Module`] must
 /// not be used after it has been unloaded.
 pub unsafe fn modules(wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = Module> {
-    // SAFETY: the lists stand still, and `next` is read only where the version says that it exists.
+    // SAFETY: the loader's lists do not change meanwhile, and `next` is read only where the version says that it exists.
     unsafe {
         let namespaces = iter::successors(Some(&raw const _r_debug), |&namespace| {
             ((*namespace).version >= 2).then(|| (*namespace).next).filter(|next| !next.is_null())
@@ -64,15 +66,15 @@ pub unsafe fn modules(wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = Mo
     }
 }
 
-/// Shows `visit` the [`modules`], under the lock that keeps the loader from changing its lists. This
+/// Calls `visit` with the [`modules`], under the lock that keeps the loader from changing its lists. This
 /// enters the loader, so it is not for hooks. A module may not be relocated yet.
 pub fn with_modules(mut visit: impl FnMut(&mut dyn Iterator<Item = Module>)) {
     unsafe extern "C" fn first(_: *mut libc::dl_phdr_info, _: usize, visit: *mut libc::c_void) -> c_int {
-        // SAFETY: it is the closure below.
+        // SAFETY: `with_modules` passes a pointer to a closure of this type.
         unsafe { (*visit.cast::<&mut dyn FnMut()>())() };
         1
     }
-    // SAFETY: it runs while the lists stand still.
+    // SAFETY: the closure runs within `dl_iterate_phdr`, which holds the loader's lock.
     let mut visit: &mut dyn FnMut() = &mut || visit(&mut unsafe { modules(|_| true) });
     // SAFETY: the closure outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut visit).cast()) };
@@ -82,7 +84,7 @@ pub fn with_modules(mut visit: impl FnMut(&mut dyn Iterator<Item = Module>)) {
 ///
 /// # Safety
 ///
-/// The calling thread must be loading it, since this takes the loader's lock.
+/// The calling thread must be loading that module, since this takes the loader's lock.
 pub unsafe fn unlisted_module_at(address: usize) -> Option<Module> {
     const RTLD_DL_LINKMAP: c_int = 2;
     let mut map: *mut libc::c_void = std::ptr::null_mut();
@@ -105,7 +107,7 @@ pub struct Module {
 impl Module {
     /// # Safety
     ///
-    /// `map` must be that of a module in memory.
+    /// `map` must belong to a module that is still loaded.
     unsafe fn of(map: &LinkMap) -> Option<Self> {
         // SAFETY: the loader keeps the name for as long as the module.
         let name = if map.name.is_null() { c"" } else { unsafe { CStr::from_ptr(map.name) } };
@@ -118,7 +120,8 @@ impl Module {
         let behind_elf_header = |page: usize| {
             // SAFETY: the page is readable.
             let header = is_readable(page).then(|| unsafe { &*(page as *const Elf64_Ehdr) })?;
-            let (offset, count) = (header.e_phoff as usize, usize::from(header.e_phnum));
+            let offset = header.e_phoff as usize;
+            let count = usize::from(header.e_phnum);
             let end = page.checked_add(offset)?.checked_add(count * size_of::<Elf64_Phdr>())?;
             (header.e_ident.starts_with(b"\x7fELF") && is_readable(end - 1)).then(|| candidate(page + offset, count))?
         };
@@ -128,28 +131,28 @@ impl Module {
             .or_else(|| iter::once(map.bias).chain(pages_below).find_map(behind_elf_header))
     }
 
-    /// Its path as the loader has it: perhaps relative, and empty for the program.
+    /// The module's path as the loader has it: perhaps relative, and empty for the program.
     pub fn name(&self) -> &CStr {
         self.name
     }
 
-    /// What was added to the addresses in its file.
+    /// What the loader has added to the addresses in the module's file.
     pub fn bias(&self) -> usize {
         self.bias
     }
 
-    /// Whether it is the program.
+    /// Whether the module is the main program.
     pub fn is_program(&self) -> bool {
         self.headers.as_ptr() as usize == auxiliary(libc::AT_PHDR)
     }
 
-    /// Whether it is the dynamic loader.
+    /// Whether the module is the dynamic loader.
     pub fn is_loader(&self) -> bool {
         // SAFETY: the loader sets this field before any other code runs, and never again.
         self.range().contains(&unsafe { _r_debug.breakpoint })
     }
 
-    /// Whether it is the code that the kernel maps into every process.
+    /// Whether the module is the code that the kernel maps into every process.
     pub fn is_vdso(&self) -> bool {
         self.range().start == auxiliary(libc::AT_SYSINFO_EHDR)
     }
@@ -167,7 +170,7 @@ impl Module {
         self.headers_of(kind).next().map(|header| self.addresses(header))
     }
 
-    /// From its first loaded address to its last.
+    /// The addresses from the module's first loaded byte to its last.
     pub fn range(&self) -> Range<usize> {
         let loaded = self.headers_of(libc::PT_LOAD).map(|header| self.addresses(header));
         loaded.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default()
@@ -177,7 +180,7 @@ impl Module {
         self.headers_of(libc::PT_LOAD).find(|header| self.addresses(header).contains(&address))
     }
 
-    /// Its bytes from `address` to the end of that segment; none if they cannot be read.
+    /// The bytes from `address` to the end of that segment; none if they cannot be read.
     pub fn bytes_from(&self, address: usize) -> &[u8] {
         self.header_at(address).filter(|header| header.p_flags & libc::PF_R != 0).map_or(&[], |header| {
             // SAFETY: a readable segment of a module that is in memory.
@@ -185,7 +188,13 @@ impl Module {
         })
     }
 
-    /// Its segments of code.
+    /// The bytes in `range`, as far as they are in one readable segment.
+    pub(crate) fn bytes(&self, range: &Range<usize>) -> &[u8] {
+        let rest = self.bytes_from(range.start);
+        &rest[..range.len().min(rest.len())]
+    }
+
+    /// The module's executable segments.
     pub(crate) fn code(&self) -> impl Iterator<Item = &[u8]> {
         let executable = self.headers_of(libc::PT_LOAD).filter(|header| header.p_flags & libc::PF_X != 0);
         executable.map(|header| self.bytes_from(self.addresses(header).start))

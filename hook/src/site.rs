@@ -1,14 +1,13 @@
 //! Patches the instructions that make system calls, and so catches those that libc makes for itself.
 //!
-//! The patch replaces an instruction shortly before the system call. Its relay runs the instructions
+//! The patch replaces an instruction shortly before the system call. Its stub runs the instructions
 //! from there on, asks a [`SyscallHook`], and goes back to the system call or to just after it.
 
 use std::ops::Range;
 
 use crate::arch::{self, SystemCall};
 use crate::frames::Entry;
-use crate::inline::bytes;
-use crate::{Module, Patcher, Refusal, Threads, code};
+use crate::{Module, Patcher, Refusal, Threads};
 
 /// A set of system-call numbers.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,7 +17,7 @@ pub struct SyscallSet([u64; Self::LIMIT / 64]);
 impl SyscallSet {
     pub(crate) const LIMIT: usize = 512;
 
-    /// The set with these too.
+    /// This set, with `numbers` added.
     pub fn with(mut self, numbers: &[i64]) -> Self {
         numbers.iter().for_each(|&number| self.0[number as usize / 64] |= 1 << (number % 64));
         self
@@ -33,20 +32,20 @@ impl SyscallSet {
 /// What patched sites lead to.
 #[repr(C)]
 pub struct SyscallHook {
-    /// The system calls to stop at. Others go on at once.
+    /// The system calls that go to the handler. Others are made at once.
     pub numbers: SyscallSet,
     /// Either makes the call, [finishes](SystemCall::finish) it and returns true, or returns false to
-    /// have it made in its own place. The general and 128-bit registers are saved around it.
+    /// have the site make it. The general and 128-bit registers are saved around it.
     pub handler: unsafe extern "C-unwind" fn(&mut SystemCall) -> bool,
 }
 
 /// A system-call instruction.
 pub struct Site {
-    /// Where it is.
+    /// The instruction's address.
     pub address: usize,
-    /// The call that it makes, unless that is worked out at run time.
+    /// The number of the system call, unless that is computed at run time.
     pub number: Option<i64>,
-    pub(crate) approach: Result<arch::Approach, Refusal>,
+    pub(crate) patch: Result<arch::SitePatch, Refusal>,
 }
 
 impl Module {
@@ -55,16 +54,17 @@ impl Module {
     /// Bytes count as a site only if decoding from the start of their function arrives at them, so code
     /// without unwind tables is left out.
     pub fn sites(&self, numbers: &SyscallSet, anywhere: &Range<usize>) -> Vec<Site> {
-        let (mut sites, mut decoded_to) = (Vec::new(), 0);
+        let mut sites = Vec::new();
+        let mut decoded_to = 0;
         for code in self.code() {
             for (address, likely) in arch::possible_sites(code, code.as_ptr() as usize, numbers) {
                 if address < decoded_to || !(likely || anywhere.contains(&address)) {
                     continue;
                 }
-                // The entry of libc's `clone` ends just before its system call.
+                // The unwind entry of libc's `clone` ends just before its system call.
                 let Some(entry) = Entry::at(self, address).or_else(|| Entry::at(self, address - 1)) else { continue };
                 let function = entry.function().start..entry.function().end.max(address + arch::SYSTEM_CALL_BYTES);
-                sites.extend(arch::sites(bytes(self, &function), function.start));
+                sites.extend(arch::sites(self.bytes(&function), function.start));
                 decoded_to = function.end;
             }
         }
@@ -74,7 +74,7 @@ impl Module {
 }
 
 impl Patcher {
-    /// Sends the system calls of `site` past `watch`.
+    /// Sends the system calls of `site` to `hook`.
     ///
     /// # Safety
     ///
@@ -83,17 +83,16 @@ impl Patcher {
         &mut self,
         module: &Module,
         site: Site,
-        watch: &'static SyscallHook,
+        hook: &'static SyscallHook,
         threads: Threads,
     ) -> Result<(), Refusal> {
-        let approach = site.approach?;
-        if threads == Threads::Running && !approach.is_one_instruction() {
-            return Err(Refusal::Live);
-        }
-        let relay = self
-            .relays
-            .add(&arch::must_reach(module.range(), site.address), |address| approach.relay(address, watch))?;
-        // SAFETY: the relay runs the replaced instructions, and live code loses one instruction only.
-        unsafe { code::redirect(approach.address(), module.protection(site.address), relay, threads) }
+        let patch = match threads {
+            Threads::Absent => site.patch?,
+            Threads::Running => site.patch?.for_running_threads(module)?,
+        };
+        let stub =
+            self.stubs.add(&arch::must_reach(module.range(), site.address), |address| patch.stub(address, hook))?;
+        // SAFETY: the stub runs the replaced instructions, and under running threads there is only one of them.
+        unsafe { patch.point().redirect(module, stub, threads) }
     }
 }

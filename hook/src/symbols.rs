@@ -16,9 +16,9 @@ use crate::frames::Entry;
 /// A function in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Function {
-    /// Its first instruction.
+    /// The address of the first instruction.
     pub address: usize,
-    /// Its length in bytes; 0 if its symbol gives none.
+    /// The length in bytes, or 0 if the symbol gives none.
     pub size: usize,
 }
 

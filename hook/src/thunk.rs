@@ -1,4 +1,4 @@
-//! Sees a function return, with no shadow stack.
+//! Lets a listener see a function return, without a shadow stack.
 //!
 //! A thunk calls the function, runs a [`Listener`], and returns to one fixed address. So nothing depends on
 //! the order of returns or on the thread that makes them, and unwinders pass through it.
@@ -15,7 +15,8 @@ use crate::{Listener, Patcher, Refusal, code, page_size};
 
 const BUCKET_BITS: u32 = 16;
 
-/// For each hash of a return address and listener, the offset in the pool after the latest thunk that has it.
+/// A hash table of thunks by return address and listener, with chaining. A link is the offset in the pool of a thunk's
+/// end, so that 0 is no thunk.
 static BUCKETS: [AtomicU32; 1 << BUCKET_BITS] = [const { AtomicU32::new(0) }; _];
 static ON_UNWIND: OnceLock<fn()> = OnceLock::new();
 
@@ -24,13 +25,15 @@ static ON_UNWIND: OnceLock<fn()> = OnceLock::new();
 struct Data {
     return_address: AtomicUsize,
     listener: AtomicPtr<Listener>,
-    /// What was in its bucket before.
+    /// The link to the next thunk in the same bucket.
     earlier: AtomicU32,
 }
 
-/// The way back from one function to one return address. It lasts for ever.
+/// The code through which one function returns to one return address. It is never freed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Thunk(usize);
+pub struct Thunk {
+    address: usize,
+}
 
 #[inline(always)]
 fn bucket(return_address: usize, listener: &Listener) -> &'static AtomicU32 {
@@ -39,24 +42,25 @@ fn bucket(return_address: usize, listener: &Listener) -> &'static AtomicU32 {
 }
 
 impl Thunk {
-    /// The one that an address is in.
+    /// The thunk that holds `address`.
     #[inline(always)]
     pub fn at(address: usize) -> Option<Self> {
-        (address.wrapping_sub(arch::pool()) < THUNKS * THUNK_BYTES).then_some(Self(address & !(THUNK_BYTES - 1)))
+        (address.wrapping_sub(arch::pool()) < THUNKS * THUNK_BYTES)
+            .then_some(Self { address: address & !(THUNK_BYTES - 1) })
     }
 
-    /// The one that has called the function which has this return address.
+    /// The thunk that has called a function, given the return address of that function.
     #[inline(always)]
     pub fn returned_to(address: usize) -> Option<Self> {
         Self::at(address).filter(|thunk| thunk.after_call() == address)
     }
 
-    /// The one for this return address and listener, if [`Patcher::thunk`] has made it.
+    /// The thunk for this return address and listener, if [`Patcher::thunk`] has made it.
     #[inline(always)]
     pub fn find(return_address: usize, listener: &Listener) -> Option<Self> {
         let mut link = bucket(return_address, listener).load(Acquire);
         while link != 0 {
-            let thunk = Self(arch::pool() + link as usize - THUNK_BYTES);
+            let thunk = Self { address: arch::pool() + link as usize - THUNK_BYTES };
             if thunk.return_address() == return_address && ptr::eq(thunk.data().listener.load(Relaxed), listener) {
                 return Some(thunk);
             }
@@ -68,42 +72,42 @@ impl Thunk {
 
     #[inline(always)]
     fn data(self) -> &'static Data {
-        // SAFETY: it is in the pool's second half, where zeros are valid.
-        unsafe { &*((self.0 + THUNKS * THUNK_BYTES) as *const Data) }
+        // SAFETY: a thunk's data is in the pool's second half, which is always mapped, and zeros are a valid `Data`.
+        unsafe { &*((self.address + THUNKS * THUNK_BYTES) as *const Data) }
     }
 
-    /// What a [`Preserve::Frame`](crate::Preserve::Frame) handler returns to have the function called through it.
+    /// What a [`Preserve::Frame`](crate::Preserve::Frame) handler returns to have the function called through this thunk.
     #[inline(always)]
     pub fn entry(self) -> usize {
-        self.0
+        self.address
     }
 
-    /// The return address that it gives the function.
+    /// The return address that the thunk gives the function.
     #[inline(always)]
     pub fn after_call(self) -> usize {
-        self.0 + THUNK_RETURN_OFFSET
+        self.address + THUNK_RETURN_OFFSET
     }
 
-    /// Where it returns to itself.
+    /// Where the thunk itself returns to.
     #[inline(always)]
     pub fn return_address(self) -> usize {
         self.data().return_address.load(Relaxed)
     }
 
-    /// What it runs on the way. There is none if the thunk has not been made.
+    /// The listener that runs when the function returns. `None` if the thunk has not been made yet.
     #[inline(always)]
     pub fn listener(self) -> Option<&'static Listener> {
-        // SAFETY: it is null, or from a reference that lasts for ever.
+        // SAFETY: the pointer is null, or comes from a `&'static Listener`.
         unsafe { self.data().listener.load(Relaxed).as_ref() }
     }
 
-    /// How much a thunk has on the stack when it is at an address.
+    /// How many bytes a thunk has pushed when it is about to run the instruction at `address`.
     #[inline(always)]
     pub fn pushed_bytes(address: usize) -> usize {
         arch::thunk_pushed_bytes(address % THUNK_BYTES)
     }
 
-    /// Has `notify` called whenever an exception or a cancellation passes a thunk. Only the first call counts.
+    /// Registers `notify` to run whenever an exception or a cancellation passes a thunk. Only the first one is kept.
     pub fn on_unwind(notify: fn()) {
         let _ = ON_UNWIND.set(notify);
     }
@@ -120,18 +124,19 @@ impl Patcher {
             return Ok(thunk);
         }
         let thunk = Thunk::at(arch::pool() + self.thunks * THUNK_BYTES).ok_or(Refusal::NoThunk)?;
-        if thunk.0.is_multiple_of(page_size()) {
-            for address in (thunk.0..thunk.0 + page_size()).step_by(THUNK_BYTES) {
+        if thunk.address.is_multiple_of(page_size()) {
+            for address in (thunk.address..thunk.address + page_size()).step_by(THUNK_BYTES) {
                 // SAFETY: the page is the pool's, unused, and still writable.
                 unsafe { ptr::copy_nonoverlapping(arch::thunk_code(address)?.as_ptr(), address as _, THUNK_BYTES) };
             }
-            // SAFETY: it holds only the code that was written above.
+            // SAFETY: the page holds only the code that was written above.
             unsafe {
-                arch::flush(thunk.0..thunk.0 + page_size());
-                rustix::mm::mprotect(thunk.0 as _, page_size(), code::CODE).map_err(Refusal::System)?;
+                arch::flush(thunk.address..thunk.address + page_size());
+                rustix::mm::mprotect(thunk.address as _, page_size(), code::CODE).map_err(Refusal::System)?;
             }
         }
-        let (data, bucket) = (thunk.data(), bucket(return_address, listener));
+        let data = thunk.data();
+        let bucket = bucket(return_address, listener);
         data.return_address.store(return_address, Relaxed);
         data.listener.store(ptr::from_ref(listener).cast_mut(), Relaxed);
         data.earlier.store(bucket.load(Relaxed), Relaxed);

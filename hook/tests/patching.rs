@@ -7,11 +7,11 @@ use inject_hook::symbols::Function;
 use inject_hook::{Call, Hook, JumpTargets, Listener, Patcher, Refusal, Threads};
 
 const FUNCTIONS: usize = 2000;
-/// Where it can be odd, the functions start at many alignments.
+/// Odd on x86-64, so that the functions start at many alignments.
 const STRIDE: usize = if cfg!(target_arch = "x86_64") { 33 } else { 8 };
 
 // Each function returns its argument plus its index. On x86-64 the even ones start with one long instruction,
-// and the odd ones with several short ones.
+// and the odd ones with several short ones that cannot be undone, and have no unwind entries to find padding by.
 std::arch::global_asm!(
     ".pushsection .text",
     ".balign 4096",
@@ -57,14 +57,14 @@ unsafe extern "C-unwind" fn multiply(call: &Call) -> usize {
 
 fn attach(
     patcher: &mut Patcher,
-    landings: &JumpTargets,
+    targets: &JumpTargets,
     index: usize,
     factor: usize,
     threads: Threads,
 ) -> Result<&'static Listener, Refusal> {
     let hook = Hook::new(multiply, factor);
-    // SAFETY: nothing is loaded meanwhile, and the function is the program's and was surveyed.
-    unsafe { patcher.attach(&inject_hook::modules(|_| true).next().unwrap(), function(index), landings, hook, threads) }
+    // SAFETY: nothing is loaded meanwhile, and the function is the program's and was scanned for.
+    unsafe { patcher.attach(&inject_hook::modules(|_| true).next().unwrap(), function(index), targets, hook, threads) }
 }
 
 /// One test, because two patchers would change the protection of the same pages.
@@ -72,8 +72,10 @@ fn attach(
 fn functions_are_patched_under_running_threads_and_share_their_patches() {
     // SAFETY: nothing is loaded meanwhile.
     let program = unsafe { inject_hook::modules(|_| true) }.next().unwrap();
-    let (mut patcher, landings) = (Patcher::new(), JumpTargets::scan(&program, (0..FUNCTIONS).map(function)));
-    let (next, done) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let mut patcher = Patcher::new();
+    let targets = JumpTargets::scan(&program, (0..FUNCTIONS).map(function));
+    let next = AtomicUsize::new(0);
+    let done = AtomicBool::new(false);
     let outcomes: Vec<_> = std::thread::scope(|scope| {
         for _ in 0..3 {
             scope.spawn(|| {
@@ -85,7 +87,7 @@ fn functions_are_patched_under_running_threads_and_share_their_patches() {
         }
         let patch = |index: usize| {
             next.store(index, Relaxed);
-            attach(&mut patcher, &landings, index, 1, Threads::Running).map(drop)
+            attach(&mut patcher, &targets, index, 1, Threads::Running).map(drop)
         };
         let outcomes = (0..FUNCTIONS).map(patch).collect();
         done.store(true, Relaxed);
@@ -98,7 +100,7 @@ fn functions_are_patched_under_running_threads_and_share_their_patches() {
     }
     assert_eq!(CAUGHT.load(Relaxed), (0..FUNCTIONS).filter(can_patch).count());
 
-    let [double, triple] = [2, 3].map(|factor| attach(&mut patcher, &landings, 1, factor, Threads::Absent).unwrap());
+    let [double, triple] = [2, 3].map(|factor| attach(&mut patcher, &targets, 1, factor, Threads::Absent).unwrap());
     assert_eq!(call(1, 9), 60);
     double.detach();
     assert_eq!(call(1, 9), 30);

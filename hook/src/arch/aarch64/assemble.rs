@@ -1,130 +1,180 @@
-//! Makes the few instructions that relays consist of, and moves existing ones to another address.
+//! Assembles the small pieces of code that patches lead to, and moves existing instructions to another address.
 
-use super::instruction::{Instruction, Kind, NOP, decode};
-use super::{JUMP_BYTES, JUMP_REACH, entry};
+use dynasmrt::aarch64::Aarch64Relocation;
+use dynasmrt::{DynasmApi, VecAssembler};
+
+use super::instruction::{INSTRUCTION_BYTES, Instruction, Kind, Load, ZERO_REGISTER, decode};
+use super::{JUMP_REACH, entry};
 use crate::{Listener, Preserve, Refusal};
 
-const BR_X17: u32 = 0xd61f_0220;
-
-/// `ldr` of a register from so many bytes on.
-pub fn load_literal(register: u32, distance: usize) -> u32 {
-    0x5800_0000 | (distance as u32 / 4) << 5 | register
+/// Appends assembly to an [`Assembler`]. It panics if an operand that is computed at run time does not fit its field.
+macro_rules! emit {
+    ($out:ident $($assembly:tt)*) => {{
+        #[allow(unused_imports)]
+        use dynasmrt::{DynasmApi, DynasmLabelApi};
+        // `dynasm` converts every register number, even one that has the right type.
+        #[allow(clippy::useless_conversion)]
+        let () = dynasmrt::dynasm!($out.code ; .arch aarch64 $($assembly)*);
+    }};
 }
+pub(super) use emit;
 
 /// A jump from one address to another.
-pub fn jump(from: usize, to: usize) -> Result<[u8; JUMP_BYTES], Refusal> {
-    let distance = Some(to.wrapping_sub(from) as isize)
-        .filter(|distance| distance.unsigned_abs() < JUMP_REACH)
-        .ok_or(Refusal::OutOfReach)?;
-    Ok((0x1400_0000 | (distance >> 2) as u32 & 0x03ff_ffff).to_le_bytes())
+pub fn jump(from: usize, to: usize) -> Result<Vec<u8>, Refusal> {
+    let mut out = Assembler::new(from);
+    out.jump(to)?;
+    out.finish()
 }
 
-/// Code, at any address, that enters `listener`'s handler.
-pub fn listener_relay(listener: &'static Listener, preserve: Preserve) -> Vec<u8> {
+/// Position-independent code that enters `listener`'s handler.
+pub fn listener_stub(listener: &'static Listener, preserve: Preserve) -> Result<Vec<u8>, Refusal> {
     let mut out = Assembler::new(0);
-    out.instructions(&[load_literal(16, 16), load_literal(17, 20), BR_X17, NOP]);
-    out.word(std::ptr::from_ref(listener) as usize);
-    out.word(entry::entry_for(preserve));
-    out.code
+    emit!(out
+        ; ldr x16, >listener
+        ; ldr x17, >entry
+        ; br x17
+        ; .align 8
+        ; listener:
+        ; .u64 std::ptr::from_ref(listener) as u64
+        ; entry:
+        ; .u64 entry::entry_for(preserve) as u64
+    );
+    out.finish()
 }
 
-/// Code, at any address, that goes on to `target`, after instructions that do nothing, and that a patcher without a decoder
-/// can move.
-pub fn pad(target: usize) -> Vec<u8> {
+/// Position-independent code that jumps to `target`. It starts with instructions that do nothing, and that even a
+/// patcher without a full decoder knows how to move.
+pub fn patchable_stub(target: usize) -> Result<Vec<u8>, Refusal> {
     let mut out = Assembler::new(0);
-    out.instructions(&[0xd100_03ff; 8]); // sub sp, sp, 0
-    out.instructions(&[load_literal(17, 8), BR_X17]);
-    out.word(target);
-    out.code
+    for _ in 0..8 {
+        emit!(out; sub sp, sp, 0);
+    }
+    emit!(out
+        ; ldr x17, >target
+        ; br x17
+        ; target:
+        ; .u64 target as u64
+    );
+    out.finish()
 }
 
-/// Code in the making, for a known address.
+/// Code that is being assembled for a known address.
 pub struct Assembler {
     start: usize,
-    pub code: Vec<u8>,
+    pub code: VecAssembler<Aarch64Relocation>,
 }
 
 impl Assembler {
     pub fn new(start: usize) -> Self {
-        Self { start, code: Vec::new() }
+        Self { start, code: VecAssembler::new(start) }
     }
 
-    pub fn instructions(&mut self, words: &[u32]) {
-        self.code.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+    /// The address of the next instruction.
+    fn here(&self) -> usize {
+        self.start + self.code.offset().0
     }
 
-    pub fn word(&mut self, word: usize) {
-        self.code.extend(word.to_le_bytes());
+    /// The operand with which the next instruction would jump to `target`.
+    pub fn distance_to(&self, target: usize) -> isize {
+        target.wrapping_sub(self.here()) as isize
+    }
+
+    /// The code, unless an operand is too far from what it names.
+    pub fn finish(self) -> Result<Vec<u8>, Refusal> {
+        self.code.finalize().map_err(|_| Refusal::OutOfReach)
     }
 
     pub fn jump(&mut self, target: usize) -> Result<(), Refusal> {
-        jump(self.start + self.code.len(), target).map(|bytes| self.code.extend(bytes))
+        let distance = self.distance_to(target);
+        if distance.unsigned_abs() >= JUMP_REACH || !distance.unsigned_abs().is_multiple_of(INSTRUCTION_BYTES) {
+            return Err(Refusal::OutOfReach);
+        }
+        emit!(self; b distance as i32);
+        Ok(())
     }
 
-    /// A conditional jump, of those that reach 1 MiB.
-    pub fn branch(&mut self, opcode: u32, target: usize) {
-        let words = target.wrapping_sub(self.start + self.code.len()) as isize / 4;
-        self.instructions(&[opcode | (words as u32 & 0x7_ffff) << 5]);
+    /// Puts a constant into a register, without changing a flag.
+    pub fn load_constant(&mut self, register: u8, value: usize) {
+        let part = |shift: u32| u32::from((value >> shift) as u16);
+        emit!(self; movz X(register), part(0));
+        for shift in [16, 32, 48].into_iter().filter(|&shift| part(shift) != 0) {
+            emit!(self; movk X(register), part(shift), lsl shift);
+        }
     }
 
-    /// Puts an address into a register, without touching a flag.
-    pub fn constant(&mut self, register: u32, value: usize) {
-        let part =
-            |opcode: u32, index: u32| opcode | index << 21 | u32::from((value >> (16 * index)) as u16) << 5 | register;
-        self.instructions(&[part(0xd280_0000, 0), part(0xf280_0000, 1), part(0xf280_0000, 2), part(0xf280_0000, 3)]); // movz, movk
-    }
-
-    /// Adds instructions that do here what `code` does at `address`. `x16` and `x17` may be lost if that is `at_entry`.
+    /// Appends instructions that do here what `code` does at `address`. If `code` is `at_entry` of a function, they may
+    /// overwrite `x17`.
     ///
     /// A call must come last. It gets its old return address, so that the callee returns to code that has unwind
     /// tables. A jump within the code goes to the moved instruction.
-    pub fn moved(&mut self, code: &[u8], address: usize, at_entry: bool) -> Result<(), Refusal> {
-        // No length depends on a target, so a first pass finds where each instruction goes.
-        let (mut trial, mut places) = (Self::new(self.start + self.code.len()), Vec::new());
+    pub fn relocate(&mut self, code: &[u8], address: usize, at_entry: bool) -> Result<(), Refusal> {
+        // No instruction's length depends on its target, so a trial run finds where each one goes.
+        let mut trial = Self::new(self.here());
+        let mut new_addresses = Vec::new();
         for instruction in decode(code, address) {
-            places.push(trial.start + trial.code.len());
-            trial.move_one(instruction, at_entry, |target| target)?;
+            new_addresses.push(trial.here());
+            trial.relocate_one(instruction, at_entry, |target| target)?;
         }
-        let inner = |target: usize| places.get(target.wrapping_sub(address) / 4).copied().unwrap_or(target);
-        decode(code, address).try_for_each(|instruction| self.move_one(instruction, at_entry, inner))
+        let new_address =
+            |target: usize| *new_addresses.get(target.wrapping_sub(address) / INSTRUCTION_BYTES).unwrap_or(&target);
+        decode(code, address).try_for_each(|instruction| self.relocate_one(instruction, at_entry, new_address))
     }
 
-    fn move_one(
+    fn relocate_one(
         &mut self,
         instruction: Instruction,
         at_entry: bool,
-        inner: impl Fn(usize) -> usize,
+        new_address: impl Fn(usize) -> usize,
     ) -> Result<(), Refusal> {
-        let (word, register) = (instruction.word, instruction.destination());
+        let return_address = instruction.address + INSTRUCTION_BYTES;
         match instruction.kind() {
-            Kind::Address(value) => self.constant(register, value),
-            Kind::Literal(address) => {
-                // By their size and whether they are for a vector: the same loads, through a register.
-                let load = [0xb940_0000, 0xf940_0000, 0xb980_0000, 0xf980_0000, 0xbd40_0000, 0xfd40_0000, 0x3dc0_0000]
-                    .get((word >> 30 | word >> 24 & 4) as usize);
-                let is_own_base = word >> 26 & 1 == 0 && word >> 30 != 3 && register != 31;
-                let base = if is_own_base { register } else { at_entry.then_some(17).ok_or(Refusal::Unmovable)? };
-                self.constant(base, address);
-                self.instructions(&[load.ok_or(Refusal::Unmovable)? | base << 5 | register]);
-            }
-            Kind::Jump(target) => self.jump(inner(target))?,
-            Kind::Branch(target, mask) => {
-                self.instructions(&[word & !mask | 2 << 5, 0x1400_0002]); // taken, it skips the jump that skips the next
-                self.jump(inner(target))?;
+            Kind::Address(value) => self.load_constant(instruction.destination(), value),
+            Kind::Literal(address) => self.relocate_load(instruction, address, at_entry)?,
+            Kind::Jump(target) => self.jump(new_address(target))?,
+            Kind::Branch { target, distance_mask } => {
+                // A conditional jump does not reach far. Taken, it now skips one instruction, to a jump that does.
+                emit!(self
+                    ; .u32 instruction.word & !distance_mask | 2 << distance_mask.trailing_zeros()
+                    ; b 8
+                );
+                self.jump(new_address(target))?;
             }
             Kind::Call(target) if at_entry => {
-                self.constant(30, instruction.address + 4);
+                self.load_constant(30, return_address);
                 self.jump(target)?;
             }
             Kind::CallRegister if at_entry => {
-                self.instructions(&[0xaa00_03f1 | instruction.base() << 16]); // mov x17
-                self.constant(30, instruction.address + 4);
-                self.instructions(&[BR_X17]);
+                emit!(self; mov x17, X(instruction.base()));
+                self.load_constant(30, return_address);
+                emit!(self; br x17);
             }
-            // The other calls authenticate their target.
             Kind::Call(_) | Kind::CallRegister => return Err(Refusal::Unmovable),
-            Kind::Away if word & 0xfee0_0000 == 0xd620_0000 => return Err(Refusal::Unmovable),
-            Kind::Plain | Kind::Return | Kind::Away => self.instructions(&[word]),
+            Kind::Indirect if instruction.is_indirect_call() => return Err(Refusal::Unmovable),
+            Kind::Plain | Kind::Return | Kind::Indirect => emit!(self; .u32 instruction.word),
+        }
+        Ok(())
+    }
+
+    /// Turns a load from a nearby `address` into the same load through a register.
+    fn relocate_load(&mut self, instruction: Instruction, address: usize, at_entry: bool) -> Result<(), Refusal> {
+        let load = instruction.literal_load().ok_or(Refusal::Unmovable)?;
+        let register = instruction.destination();
+        let base = match load {
+            // A prefetch is only a hint.
+            Load::Prefetch => return Ok(()),
+            Load::W | Load::X | Load::SignedW if register != ZERO_REGISTER => register,
+            _ if at_entry => 17,
+            _ => return Err(Refusal::Unmovable),
+        };
+        self.load_constant(base, address);
+        match load {
+            Load::W => emit!(self; ldr W(register), [XSP(base)]),
+            Load::X => emit!(self; ldr X(register), [XSP(base)]),
+            Load::SignedW => emit!(self; ldrsw X(register), [XSP(base)]),
+            Load::S => emit!(self; ldr S(register), [XSP(base)]),
+            Load::D => emit!(self; ldr D(register), [XSP(base)]),
+            Load::Q => emit!(self; ldr Q(register), [XSP(base)]),
+            Load::Prefetch => {}
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The code between a relay and its handler, and the frames that it builds.
+//! The code between a stub and its handler, and the frames that it builds.
 
 use std::arch::naked_asm;
 use std::cell::Cell;
@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::pool::{HALF_BYTES, THUNK_RETURN_OFFSET};
+use super::thunk::{HALF_BYTES, THUNK_RETURN_OFFSET};
 use crate::listener::personality;
 use crate::{Listener, Preserve, Registers, SyscallHook, SyscallSet};
 
@@ -43,7 +43,7 @@ impl Call {
     #[inline(always)]
     pub unsafe fn is_direct(&self, function: usize) -> bool {
         let address = self.return_address.get() - 4;
-        // SAFETY: the caller's promise.
+        // SAFETY: the instruction before the return address is readable, as the caller has promised.
         super::instruction::Instruction { address, word: unsafe { *(address as *const u32) } }.kind()
             == super::instruction::Kind::Call(function)
     }
@@ -53,19 +53,20 @@ impl Call {
         self.more[0]
     }
 
-    /// The structure of more than two words that was passed by value in this place, and the place of the next argument.
+    /// The structure of more than two words that was passed by value as argument `place`, and the index in
+    /// `arguments` of the argument after it.
     pub fn by_value<const WORDS: usize>(&self, place: usize) -> ([usize; WORDS], usize) {
         // SAFETY: such a structure is passed as a pointer to the caller's copy.
         (unsafe { *(self.arguments[place] as *const _) }, place + 1)
     }
 
-    /// Makes a call that has such a structure among its arguments.
+    /// Makes a call that has a structure of more than two words among its arguments.
     ///
     /// # Safety
     ///
     /// As for [`Call::forward`].
     pub unsafe fn forward_with_stack<const WORDS: usize>(&self) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: all of the function's arguments are in registers, which `forward` passes on.
         unsafe { self.forward() }
     }
 
@@ -73,9 +74,9 @@ impl Call {
     ///
     /// # Safety
     ///
-    /// It does whatever the function does.
+    /// Whatever the function requires must hold for these arguments.
     pub unsafe fn forward_seven(&self, arguments: [usize; 6]) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: all of the function's arguments are in registers, which `forward` passes on.
         unsafe { self.forward_with(arguments) }
     }
 }
@@ -83,27 +84,28 @@ impl Call {
 /// A system call that a [`SyscallHook`] has caught.
 #[repr(C)]
 pub struct SystemCall {
-    /// Its arguments.
+    /// The six argument registers.
     pub arguments: [usize; 6],
     /// `x6` to `x8`.
     more: [usize; 3],
     flags: usize,
     frame_pointer: usize,
-    /// The site's own, for a function that has not saved it.
+    /// The site's `x30`, for unwinding a function that has not saved it.
     link: usize,
-    relay: [usize; 2],
-    /// What the relay has saved: `x16`, `x17` and `x30`.
+    /// The return address into the stub, and padding.
+    stub: [usize; 2],
+    /// What the stub has saved: `x16`, `x17` and `x30`.
     saved: [usize; 3],
     resume_address: usize,
 }
 
 impl SystemCall {
-    /// Which call it is. Like the kernel, this ignores the upper half of the register.
+    /// The number of the system call. Like the kernel, this ignores the upper half of the register.
     pub fn number(&self) -> i64 {
         (self.more[2] as u32).into()
     }
 
-    /// Where it was made.
+    /// Where the system call was made.
     pub fn site(&self) -> Registers {
         let stack_pointer = std::ptr::from_ref(self) as usize + size_of::<Self>();
         Registers {
@@ -113,7 +115,7 @@ impl SystemCall {
         }
     }
 
-    /// Gives it its result. Returns true, for the handler to return.
+    /// Sets the result of the system call. Returns true, for the handler to return.
     pub fn finish(&mut self, result: isize) -> bool {
         self.arguments[0] = result as usize;
         true
@@ -162,7 +164,7 @@ macro_rules! others {
     };
 }
 
-/// Runs the handler at `[x16 + $handler]` on the frame at the top of the stack, with those saved. Its result is left in `x16`.
+/// Runs the handler at `[x16 + handler]` on the frame at the top of the stack, with all registers saved. Its result is left in `x16`.
 macro_rules! call_preserving {
     () => {
         concat!(
@@ -183,7 +185,7 @@ macro_rules! call_preserving {
 macro_rules! push_call {
     () => {
         concat!(
-            "hint 34\n sub sp, sp, 96\n .cfi_def_cfa_offset 96\n",
+            "bti c\n sub sp, sp, 96\n .cfi_def_cfa_offset 96\n",
             arguments!("stp"),
             "stp x8, x16, [sp, 64]\n stp x29, x30, [sp, 80]\n .cfi_offset x29, -16\n .cfi_offset x30, -8\n add x29, sp, 80\n .cfi_def_cfa x29, 16\n"
         )
@@ -196,15 +198,15 @@ macro_rules! pop_call {
     };
 }
 
-fn look_at_cpu() {
+fn detect_sve() {
     const HWCAP_SVE: u64 = 1 << 22;
-    // SAFETY: it only reads what the kernel passed to the process.
+    // SAFETY: `getauxval` only reads what the kernel passed to the process.
     HAS_SVE.store(unsafe { libc::getauxval(libc::AT_HWCAP) } & HWCAP_SVE != 0, Relaxed);
 }
 
-/// Where a relay goes, with its [`Listener`] in `x16`.
+/// The entry code that a stub jumps to, with its [`Listener`] in `x16`.
 pub fn entry_for(preserve: Preserve) -> usize {
-    look_at_cpu();
+    detect_sve();
     let entry = match preserve {
         Preserve::Convention => enter,
         Preserve::Everything => enter_preserving,
@@ -213,19 +215,19 @@ pub fn entry_for(preserve: Preserve) -> usize {
     entry as usize
 }
 
-/// What a site's relay calls.
+/// What a site's stub calls.
 pub fn site_entry() -> usize {
-    look_at_cpu();
+    detect_sve();
     enter_site as *const () as usize
 }
 
-/// Relays that need no code to be written: each takes its listener and entry from a row of `code::FIXED`.
+/// Stubs that are compiled in, for a process that may not make executable memory: each takes its listener and entry from a row of `code::FIXED_STUB_ROWS`.
 #[unsafe(naked)]
-pub unsafe extern "C" fn fixed_relays() {
+pub unsafe extern "C" fn fixed_stubs() {
     naked_asm!(
         ".set .Lrow, 0",
         ".rept {count}",
-        "hint 34",
+        "bti c",
         "adrp x17, {rows} + 16 * .Lrow",
         "add x17, x17, :lo12:{rows} + 16 * .Lrow",
         "ldp x16, x17, [x17]",
@@ -233,8 +235,8 @@ pub unsafe extern "C" fn fixed_relays() {
         "nop; nop; nop",
         ".set .Lrow, .Lrow + 1",
         ".endr",
-        count = const crate::code::FIXED_RELAYS,
-        rows = sym crate::code::FIXED,
+        count = const crate::code::FIXED_STUBS,
+        rows = sym crate::code::FIXED_STUB_ROWS,
     )
 }
 
@@ -294,29 +296,29 @@ pub unsafe extern "C-unwind" fn enter_returning() {
 #[unsafe(naked)]
 unsafe extern "C-unwind" fn enter_ahead() {
     naked_asm!(
-            ".cfi_startproc",
-            push_call!(),
-            call_preserving!(),
-            "cmp x16, 0",
-            "b.eq 2f",
-            "add x16, x16, 8",
-            "str x16, [sp, {return_address}]",
-            "2:",
-            "ldr x16, [sp, {listener}]",
-            "ldr x17, [x16, {next}]",
-            "ldr x16, [x16, {slot}]",
-            pop_call!(),
-            "b.ne 3f",
-            "br x17",
-            "3: br x30",
-            ".cfi_endproc",
-            listener = const offset_of!(Call, listener),
-            handler = const offset_of!(Listener, handler),
-            next = const offset_of!(Listener, next),
-    slot = const offset_of!(Listener, slot),
-    return_address = const offset_of!(Call, return_address),
-            has_sve = sym HAS_SVE,
-        )
+        ".cfi_startproc",
+        push_call!(),
+        call_preserving!(),
+        "cmp x16, 0",
+        "b.eq 2f",
+        "add x16, x16, 8",
+        "str x16, [sp, {return_address}]",
+        "2:",
+        "ldr x16, [sp, {listener}]",
+        "ldr x17, [x16, {next}]",
+        "ldr x16, [x16, {slot}]",
+        pop_call!(),
+        "b.ne 3f",
+        "br x17",
+        "3: br x30",
+        ".cfi_endproc",
+        listener = const offset_of!(Call, listener),
+        handler = const offset_of!(Listener, handler),
+        next = const offset_of!(Listener, next),
+        slot = const offset_of!(Listener, slot),
+        return_address = const offset_of!(Call, return_address),
+        has_sve = sym HAS_SVE,
+    )
 }
 
 /// Calls what follows the call's listener, with the registers that the call came with.
@@ -329,38 +331,38 @@ unsafe extern "C-unwind" fn enter_ahead() {
 #[unsafe(naked)]
 pub unsafe extern "C-unwind" fn forward(call: &Call) -> usize {
     naked_asm!(
-            ".cfi_startproc",
-            "ldp x16, x17, [x0, {frame_pointer}]",
-            "stp x16, x17, [sp, -32]!",
-            ".cfi_def_cfa_offset 32",
-            "stp x29, x30, [sp, 16]",
-            ".cfi_offset x29, -16",
-            ".cfi_offset x30, -8",
-            "mov x29, sp",
-            "ldp x8, x16, [x0, 64]",
-            "ldp x6, x7, [x0, 48]",
-            "ldp x4, x5, [x0, 32]",
-            "ldp x2, x3, [x0, 16]",
-            "ldp x0, x1, [x0]",
-            "ldr x17, [x16, {next}]",
-    "ldr x16, [x16, {slot}]",
-    "blr x17",
-            "ldp x29, x30, [sp, 16]",
-            ".cfi_restore x29",
-            ".cfi_restore x30",
-            "add sp, sp, 32",
-            ".cfi_def_cfa_offset 0",
-            "ret",
-            ".cfi_endproc",
-            frame_pointer = const offset_of!(Call, frame_pointer),
-    slot = const offset_of!(Listener, slot),
-            next = const offset_of!(Listener, next),
-        )
+        ".cfi_startproc",
+        "ldp x16, x17, [x0, {frame_pointer}]",
+        "stp x16, x17, [sp, -32]!",
+        ".cfi_def_cfa_offset 32",
+        "stp x29, x30, [sp, 16]",
+        ".cfi_offset x29, -16",
+        ".cfi_offset x30, -8",
+        "mov x29, sp",
+        "ldp x8, x16, [x0, 64]",
+        "ldp x6, x7, [x0, 48]",
+        "ldp x4, x5, [x0, 32]",
+        "ldp x2, x3, [x0, 16]",
+        "ldp x0, x1, [x0]",
+        "ldr x17, [x16, {next}]",
+        "ldr x16, [x16, {slot}]",
+        "blr x17",
+        "ldp x29, x30, [sp, 16]",
+        ".cfi_restore x29",
+        ".cfi_restore x30",
+        "add sp, sp, 32",
+        ".cfi_def_cfa_offset 0",
+        "ret",
+        ".cfi_endproc",
+        frame_pointer = const offset_of!(Call, frame_pointer),
+        slot = const offset_of!(Listener, slot),
+        next = const offset_of!(Listener, next),
+    )
 }
 
-/// Called from a site's relay with the [`SyscallHook`] in `x16`. Leaves `x16` zero if the call is still to be made.
+/// Called from a site's stub with the [`SyscallHook`] in `x16`. Leaves `x16` zero if the call is still to be made.
 ///
-/// Its unwind rules skip the relay, which has none, and lead straight to the site.
+/// Its unwind rules skip the stub, which has none, and lead straight to the site.
 #[unsafe(naked)]
 unsafe extern "C-unwind" fn enter_site() {
     naked_asm!(
@@ -369,7 +371,7 @@ unsafe extern "C-unwind" fn enter_site() {
         ".cfi_def_cfa_offset 32",
         ".cfi_offset x16, -8",
         ".cfi_offset x30, -16",
-        "hint 34",
+        "bti c",
         "lsr w17, w8, {limit_bits}",
         "cbnz w17, 2f",
         "lsr w17, w8, 6",

@@ -1,14 +1,13 @@
 //! The instructions of a [`Gate`].
 
-use super::assemble::Assembler;
+use super::assemble::{Assembler, emit};
 use crate::gate::{Allowance, CURRENT_TABLE, Cost, Gate, MARKS};
 use crate::{Preserve, Refusal};
 
-const CBZ_X0: u32 = 0xb400_0000;
-const CBNZ_X16: u32 = 0xb500_0010;
-const B_LS: u32 = 0x5400_0009;
+/// The number of the system register that holds the thread pointer. `dynasm` knows none by name.
+const TPIDR_EL0: u32 = 0x5e82;
 
-/// What a thread's static storage is found from.
+/// The address that the calling thread's static thread-local storage is relative to.
 pub fn thread_pointer() -> usize {
     let pointer;
     // SAFETY: it only reads the register.
@@ -16,46 +15,75 @@ pub fn thread_pointer() -> usize {
     pointer
 }
 
-/// Code for `address` that runs to its end for a call that passes, and otherwise goes to `listener`, which is near.
-pub fn gate_code(gate: Gate, _preserve: Preserve, address: usize, listener: usize) -> Result<Vec<u8>, Refusal> {
+/// Code for `address` that falls through for a call that may skip the listener, and jumps to `stub` for any other.
+/// `stub` must be within 1 MiB.
+pub fn gate_code(gate: Gate, _preserve: Preserve, address: usize, stub: usize) -> Result<Vec<u8>, Refusal> {
     let mut out = Assembler::new(address);
-    let Allowance(offset) = match gate {
-        Gate::Unmarked => {
-            check_mark(&mut out, listener);
-            return Ok(out.code);
-        }
+    match gate {
+        Gate::Unmarked => check_mark(&mut out, stub),
         Gate::Affordable(allowance, cost) => {
-            out.constant(17, CURRENT_TABLE.as_ptr() as usize);
-            out.instructions(&[0xf940_0231, 0x9140_2231]); // ldr x17, [x17]; add x17, x17, MARKS
-            out.instructions(&[0x3940_0230]); // ldrb w16, [x17]
-            out.branch(CBNZ_X16, listener);
-            if let Cost::Product = cost {
-                out.instructions(&[0x9b01_7c09, 0x9bc1_7c10]); // mul x9, x0, x1; umulh x16, x0, x1
-                out.branch(CBNZ_X16, listener);
-            } else {
-                out.instructions(&[0xaa00_03e9]); // mov x9, x0
+            load_table(&mut out);
+            emit!(out
+                ; add x17, x17, (MARKS >> 12) as u32, lsl 12
+                ; ldrb w16, [x17]
+            );
+            jump_unless_x16_is_zero(&mut out, stub);
+            match cost {
+                Cost::First => charge(&mut out, allowance, 0, stub),
+                Cost::Product => {
+                    emit!(out
+                        ; mul x9, x0, x1
+                        ; umulh x16, x0, x1
+                    );
+                    jump_unless_x16_is_zero(&mut out, stub);
+                    charge(&mut out, allowance, 9, stub);
+                }
             }
-            allowance
         }
         Gate::Both(allowance) => {
-            out.branch(CBZ_X0, listener);
-            check_mark(&mut out, listener);
-            out.instructions(&[0xaa01_03e9]); // mov x9, x1
-            allowance
+            let to_stub = out.distance_to(stub) as i32;
+            emit!(out; cbz x0, to_stub);
+            check_mark(&mut out, stub);
+            charge(&mut out, allowance, 1, stub);
         }
-    };
-    out.constant(16, offset as usize);
-    out.instructions(&[0xd53b_d051, 0xf870_6a2a, 0xeb09_014a]); // mrs x17, tpidr_el0; ldr x10, [x17, x16]; subs x10, x10, x9
-    out.branch(B_LS, listener);
-    out.instructions(&[0xf830_6a2a]); // str x10, [x17, x16]
-    Ok(out.code)
+    }
+    out.finish()
 }
 
-fn check_mark(out: &mut Assembler, listener: usize) {
-    const _: () = assert!(MARKS == 0x8000, "the mask below has this number");
-    out.constant(17, CURRENT_TABLE.as_ptr() as usize);
-    out.instructions(&[0xf940_0231]); // ldr x17, [x17]
-    out.instructions(&[0xd344_fc10, 0xca40_4e10]); // lsr x16, x0, 4; eor x16, x16, x0, lsr 19
-    out.instructions(&[0x9240_3a10, 0x3870_6a30]); // and x16, x16, 0x7fff; ldrb w16, [x17, x16]
-    out.branch(CBNZ_X16, listener);
+/// Leaves the address of the current table in `x17`.
+fn load_table(out: &mut Assembler) {
+    out.load_constant(17, CURRENT_TABLE.as_ptr() as usize);
+    emit!(out; ldr x17, [x17]);
+}
+
+fn jump_unless_x16_is_zero(out: &mut Assembler, stub: usize) {
+    let to_stub = out.distance_to(stub) as i32;
+    emit!(out; cbnz x16, to_stub);
+}
+
+/// Jumps to `stub` if the first argument is marked. The index is that of [`crate::gate::mark_index`].
+fn check_mark(out: &mut Assembler, stub: usize) {
+    load_table(out);
+    emit!(out
+        ; lsr x16, x0, 4
+        ; eor x16, x16, x0, lsr 19
+        ; and x16, x16, MARKS as u64 - 1
+        ; ldrb w16, [x17, x16]
+    );
+    jump_unless_x16_is_zero(out, stub);
+}
+
+/// Subtracts a register from the thread's allowance, or jumps to `stub` if nothing would be left.
+fn charge(out: &mut Assembler, allowance: Allowance, cost_register: u8, stub: usize) {
+    out.load_constant(16, allowance.offset as usize);
+    emit!(out
+        ; mrs x17, TPIDR_EL0
+        ; ldr x10, [x17, x16]
+        ; subs x10, x10, X(cost_register)
+    );
+    let to_stub = out.distance_to(stub) as i32;
+    emit!(out
+        ; b.ls to_stub
+        ; str x10, [x17, x16]
+    );
 }

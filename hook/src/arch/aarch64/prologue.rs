@@ -1,21 +1,26 @@
 //! Decides which of a function's first instructions makes way for a jump, or why none can.
 
-use super::assemble::Assembler;
-use super::instruction::{Kind, SIGNINGS, decode};
+use super::assemble::{Assembler, emit};
+use super::instruction::{INSTRUCTION_BYTES, Kind, PACIASP, PACIBSP, decode};
 use crate::Refusal;
+use crate::code::PatchPoint;
+use crate::jumps::Jump;
 
-/// A patch ends within this many bytes of its function's start.
-pub const MAX_PROLOGUE_BYTES: usize = 8;
+/// A patch starts within this many bytes of its function's start.
+pub const MAX_PATCH_OFFSET: usize = INSTRUCTION_BYTES;
 /// A function up to this long can be moved whole.
 pub const MAX_MOVED_BYTES: usize = 256;
-/// Every jump can be told from other bytes.
+/// No jump is so short that it could be mistaken for other bytes.
 pub const SHORT_JUMP_REACH: usize = 0;
 
-/// Shows `note` where each direct jump in some code is, and where it goes.
-pub fn jump_targets(code: &[u8], address: usize, mut note: impl FnMut(usize, usize)) {
-    // These bits are those of all branches and system instructions.
-    let branches = decode(code, address).filter(|instruction| instruction.word & 0x1c00_0000 == 0x1400_0000);
-    branches.for_each(|instruction| _ = instruction.jump_target().map(|target| note(instruction.address, target)));
+/// Calls `visit` for each direct jump in `code`, which is at `address`.
+pub fn each_jump(code: &[u8], address: usize, mut visit: impl FnMut(Jump)) {
+    // A quick first test: all branches and system instructions have these bits.
+    for instruction in decode(code, address).filter(|instruction| instruction.word & 0x1c00_0000 == 0x1400_0000) {
+        if let Some(target) = instruction.jump_target() {
+            visit(Jump { source: instruction.address, target });
+        }
+    }
 }
 
 /// Where a function goes, if all that it does is a direct jump.
@@ -25,10 +30,10 @@ pub fn only_jump(code: &[u8], address: usize) -> Option<usize> {
 }
 
 /// Whether a function leaves only by returning, so that it does the same wherever it lies.
-fn is_closed(code: &[u8], address: usize) -> bool {
+fn is_self_contained(code: &[u8], address: usize) -> bool {
     decode(code, address).all(|instruction| match instruction.kind() {
-        Kind::Jump(target) | Kind::Branch(target, _) => (address..address + code.len()).contains(&target),
-        Kind::Call(_) | Kind::CallRegister | Kind::Away => false,
+        Kind::Jump(target) | Kind::Branch { target, .. } => (address..address + code.len()).contains(&target),
+        Kind::Call(_) | Kind::CallRegister | Kind::Indirect => false,
         _ => true,
     })
 }
@@ -45,52 +50,60 @@ pub struct Prologue {
 }
 
 impl Prologue {
-    /// Plans for the function of `size` bytes at `address`. `code` starts there and may go on past its
-    /// end; `landings` are addresses that other functions jump to. A small one that loops into its first
-    /// bytes is moved whole.
-    pub fn plan(code: &[u8], address: usize, size: usize, landings: &[usize]) -> Result<Self, Refusal> {
+    /// Plans for the function of `size` bytes at `address`. `code` starts there and may go on past its end.
+    /// `outside_targets` are addresses that other functions jump to.
+    ///
+    /// A small function that loops back to the patch is moved whole.
+    pub fn plan(code: &[u8], address: usize, size: usize, outside_targets: &[usize]) -> Result<Self, Refusal> {
+        let is_aligned = address.is_multiple_of(INSTRUCTION_BYTES);
+        let first = decode(code, address).next().filter(|_| is_aligned).ok_or(Refusal::Unmovable)?;
         // An indirect call must still land on a `bti`, or on the signing that serves as one.
-        let first = decode(code, address).next().filter(|_| address.is_multiple_of(4)).ok_or(Refusal::Unmovable)?;
-        let kept = if first.is_landing_pad() || SIGNINGS.iter().any(|&(signs, _)| signs == first.word) { 4 } else { 0 };
-        let whole = code.get(..size).filter(|whole| whole.len() >= kept + 4).ok_or(Refusal::TooShort)?;
-        let (mut loops, mut reenters) = (false, false);
-        jump_targets(whole, address, |_, target| {
-            (loops, reenters) = (loops | (kept != 0 && target == address + kept), reenters | (target == address))
+        let must_stay = first.is_landing_pad() || matches!(first.word, PACIASP | PACIBSP);
+        let kept = if must_stay { INSTRUCTION_BYTES } else { 0 };
+        let patch_end = kept + INSTRUCTION_BYTES;
+        let whole = code.get(..size).filter(|whole| whole.len() >= patch_end).ok_or(Refusal::TooShort)?;
+        let mut loops = false;
+        let mut reenters = false;
+        each_jump(whole, address, |jump| {
+            loops |= must_stay && jump.target == address + kept;
+            reenters |= jump.target == address;
         });
-        let is_entered = |bytes: usize| landings.iter().any(|landing| (address + 1..address + bytes).contains(landing));
-        if (loops || reenters) && size <= MAX_MOVED_BYTES && !is_entered(size) && is_closed(whole, address) {
+        let is_entered =
+            |end: usize| outside_targets.iter().any(|target| (address + 1..address + end).contains(target));
+        if (loops || reenters) && size <= MAX_MOVED_BYTES && !is_entered(size) && is_self_contained(whole, address) {
             return Ok(Self { start: address, kept, code: whole.into(), reenters: false });
         }
-        if loops || is_entered(kept + 4) {
+        if loops || is_entered(patch_end) {
             return Err(Refusal::JumpedInto);
         }
-        Ok(Self { start: address, kept, code: whole[..kept + 4].into(), reenters })
+        Ok(Self { start: address, kept, code: whole[..patch_end].into(), reenters })
     }
 
-    /// Where the jump goes in.
-    pub fn address(&self) -> usize {
-        self.start + self.kept
+    pub fn point(&self) -> PatchPoint {
+        PatchPoint::at(self.start + self.kept)
     }
 
-    /// A thread that is in a function which is moved whole comes to the patch at its loop's next turn.
+    /// False for a function that is moved whole: a thread that is already in its loop would run into the patch.
     pub fn is_one_instruction(&self) -> bool {
-        self.code.len() == self.kept + 4
+        self.code.len() == self.kept + INSTRUCTION_BYTES
     }
 
-    /// Code that undoes what stays before the patch: a listener must find the plain return address.
-    pub fn preamble(&self) -> Vec<u8> {
-        SIGNINGS
-            .iter()
-            .filter(|(signs, _)| self.code.starts_with(&signs.to_le_bytes()))
-            .flat_map(|(_, undoes)| undoes.to_le_bytes())
-            .collect()
+    /// Position-independent code that undoes the instruction before the patch: a listener needs the unsigned return address.
+    pub fn preamble(&self) -> Result<Vec<u8>, Refusal> {
+        let mut out = Assembler::new(0);
+        match decode(&self.code, self.start).next().map(|first| first.word) {
+            Some(PACIASP) => emit!(out; autiasp),
+            Some(PACIBSP) => emit!(out; autibsp),
+            _ => {}
+        }
+        out.finish()
     }
 
     /// Code for `address` that does what the unpatched function does.
     pub fn trampoline(&self, address: usize) -> Result<Vec<u8>, Refusal> {
         let mut out = Assembler::new(address);
-        out.moved(&self.code, self.start, self.is_one_instruction())?;
+        out.relocate(&self.code, self.start, self.is_one_instruction())?;
         out.jump(self.start + self.code.len())?;
-        Ok(out.code)
+        out.finish()
     }
 }

@@ -1,4 +1,4 @@
-//! The code between a relay and its handler, and the frames that it builds.
+//! The code between a stub and its handler, and the frames that it builds.
 
 use std::arch::naked_asm;
 use std::cell::Cell;
@@ -38,24 +38,25 @@ impl Call {
     #[inline(always)]
     pub unsafe fn is_direct(&self, function: usize) -> bool {
         let after = self.return_address.get();
-        // SAFETY: the caller's promise.
+        // SAFETY: the five bytes before the return address are readable, as the caller has promised.
         let [opcode, distance @ ..] = unsafe { *((after - 5) as *const [u8; 5]) };
         opcode == 0xe8 && after.wrapping_add_signed(i32::from_le_bytes(distance) as isize) == function
     }
 
     /// The seventh argument, or whatever lies in its place.
     pub fn seventh(&self) -> usize {
-        // SAFETY: the caller's own frame starts there.
+        // SAFETY: stack arguments start at the caller's stack pointer, and the caller's frame is readable.
         unsafe { *(self.caller().stack_pointer as *const usize) }
     }
 
-    /// The structure of more than two words that was passed by value in this place, and the place of the next argument.
+    /// The structure of more than two words that was passed by value as argument `place`, and the index in
+    /// `arguments` of the argument after it.
     pub fn by_value<const WORDS: usize>(&self, place: usize) -> ([usize; WORDS], usize) {
-        // SAFETY: the caller's own frame starts there.
+        // SAFETY: stack arguments start at the caller's stack pointer, and the caller's frame is readable.
         (unsafe { *(self.caller().stack_pointer as *const _) }, place)
     }
 
-    /// Makes a call that has such a structure among its arguments.
+    /// Makes a call that has a structure of more than two words among its arguments.
     ///
     /// # Safety
     ///
@@ -64,7 +65,9 @@ impl Call {
         #[repr(C)]
         struct Structure<const WORDS: usize>([usize; WORDS]);
         type Function<T> = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, T) -> usize;
-        let ([a, b, c, d, e, f], structure) = (self.arguments, Structure::<WORDS>(self.by_value(0).0));
+        let [a, b, c, d, e, f] = self.arguments;
+        let (words, _) = self.by_value(0);
+        let structure = Structure::<WORDS>(words);
         // SAFETY: `next` is code with the function's signature, which ignores arguments that it lacks.
         unsafe {
             std::mem::transmute::<usize, Function<_>>(self.listener.next.load(Acquire))(a, b, c, d, e, f, structure)
@@ -75,7 +78,7 @@ impl Call {
     ///
     /// # Safety
     ///
-    /// It does whatever the function does.
+    /// Whatever the function requires must hold for these arguments.
     pub unsafe fn forward_seven(&self, [a, b, c, d, e, f]: [usize; 6]) -> usize {
         type Seven = unsafe extern "C-unwind" fn(usize, ...) -> usize;
         // SAFETY: `next` is code with the function's signature, which ignores arguments that it lacks.
@@ -89,20 +92,21 @@ impl Call {
 #[repr(C)]
 pub struct SystemCall {
     rax: usize,
-    /// Its arguments.
+    /// The six argument registers.
     pub arguments: [usize; 6],
     rbp: usize,
-    relay: usize,
+    /// The return address into the stub.
+    stub: usize,
     resume_address: usize,
 }
 
 impl SystemCall {
-    /// Which call it is. Like the kernel, this ignores the upper half of the register.
+    /// The number of the system call. Like the kernel, this ignores the upper half of the register.
     pub fn number(&self) -> i64 {
         (self.rax as u32).into()
     }
 
-    /// Where it was made.
+    /// Where the system call was made.
     pub fn site(&self) -> Registers {
         let stack_pointer = std::ptr::from_ref(self) as usize + size_of::<Self>() + 128;
         Registers {
@@ -112,7 +116,7 @@ impl SystemCall {
         }
     }
 
-    /// Gives it its result. Returns true, for the handler to return.
+    /// Sets the result of the system call. Returns true, for the handler to return.
     pub fn finish(&mut self, result: isize) -> bool {
         self.rax = result as usize;
         true
@@ -139,7 +143,7 @@ macro_rules! push_frame {
     };
 }
 
-/// Builds a [`Call`], runs its shortcut or else its handler, and restores every register but `rax` and `rbp`. Their saved values
+/// Builds a [`Call`], runs its fast path or else its handler, and restores every register but `rax` and `rbp`. Their saved values
 /// are then at the top of the stack.
 macro_rules! call_handler_preserving {
     () => {
@@ -148,7 +152,7 @@ macro_rules! call_handler_preserving {
             push_frame!(16, "rax, r9, r8, rcx, rdx, rsi, rdi"),
             "\n mov rbp, rsp\n .cfi_def_cfa_register rbp\n",
             "push r10\n push r11\n and rsp, -16\n",
-            "mov rax, [rbp + {listener}]\n mov rax, [rax + {shortcut}]\n test rax, rax\n jz 3f\n",
+            "mov rax, [rbp + {listener}]\n mov rax, [rax + {fast_path}]\n test rax, rax\n jz 3f\n",
             "mov rdi, rbp\n call rax\n test edx, edx\n jnz 4f\n",
             "3: sub rsp, 256\n",
             each_xmm!("[rsp + 16 * \\n]", "xmm\\n"),
@@ -160,7 +164,7 @@ macro_rules! call_handler_preserving {
     };
 }
 
-/// Where a relay goes.
+/// The entry code that a stub jumps to.
 pub fn entry_for(preserve: Preserve) -> usize {
     let entry = match preserve {
         Preserve::Convention => enter,
@@ -170,9 +174,9 @@ pub fn entry_for(preserve: Preserve) -> usize {
     entry as usize
 }
 
-/// Relays that need no code to be written: each takes its listener and entry from a row of `code::FIXED`.
+/// Stubs that are compiled in, for a process that may not make executable memory: each takes its listener and entry from a row of `code::FIXED_STUB_ROWS`.
 #[unsafe(naked)]
-pub unsafe extern "C" fn fixed_relays() {
+pub unsafe extern "C" fn fixed_stubs() {
     naked_asm!(
         ".set .Lrow, 0",
         ".rept {count}",
@@ -180,12 +184,12 @@ pub unsafe extern "C" fn fixed_relays() {
         "jmp qword ptr [rip + {rows} + 16 * .Lrow + 8]",
         ".set .Lrow, .Lrow + 1",
         ".endr",
-        count = const crate::code::FIXED_RELAYS,
-        rows = sym crate::code::FIXED,
+        count = const crate::code::FIXED_STUBS,
+        rows = sym crate::code::FIXED_STUB_ROWS,
     )
 }
 
-/// Entered from a relay that has pushed its [`Listener`].
+/// Entered from a stub that has pushed its [`Listener`].
 #[unsafe(naked)]
 pub unsafe extern "C-unwind" fn enter() {
     naked_asm!(
@@ -224,7 +228,7 @@ pub unsafe extern "C-unwind" fn enter_preserving() {
         personality = sym personality,
         listener = const offset_of!(Call, listener),
         handler = const offset_of!(Listener, handler),
-        shortcut = const offset_of!(Listener, fast_path),
+        fast_path = const offset_of!(Listener, fast_path),
     )
 }
 
@@ -255,7 +259,7 @@ pub unsafe extern "C-unwind" fn enter_ahead() {
         ".cfi_endproc",
         listener = const offset_of!(Call, listener),
         handler = const offset_of!(Listener, handler),
-        shortcut = const offset_of!(Listener, fast_path),
+        fast_path = const offset_of!(Listener, fast_path),
         next = const offset_of!(Listener, next),
     )
 }
@@ -298,9 +302,9 @@ pub unsafe extern "C-unwind" fn forward(call: &Call) -> usize {
     )
 }
 
-/// Called from a site's relay with the [`SyscallHook`] in `r11`. Leaves `rcx` zero if the call has been made.
+/// Called from a site's stub with the [`SyscallHook`] in `r11`. Leaves `rcx` zero if the call has been made.
 ///
-/// Its unwind rules skip the relay, which has none, and lead straight to the site.
+/// Its unwind rules skip the stub, which has none, and lead straight to the site.
 #[unsafe(naked)]
 pub unsafe extern "C-unwind" fn enter_site() {
     naked_asm!(

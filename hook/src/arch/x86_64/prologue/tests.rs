@@ -1,6 +1,6 @@
 //! Plans patches for hard cases, for random bytes, and for every function of the system's libraries.
 
-use iced_x86::{OpKind, Register};
+use iced_x86::{Mnemonic, OpKind, Register};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -31,21 +31,23 @@ fn check_trampoline(prologue: &Prologue, address: usize) -> Result<(), Refusal> 
     let code = prologue.trampoline(address)?;
     let mut moved = decoder(&code, address);
     let places = |code: &[u8], address| Vec::from_iter(decoder(code, address).into_iter().map(|each| each.ip()));
-    let (old, new) = (places(&prologue.code, prologue.address), places(&code, address));
-    for original in decoder(&prologue.code, prologue.address) {
+    let old = places(&prologue.code, prologue.start);
+    let new = places(&code, address);
+    for original in decoder(&prologue.code, prologue.start) {
         let mut expected = meaning(&original);
         if let Some(index) = old.iter().position(|&place| place == expected.1 && expected.0 != Mnemonic::Call) {
             expected.1 = new[index];
         }
         if expected.0 == Mnemonic::Call {
-            let (low, high) = (moved.decode(), moved.decode());
+            let low = moved.decode();
+            let high = moved.decode();
             assert_eq!((low.mnemonic(), high.mnemonic()), (Mnemonic::Push, Mnemonic::Mov));
             assert_eq!(u64::from(low.immediate32()) | u64::from(high.immediate32()) << 32, original.next_ip());
             expected.0 = Mnemonic::Jmp;
         }
         assert_eq!(meaning(&moved.decode()), expected, "{prologue:x?}");
     }
-    assert_eq!(moved.decode().near_branch_target() as usize, prologue.address + prologue.code.len());
+    assert_eq!(moved.decode().near_branch_target() as usize, prologue.start + prologue.code.len());
     assert!(!moved.can_decode());
     Ok(())
 }
@@ -53,7 +55,7 @@ fn check_trampoline(prologue: &Prologue, address: usize) -> Result<(), Refusal> 
 #[test]
 fn endbr64_stays_in_place() {
     let prologue = plan(&[0xf3, 0x0f, 0x1e, 0xfa, 0xb8, 1, 0, 0, 0, 0xc3], 10).unwrap();
-    assert_eq!((prologue.address(), prologue.is_one_instruction()), (AT + 4, true));
+    assert_eq!((prologue.point().address, prologue.is_one_instruction()), (AT + 4, true));
 }
 
 #[test]
@@ -108,9 +110,11 @@ fn every_function_of_libc_and_libstdcxx_is_refused_or_moved_faithfully() {
         let module = unsafe { crate::modules(|_| true) }
             .find(|module| module.name().to_bytes().ends_with(name.as_bytes()))
             .unwrap();
-        let (mut moved, mut refused) = (0, 0);
+        let mut moved = 0;
+        let mut refused = 0;
         for code in module.code() {
-            let (mut address, end) = (code.as_ptr() as usize, code.as_ptr_range().end as usize);
+            let mut address = code.as_ptr() as usize;
+            let end = code.as_ptr_range().end as usize;
             while address < end {
                 let function = Entry::at(&module, address).map_or(address..address, |entry| entry.function());
                 address = function.end.max(address + 1);

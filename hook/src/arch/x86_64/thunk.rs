@@ -1,11 +1,11 @@
 //! The memory that thunks lie in, their code, and the one unwind entry that covers them all.
 //!
-//! The pool is in the module's zeroed data, so every unwinder finds that entry as it finds the module's
-//! others. Its first half is made executable page by page. Each thunk's data is at the same place in the second.
+//! The pool is in the module's zeroed data, so every unwinder finds that entry among the module's others.
+//! The pool's first half is code, made executable page by page. Each thunk's data is at the same offset in the second half.
 
 use std::arch::global_asm;
 
-use super::assemble::Assembler;
+use super::assemble::{Assembler, emit};
 use super::entry;
 use crate::Refusal;
 
@@ -17,7 +17,7 @@ const HALF_BYTES: usize = THUNKS * THUNK_BYTES;
 const _: () = assert!(HALF_BYTES == 0x80_0000 && THUNK_BYTES == 32, "the unwind rules have these numbers");
 
 // A thunk has no frame, but unwinders tell frames apart by their CFA. So its CFA is one word above
-// the caller's stack pointer, which a rule of its own gives back.
+// the caller's stack pointer, and a separate rule recovers that.
 global_asm!(
     ".pushsection .bss.inject_thunks, \"aw\", @nobits",
     ".balign 4096",
@@ -45,23 +45,27 @@ global_asm!(
 #[inline(always)]
 pub fn pool() -> usize {
     let address;
-    // SAFETY: it only takes the address of the symbol above.
+    // SAFETY: this only takes the address of `inject_thunks`.
     unsafe { std::arch::asm!("lea {}, [rip + inject_thunks]", out(reg) address, options(pure, nomem, nostack)) };
     address
 }
 
 /// The thunk at `address`. It is entered with the caller's stack pointer, and finds the function in the red zone.
 pub fn thunk_code(address: usize) -> Result<Vec<u8>, Refusal> {
+    let return_address = address + HALF_BYTES;
+    let listener = return_address + size_of::<usize>();
     let mut out = Assembler::new(address);
-    out.bytes(&[0xff, 0x54, 0x24, 0xf0]); // call [rsp-16]
-    out.relative(&[0xff, 0x35], address + HALF_BYTES)?; // push [the return address]
-    out.relative(&[0xff, 0x35], address + HALF_BYTES + 8)?; // push [the listener]
-    out.jump(entry::enter_preserving as *const () as usize)?;
-    out.code.resize(THUNK_BYTES, 0xcc);
-    Ok(out.code)
+    emit!(out
+        ; call QWORD [rsp - 16]
+        ; push QWORD [extern return_address]
+        ; push QWORD [extern listener]
+        ; jmp extern entry::enter_preserving as *const () as usize
+        ; .align THUNK_BYTES, 0xcc
+    );
+    out.finish()
 }
 
-/// How much that code has on the stack at an offset.
+/// How many bytes a thunk has pushed when it is about to run the instruction at an offset.
 #[inline(always)]
 pub fn thunk_pushed_bytes(offset: usize) -> usize {
     8 * (usize::from(offset >= 10) + usize::from(offset >= 16))

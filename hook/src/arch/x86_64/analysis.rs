@@ -9,11 +9,13 @@ use super::assemble::decoder;
 use crate::Refusal;
 use crate::frames::Entry;
 
-/// Why the function at `address`, whose unwind entry this is, must keep its return address.
+/// Why the return address of the function at `address` must not be replaced. `entry` is its unwind entry.
 pub fn frame_obstacle(entry: &Entry<'_>, code: &[u8], address: usize) -> Option<Refusal> {
     let mut context = UnwindContext::new();
     let mut rows = entry.description.rows(&entry.section, &entry.bases, &mut context).ok()?;
-    let (mut row_end, mut slot) = (0, None);
+    let mut row_end = 0;
+    // The base register and offset at which the return address is.
+    let mut slot = None;
     for instruction in decoder(code, address) {
         while row_end <= instruction.ip() {
             let row = rows.next_row().ok()??;
@@ -29,7 +31,7 @@ pub fn frame_obstacle(entry: &Entry<'_>, code: &[u8], address: usize) -> Option<
         if instruction.ip() == address as u64 && slot != Some((Register::RSP, 0)) {
             return Some(Refusal::NotCalled);
         }
-        // A fence is a locked change of nothing to the top of the stack.
+        // A locked access is only a memory fence, such as `lock or [rsp], 0`.
         if slot == Some((instruction.memory_base(), instruction.memory_displacement64() as i64))
             && instruction.memory_index() == Register::None
             && instruction.mnemonic() != Mnemonic::Lea
@@ -53,23 +55,25 @@ fn keeps_to_general_registers(instruction: &Instruction) -> bool {
 ///
 /// # Safety
 ///
-/// It must be a function in memory.
-pub unsafe fn can_be_shortcut(address: usize) -> bool {
+/// A function must start at `address`.
+pub unsafe fn can_be_fast_path(address: usize) -> bool {
     const MOST_INSTRUCTIONS: usize = 1024;
-    let (mut ahead, mut seen) = (vec![address], BTreeSet::new());
-    while let Some(at) = ahead.pop() {
+    let mut to_visit = vec![address];
+    let mut seen = BTreeSet::new();
+    while let Some(at) = to_visit.pop() {
         if !seen.insert(at) {
             continue;
         }
         // SAFETY: an instruction starts there, and the longest one's 15 bytes are readable.
         let bytes = crate::is_readable(at + 14).then(|| unsafe { std::slice::from_raw_parts(at as *const u8, 15) });
         let instruction = decoder(bytes.unwrap_or_default(), at).decode();
-        let [next, target] = [instruction.next_ip(), instruction.near_branch_target()].map(|address| address as usize);
+        let next = instruction.next_ip() as usize;
+        let target = instruction.near_branch_target() as usize;
         match instruction.flow_control() {
             _ if !keeps_to_general_registers(&instruction) || seen.len() > MOST_INSTRUCTIONS => return false,
-            FlowControl::Next => ahead.push(next),
-            FlowControl::ConditionalBranch => ahead.extend([next, target]),
-            FlowControl::UnconditionalBranch => ahead.push(target),
+            FlowControl::Next => to_visit.push(next),
+            FlowControl::ConditionalBranch => to_visit.extend([next, target]),
+            FlowControl::UnconditionalBranch => to_visit.push(target),
             FlowControl::Return => {}
             _ => return false,
         }
@@ -77,25 +81,25 @@ pub unsafe fn can_be_shortcut(address: usize) -> bool {
     true
 }
 
-/// Shows `note` each address that some four bytes of `code` would name as an operand, and whether a call
-/// or jump through it would be what they are part of.
-pub fn addresses_loaded(code: &[u8], address: usize, mut note: impl FnMut(usize, bool)) {
+/// Calls `visit` for all bytes in `code` that look like a `rip`-relative operand, with the address that they name and
+/// whether their instruction calls or jumps through it.
+pub fn addresses_loaded(code: &[u8], address: usize, mut visit: impl FnMut(usize, bool)) {
     for (at, &[opcode, operands, distance @ ..]) in code.array_windows::<6>().enumerate() {
         if operands & 0xc7 == 5 {
             let slot = (address + at + 6).wrapping_add_signed(i32::from_le_bytes(distance) as isize);
-            note(slot, opcode == 0xff && [0x15, 0x25].contains(&operands));
+            visit(slot, opcode == 0xff && [0x15, 0x25].contains(&operands));
         }
     }
 }
 
-/// The stack pointer that a `longjmp` to this buffer goes on with.
+/// The stack pointer that a `longjmp` to this buffer restores.
 ///
 /// # Safety
 ///
-/// glibc's `setjmp` must have filled it.
+/// glibc's `setjmp` must have filled the buffer.
 pub unsafe fn jump_buffer_stack_pointer(buffer: usize) -> usize {
     let secret: usize;
-    // SAFETY: glibc keeps the word that it hides saved pointers with in each thread's control block.
+    // SAFETY: glibc keeps the guard that it mangles saved pointers with in each thread's control block.
     unsafe {
         std::arch::asm!("mov {}, fs:[0x30]", out(reg) secret, options(nostack, readonly, pure));
         (*(buffer as *const usize).add(6)).rotate_right(17) ^ secret
@@ -105,7 +109,7 @@ pub unsafe fn jump_buffer_stack_pointer(buffer: usize) -> usize {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_shortcut_has_no_way_to_a_vector_register_or_a_call() {
+    fn a_fast_path_has_no_way_to_a_vector_register_or_a_call() {
         // Each is what a `jz` over a `ret` leads to, and is followed by another `ret`.
         let rows: [(&str, &[u8], bool); 8] = [
             ("rdtsc; lock cmpxchg [rcx], edx", &[0x0f, 0x31, 0xf0, 0x0f, 0xb1, 0x11], true),
@@ -119,8 +123,8 @@ mod tests {
         ];
         for (name, middle, expected) in rows {
             let code = [&[0x74, 1, 0xc3], middle, &[0xc3; 16]].concat();
-            // SAFETY: it is a whole function.
-            assert_eq!(unsafe { super::can_be_shortcut(code.as_ptr() as usize) }, expected, "{name}");
+            // SAFETY: `code` is a whole function.
+            assert_eq!(unsafe { super::can_be_fast_path(code.as_ptr() as usize) }, expected, "{name}");
         }
     }
 }

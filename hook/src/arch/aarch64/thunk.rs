@@ -1,11 +1,11 @@
 //! The memory that thunks lie in, their code, and the one unwind entry that covers them all.
 //!
-//! The pool is in the module's zeroed data, so every unwinder finds that entry as it finds the module's
-//! others. Its first half is made executable page by page. Each thunk's data is at the same place in the second.
+//! The pool is in the module's zeroed data, so every unwinder finds that entry among the module's others.
+//! The pool's first half is code, made executable page by page. Each thunk's data is at the same offset in the second half.
 
 use std::arch::global_asm;
 
-use super::assemble::Assembler;
+use super::assemble::{Assembler, emit};
 use super::entry;
 use crate::Refusal;
 
@@ -17,7 +17,7 @@ pub const HALF_BYTES: usize = THUNKS * THUNK_BYTES;
 const _: () = assert!(HALF_BYTES == 0x80_0000 && THUNK_BYTES == 32, "the unwind rules have these numbers");
 
 // A thunk has no frame, but unwinders tell frames apart by their CFA. So its CFA is one word above
-// the caller's stack pointer, which a rule of its own gives back. Throughout a thunk, x30 points into it.
+// the caller's stack pointer, and a separate rule recovers that. Throughout a thunk, x30 points into it.
 global_asm!(
     ".pushsection .bss.inject_thunks, \"aw\", %nobits",
     ".balign 65536",
@@ -43,7 +43,7 @@ global_asm!(
 #[inline(always)]
 pub fn pool() -> usize {
     let address;
-    // SAFETY: it only takes the address of the symbol above, which starts a page.
+    // SAFETY: this only takes the address of `inject_thunks`, which starts a page.
     unsafe { std::arch::asm!("adrp {}, inject_thunks", out(reg) address, options(pure, nomem, nostack)) };
     address
 }
@@ -51,15 +51,16 @@ pub fn pool() -> usize {
 /// The thunk at `address`. It is entered with the function in `x17`.
 pub fn thunk_code(address: usize) -> Result<Vec<u8>, Refusal> {
     let mut out = Assembler::new(address);
-    out.instructions(&[0xd63f_0220]); // blr x17
+    emit!(out; blr x17);
     out.jump(entry::enter_returning as *const () as usize)?;
-    // It is entered here, so that x30 is never its first byte: an unwinder would look before that.
+    // The thunk is entered at this jump, with x30 pointing here. An unwinder looks just before x30, and that must be
+    // within the thunk too.
     out.jump(address)?;
-    out.code.resize(THUNK_BYTES, 0);
-    Ok(out.code)
+    emit!(out; .align THUNK_BYTES, 0);
+    out.finish()
 }
 
-/// How much that code has on the stack at an offset.
+/// How many bytes a thunk has pushed when it is about to run the instruction at an offset.
 #[inline(always)]
 pub fn thunk_pushed_bytes(_offset: usize) -> usize {
     0

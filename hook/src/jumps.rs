@@ -1,0 +1,87 @@
+//! Finds the jumps that go near the start of a function. A patch must not replace bytes that one of them goes to.
+
+use std::ops::Range;
+
+use crate::frames::{Entry, functions_in};
+use crate::symbols::Function;
+use crate::{Module, arch};
+
+/// A direct jump. They sort by target.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Jump {
+    pub target: usize,
+    pub source: usize,
+}
+
+/// The jumps that go near the start of some functions.
+pub struct JumpTargets {
+    sorted: Vec<Jump>,
+}
+
+/// The addresses that matter to the patch of the function at `address`: all that it could move, or use as padding.
+fn surroundings(address: usize) -> Range<usize> {
+    address.saturating_sub(arch::SHORT_JUMP_REACH)..address + arch::MAX_MOVED_BYTES
+}
+
+/// The bytes of a function that a patch may move.
+fn movable(function: Function) -> Range<usize> {
+    let whole = if function.size <= arch::MAX_MOVED_BYTES { function.size } else { 0 };
+    function.address..function.address + whole.max(arch::MAX_PATCH_OFFSET + arch::JUMP_BYTES)
+}
+
+impl JumpTargets {
+    /// Looks through `module` once, for all the `functions` that are to be patched.
+    pub fn scan(module: &Module, functions: impl IntoIterator<Item = Function>) -> Self {
+        let mut spans = Vec::from_iter(functions.into_iter().map(|function| movable(module.sized(function))));
+        spans.sort_unstable_by_key(|span| (span.start, span.end));
+        let mut sorted = Vec::new();
+        let (Some(first), Some(last)) = (spans.first(), spans.last()) else { return Self { sorted } };
+        let near_any = surroundings(first.start).start..surroundings(last.start).end;
+        let mut note = |jump: Jump| {
+            let nearest = || &spans[spans.partition_point(|span| surroundings(span.start).start <= jump.target) - 1];
+            if near_any.contains(&jump.target) && surroundings(nearest().start).contains(&jump.target) {
+                sorted.push(jump);
+            }
+        };
+        module.code().for_each(|code| arch::each_far_jump(code, code.as_ptr() as usize, &mut note));
+        // Short jumps are too easy to mistake for other bytes, so the functions that could hold them are decoded.
+        let mut decoded_to = 0;
+        for span in &spans {
+            let start = span.start.saturating_sub(arch::SHORT_JUMP_REACH).max(decoded_to);
+            let end = span.end + arch::SHORT_JUMP_REACH;
+            decoded_to = decoded_to.max(end);
+            for function in functions_in(module, start..end) {
+                arch::each_jump(module.bytes(&function), function.start, &mut note);
+                decoded_to = decoded_to.max(function.end);
+            }
+        }
+        sorted.sort_unstable();
+        Self { sorted }
+    }
+
+    /// The jumps from other functions that go near the start of `function`. Some may be false: see [`Jump::may_be_real`].
+    pub(crate) fn entering(&self, function: Function) -> impl Iterator<Item = &Jump> {
+        let near = surroundings(function.address);
+        let own = function.address..function.address + function.size;
+        let from_start = &self.sorted[self.sorted.partition_point(|jump| jump.target < near.start)..];
+        from_start
+            .iter()
+            .take_while(move |jump| near.contains(&jump.target))
+            .filter(move |jump| !own.contains(&jump.source))
+    }
+}
+
+impl Jump {
+    /// False if decoding the function around the source shows that the jump is only bytes within other instructions.
+    pub fn may_be_real(&self, module: &Module) -> bool {
+        let Some(function) = Entry::at(module, self.source).map(|entry| entry.function()) else { return true };
+        // A patch can leave part of an instruction behind, which misleads the decoder. It is near the function's
+        // start, or it jumps out of the module.
+        let mut may_be_real = self.source < function.start + 2 * arch::MAX_PATCH_OFFSET;
+        let in_module = module.range();
+        arch::each_jump(module.bytes(&function), function.start, |jump| {
+            may_be_real |= jump.target == self.target || !in_module.contains(&jump.target);
+        });
+        may_be_real
+    }
+}
