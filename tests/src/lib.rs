@@ -169,7 +169,13 @@ impl Sandbox {
     /// The summary of a trace that must be complete, with every free matched.
     #[track_caller]
     pub fn exact_summary(&self) -> Value {
-        let summary = self.summary();
+        self.exact_summary_with(&[])
+    }
+
+    /// Like [`Self::exact_summary`], with more options for `inject-report`.
+    #[track_caller]
+    pub fn exact_summary_with(&self, options: &[&str]) -> Value {
+        let summary: Value = serde_json::from_str(&self.report(&[&["--format", "json"], options].concat())).unwrap();
         assert_eq!(summary["complete"], true, "{}", summary["warnings"]);
         assert_eq!(summary["heap"]["unmatched_frees"], 0);
         summary

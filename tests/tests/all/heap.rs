@@ -114,7 +114,9 @@ fn counts_equal_valgrinds_on_python() {
 #[test]
 #[ignore = "needs Valgrind: scripts/test runs it"]
 fn counts_equal_valgrinds_on_cxx() {
-    let [ours, theirs] = counts_beside_valgrind(&Sandbox::with(&["programs/containers.cpp"]), &["./containers"]);
+    let sandbox = Sandbox::default();
+    sandbox.build("programs/containers.cpp", &["-DWITH_REGEX"]);
+    let [ours, theirs] = counts_beside_valgrind(&sandbox, &["./containers"]);
     // The agent has thread-local storage, which adds one 16-byte entry to the new thread's table of modules.
     assert_eq!(ours, [theirs[0], theirs[1], theirs[2] + 16]);
 }

@@ -22,8 +22,10 @@ fn check(sandbox: Sandbox, probe: &Path, ways: &[(Mode, &str)], starts_late: boo
             let kind = if call == "mmap" { "map" } else { "alloc" };
             assert!(!sandbox.marked(kind, size.parse().unwrap()).is_empty(), "{mode:?} misses {call} {size}");
         }
-        sandbox.exact_summary();
+        sandbox.exact_summary_with(&["--top", "0"]);
     }
+    // Naming the stacks takes most of a report's time, so that is done for one run only.
+    sandbox.exact_summary();
 }
 
 /// Runs each probe in these ways: a mode, and the functions to trace. The probes in `early` allocate before the agent can
