@@ -17,45 +17,28 @@
 //! Nothing is hooked until the first subscription, and no trace is written. All the copies of this crate in
 //! a process, and `libagent.so`, share one set of hooks.
 
-// A map of the crate. `api` is the public side. It talks to the `hub`, which runs callbacks, through `abi`.
-//
-// `start` sets everything up. The sources of events are `heap`, `gpu`, `functions`, `mapping`, `modules` and `process`;
-// `system_calls` routes patched sites to the last three, and to `signals`, which brings the `diagnostics`.
-//
-// To record, a hook takes its `thread`'s lane from `recording`, names its call `stack`, and pushes a record.
-// That path takes no lock and makes no system call. All else is done through `state::with`: under
-// one lock, on the agent's own stack and `memory`, with signals blocked.
+// The layers, from the bottom up. Each imports only from those before it, and `tests/layers.rs` checks that.
+// `docs/architecture.md` describes them.
+mod sys;
 
-mod abi;
-mod api;
-mod arch;
-mod calls;
+mod record;
+
+mod subscribe;
+
+mod loader;
+
+mod sources;
+
+mod compat;
+
 mod diagnostics;
-mod environment;
-mod functions;
-mod gpu;
-mod heap;
-mod hub;
-mod log;
-mod mapping;
-mod memory;
-mod modules;
-mod neighbours;
-mod plugins;
-mod process;
-mod queue;
-mod recording;
-mod shelter;
-mod signals;
-mod stack;
+
+mod api;
+
 mod start;
-mod state;
-mod system_calls;
-mod table;
-mod thread;
 
 pub use api::{
-    Call, Error, Event, Events, Function, GpuMemory, Lock, LockGuard, Original, Record, Region, Subscriber,
+    Call, Error, Event, Events, Frame, Function, GpuMemory, Lock, LockGuard, Original, Record, Region, Subscriber,
     Subscription, attach, record_calls, record_thread_calls, region, replace, report_map, report_unmap, self_test,
     subscribe, unhooked,
 };
@@ -65,10 +48,10 @@ pub use trace::gpu::Space;
 /// For this crate's macros and the rest of inject. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::abi::{Callback, Release};
-    pub use crate::api::{hub, self_test_for_c};
-    pub use crate::memory::Allocator;
+    pub use crate::api::{dispatcher, self_test_for_c};
     pub use crate::start::before_constructors;
+    pub use crate::subscribe::abi::{Callback, Release};
+    pub use crate::sys::memory::Allocator;
 
     /// The names of the settings.
     pub fn setting_names() -> impl Iterator<Item = &'static str> {
@@ -77,8 +60,12 @@ pub mod internal {
 
     /// Runs a subscriber's first function, and returns what `agent_subscriber_v1` should.
     pub fn start_subscriber<E: std::fmt::Display>(start: fn() -> Result<crate::Subscription, E>) -> i32 {
-        let started =
-            || start().map(crate::Subscription::detach).inspect_err(|error| eprintln!("inject: {error}")).is_ok();
+        let started = || {
+            start()
+                .map(crate::Subscription::detach)
+                .inspect_err(|error| crate::sys::log::print(format_args!("{error}")))
+                .is_ok()
+        };
         (!std::panic::catch_unwind(started).unwrap_or(false)).into()
     }
 }

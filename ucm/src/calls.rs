@@ -19,12 +19,12 @@ type Make = unsafe fn(c_long, [usize; 6]) -> isize;
 
 unsafe fn quietly(number: c_long, arguments: [usize; 6]) -> isize {
     // SAFETY: the caller's promise.
-    unsafe { (agent::internal::hub().unhooked)(number, &arguments) }
+    unsafe { (agent::internal::dispatcher().unhooked)(number, &arguments) }
 }
 
 unsafe fn with_events(number: c_long, arguments: [usize; 6]) -> isize {
     // SAFETY: the caller's promise.
-    unsafe { (agent::internal::hub().announced)(number, &arguments) }
+    unsafe { (agent::internal::dispatcher().published)(number, &arguments) }
 }
 
 fn fail(errno: c_int) -> isize {

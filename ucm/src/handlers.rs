@@ -102,7 +102,7 @@ fn configure() {
     let set = |name: &str, value: Vec<u8>| {
         let [name, value] = [name.into(), value].map(|text| CString::new(text).unwrap_or_default());
         // SAFETY: both are strings.
-        if unsafe { (agent::internal::hub().configure)(name.as_ptr(), value.as_ptr()) } != 0 {
+        if unsafe { (agent::internal::dispatcher().configure)(name.as_ptr(), value.as_ptr()) } != 0 {
             eprintln!("inject: UCX_MEM_{} cannot be {value:?}; using the default", name.to_string_lossy());
         }
     };

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use super::{Error, Events, self_test};
 
-/// Defines them in the calling library.
+/// Defines the C functions in the calling library.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! c_functions {
@@ -17,8 +17,8 @@ macro_rules! c_functions {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
             #[allow(unused_unsafe)]
-            // SAFETY: the caller's promise.
-            unsafe { ($crate::internal::hub().$field)($($argument),*) }
+            // SAFETY: the table's function has the contract that `agent.h` gives this one.
+            unsafe { ($crate::internal::dispatcher().$field)($($argument),*) }
         }
     )+};
     () => {
@@ -50,7 +50,7 @@ macro_rules! c_functions {
         /// `missing` must have room for `capacity` bytes.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn agent_self_test(kinds: u32, missing: *mut ::core::ffi::c_char, capacity: usize) -> i32 {
-            // SAFETY: the caller's promise.
+            // SAFETY: `missing` has room for `capacity` bytes.
             unsafe { $crate::internal::self_test_for_c(kinds, missing, capacity) }
         }
     };
@@ -62,7 +62,8 @@ macro_rules! c_functions {
 ///
 /// `missing` must have room for `capacity` bytes.
 pub unsafe fn self_test_for_c(kinds: u32, missing: *mut c_char, capacity: usize) -> c_int {
-    let calls = [(crate::abi::HEAP_CALL, Events::HEAP), (crate::abi::MAPPING_CALL, Events::MAPPINGS)];
+    let calls =
+        [(crate::subscribe::abi::HEAP_CALL, Events::HEAP), (crate::subscribe::abi::MAPPING_CALL, Events::MAPPINGS)];
     let events =
         calls.iter().filter(|(kind, _)| kinds & kind != 0).fold(Events(kinds), |all, &(_, family)| all | family);
     let (count, text) = match self_test(events) {
@@ -70,7 +71,7 @@ pub unsafe fn self_test_for_c(kinds: u32, missing: *mut c_char, capacity: usize)
         Err(Error::Missing(names)) => (names.len(), names.join(", ")),
         Err(other) => (1, other.to_string()),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `missing` has room for `capacity` bytes, and the format reads only the text's own.
     unsafe { libc::snprintf(missing, capacity, c"%.*s".as_ptr(), text.len() as c_int, text.as_ptr()) };
     count as c_int
 }

@@ -3,29 +3,31 @@
 use std::{fmt, io};
 
 use super::event::name_of;
-use crate::abi;
+use crate::subscribe::abi;
 
 /// A heap function or mapping system call, before or after it is made. See [`Subscriber::intercept`].
 ///
 /// [`Subscriber::intercept`]: crate::Subscriber::intercept
 #[repr(transparent)]
-pub struct Call(pub(super) abi::Event);
+pub struct Call {
+    raw: abi::Event,
+}
 
 impl Call {
     /// The function, such as `calloc`, or the system call, such as `mremap`.
     pub fn name(&self) -> &'static str {
-        // SAFETY: only the hub makes calls, and their names are not paths.
-        unsafe { str::from_utf8_unchecked(name_of(&self.0)) }
+        // SAFETY: only the dispatcher makes calls, and their names are not paths.
+        unsafe { str::from_utf8_unchecked(name_of(&self.raw)) }
     }
 
     /// Its arguments, in their C order. Those beyond its own mean nothing.
     pub fn arguments(&self) -> [usize; 6] {
-        self.0.arguments
+        self.raw.arguments
     }
 
     /// What it returns, once it has been made or an earlier subscriber has settled it.
     pub fn result(&self) -> Option<io::Result<usize>> {
-        let abi::Event { settled, result, error, .. } = self.0;
+        let abi::Event { settled, result, error, .. } = self.raw;
         (settled != 0).then(|| if error == 0 { Ok(result) } else { Err(io::Error::from_raw_os_error(error)) })
     }
 
@@ -33,8 +35,9 @@ impl Call {
     ///
     /// It does nothing to a call that has a result already, or to a free.
     pub fn fail(&mut self, errno: i32) {
-        if self.0.settled == 0 {
-            (self.0.error, self.0.settled) = (errno.clamp(1, 4095), 1);
+        if self.raw.settled == 0 {
+            self.raw.error = errno.clamp(1, 4095);
+            self.raw.settled = 1;
         }
     }
 
@@ -44,7 +47,7 @@ impl Call {
     ///
     /// The call must still do all that its caller relies on.
     pub unsafe fn arguments_mut(&mut self) -> &mut [usize; 6] {
-        &mut self.0.arguments
+        &mut self.raw.arguments
     }
 
     /// Has it return `result`. If it has not been made yet, it will not be.
@@ -53,7 +56,9 @@ impl Call {
     ///
     /// All that the caller will take from this result must be true.
     pub unsafe fn set_result(&mut self, result: usize) {
-        (self.0.result, self.0.error, self.0.settled) = (result, 0, 1);
+        self.raw.result = result;
+        self.raw.error = 0;
+        self.raw.settled = 1;
     }
 }
 

@@ -5,11 +5,8 @@ use std::ops::BitOr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use trace::read::{Callee, Leaving, What};
-use trace::record::Kind;
-
 use super::GpuMemory;
-use crate::abi;
+use crate::subscribe::abi;
 
 /// A set of kinds of [`Event`]. Join them with `|`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,7 +28,7 @@ impl Events {
     /// [`Event::Enter`] and [`Event::Exit`], for regions and for the functions that `inject-run -F` has chosen.
     pub const FUNCTIONS: Self = Self(abi::ENTER | abi::EXIT);
     /// [`Event::GpuAlloc`], and the four others for GPUs.
-    pub const GPU: Self = Self(crate::gpu::KINDS);
+    pub const GPU: Self = Self(abi::GPU_KINDS);
     /// All that happens to heap blocks.
     pub const HEAP: Self = Self(Self::ALLOC.0 | Self::FREE.0);
     /// All that happens to ranges.
@@ -83,6 +80,9 @@ pub enum Event {
         call: &'static str,
         /// The block.
         address: usize,
+        /// The size that was asked for it, where that is known: in a launcher's records if its allocation was recorded,
+        /// and in a callback if the function is told it, as C++'s sized `operator delete` is.
+        size: Option<usize>,
     },
     /// A range has been mapped.
     #[non_exhaustive]
@@ -156,31 +156,32 @@ pub enum Event {
     GpuUnmap(GpuMemory),
 }
 
-/// The name in an event from the hub.
+/// The name in an event from the dispatcher.
 ///
 /// # Safety
 ///
-/// Unless it is a path, the hub keeps it for ever, and it is UTF-8.
+/// The event must be from the dispatcher. A name that is a path must not be used after the event; any other lasts for ever.
 #[inline(always)]
 pub unsafe fn name_of<'a>(raw: &abi::Event) -> &'a [u8] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the dispatcher gives every event a name of that length.
     unsafe { std::slice::from_raw_parts(raw.name.cast(), raw.name_length) }
 }
 
 impl Event {
     /// # Safety
     ///
-    /// The event must be from the hub.
+    /// The event must be from the dispatcher.
     #[inline(always)]
-    pub(crate) unsafe fn from_hub(raw: &abi::Event) -> Option<Self> {
+    pub(crate) unsafe fn from_raw(raw: &abi::Event) -> Option<Self> {
         let abi::Event { address, size, detail, .. } = *raw;
-        // SAFETY: the caller's promise. Each is used only for the kinds that have it.
-        let (call, path) =
-            unsafe { (|| str::from_utf8_unchecked(name_of(raw)), || OsStr::from_bytes(name_of(raw)).into()) };
+        // SAFETY: it is used only for the kinds whose name is a function's, which is UTF-8 and lasts for ever.
+        let call = || unsafe { str::from_utf8_unchecked(name_of(raw)) };
+        // SAFETY: the name is copied while the event is valid.
+        let path = || OsStr::from_bytes(unsafe { name_of(raw) }).into();
         Some(match raw.kind {
             abi::ALLOC => Self::Alloc { call: call(), address, size },
             abi::ALLOC_FAILED => Self::AllocFailed { call: call(), size, kept: (address != 0).then_some(address) },
-            abi::FREE => Self::Free { call: call(), address },
+            abi::FREE => Self::Free { call: call(), address, size: (size != 0).then_some(size) },
             abi::MAP => Self::Map { call: call(), address, size },
             abi::UNMAP => Self::Unmap { call: call(), address, size, stays_mapped: detail != 0 },
             abi::PROTECT => Self::Protect { address, size, prot: detail as i32 },
@@ -188,11 +189,11 @@ impl Event {
             abi::UNLOAD => Self::Unload { path: path() },
             abi::ENTER => Self::Enter { function: call(), arguments: (address != 0).then_some(raw.arguments) },
             abi::EXIT => Self::Exit { function: call(), result: (raw.settled != 0).then_some(raw.result) },
-            abi::GPU_ALLOC => Self::GpuAlloc(GpuMemory::from_hub(call(), raw)?),
-            abi::GPU_FREE => Self::GpuFree(GpuMemory::from_hub(call(), raw)?),
-            abi::GPU_ALLOC_FAILED => Self::GpuAllocFailed(GpuMemory::from_hub(call(), raw)?, raw.error),
-            abi::GPU_MAP => Self::GpuMap(GpuMemory::from_hub(call(), raw)?),
-            abi::GPU_UNMAP => Self::GpuUnmap(GpuMemory::from_hub(call(), raw)?),
+            abi::GPU_ALLOC => Self::GpuAlloc(GpuMemory::from_raw(call(), raw)?),
+            abi::GPU_FREE => Self::GpuFree(GpuMemory::from_raw(call(), raw)?),
+            abi::GPU_ALLOC_FAILED => Self::GpuAllocFailed(GpuMemory::from_raw(call(), raw)?, raw.error),
+            abi::GPU_MAP => Self::GpuMap(GpuMemory::from_raw(call(), raw)?),
+            abi::GPU_UNMAP => Self::GpuUnmap(GpuMemory::from_raw(call(), raw)?),
             _ => return None,
         })
     }
@@ -211,65 +212,5 @@ impl Event {
                 Events::GPU
             }
         }
-    }
-}
-
-/// An event that is delivered after the fact, with where and when it happened.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Record {
-    /// The process.
-    pub pid: u32,
-    /// The thread.
-    pub tid: u32,
-    /// Nanoseconds since the subscription or the trace began.
-    pub time_ns: u64,
-    /// What happened.
-    pub event: Event,
-}
-
-impl Record {
-    /// For the launcher's library: an event of a trace whose image has these names for its calls.
-    #[doc(hidden)]
-    pub fn from_trace(
-        pid: u32,
-        tid: u32,
-        time_ns: u64,
-        what: &What<'_>,
-        calls: &[&'static str],
-        function: impl FnOnce(&Callee) -> &'static str,
-    ) -> Option<Self> {
-        let name = |call: trace::record::CallId| calls.get(usize::from(call.0)).copied().unwrap_or("?");
-        let event = match *what {
-            What::Alloc { call, address, size, .. } => {
-                Event::Alloc { call: name(call), address: address as _, size: size as _ }
-            }
-            What::AllocFailed { call, size, .. } => {
-                Event::AllocFailed { call: name(call), size: size as _, kept: None }
-            }
-            What::Free { call, address } => Event::Free { call: name(call), address: address as _ },
-            What::Map { call, address, size, .. } => {
-                Event::Map { call: name(call), address: address as _, size: size as _ }
-            }
-            What::Unmap { call, address, size, stays_mapped } => {
-                Event::Unmap { call: name(call), address: address as _, size: size as _, stays_mapped }
-            }
-            What::Protect { address, size, prot, .. } => {
-                Event::Protect { address: address as _, size: size as _, prot: prot.into() }
-            }
-            What::Gpu { kind, call, memory, .. } => match (kind, GpuMemory::from_trace(name(call), memory.get())) {
-                (Kind::GpuAlloc, memory) => Event::GpuAlloc(memory),
-                (Kind::GpuFree, memory) => Event::GpuFree(memory),
-                (_, wanted) => Event::GpuAllocFailed(wanted, memory.get().serial as i32),
-            },
-            What::Load(module) => Event::Load { path: module.path().into() },
-            What::Unload(module) => Event::Unload { path: module.path().into() },
-            What::Enter { callee, resumed: false } => Event::Enter { function: function(callee), arguments: None },
-            What::Leave { callee, how } if how != Leaving::Suspended => {
-                Event::Exit { function: function(callee), result: None }
-            }
-            _ => return None,
-        };
-        Some(Self { pid, tid, time_ns, event })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Acquire;
 
 use super::subscribe::boxed;
-use super::{Error, Event, Subscription, hub};
+use super::{Error, Event, Subscription, dispatcher};
 
 /// Which functions to hook. A `&str` converts into it.
 #[derive(Clone, Debug)]
@@ -26,7 +26,7 @@ impl From<&str> for Function {
 }
 
 impl Function {
-    /// Runs one of the hub's functions, given the name, the address, and room for its reason to refuse.
+    /// Runs one of the dispatcher's functions, given the name, the address, and room for its reason to refuse.
     fn hook(self, call: impl FnOnce(*const c_char, usize, &mut [u8]) -> i64) -> Result<Subscription, Error> {
         let (name, address) = match self {
             // No symbol has a null byte, and an empty glob is refused.
@@ -66,11 +66,19 @@ pub fn attach(
     function: impl Into<Function>,
     callback: impl Fn(&Event) + Send + Sync + 'static,
 ) -> Result<Subscription, Error> {
-    // SAFETY: the event is from the hub.
-    let (callback, context, release) = boxed(move |raw| _ = unsafe { Event::from_hub(raw) }.inspect(&callback));
+    // SAFETY: the event is from the dispatcher.
+    let (callback, context, release) = boxed(move |raw| _ = unsafe { Event::from_raw(raw) }.inspect(&callback));
     // SAFETY: both functions are for this context, and the reason has that much room.
     function.into().hook(|name, address, reason| unsafe {
-        (hub().attach)(name, address, Some(callback), context, Some(release), reason.as_mut_ptr().cast(), reason.len())
+        (dispatcher().attach)(
+            name,
+            address,
+            Some(callback),
+            context,
+            Some(release),
+            reason.as_mut_ptr().cast(),
+            reason.len(),
+        )
     })
 }
 
@@ -128,9 +136,9 @@ pub unsafe fn replace<F: Copy>(
     replacement: F,
     original: &'static Original<F>,
 ) -> Result<Subscription, Error> {
-    // SAFETY: the caller's promise, and the reason has that much room.
+    // SAFETY: `F` is a function pointer that can stand in for the function, and the reason has that much room.
     function.into().hook(|name, address, reason| unsafe {
         let replacement = std::mem::transmute_copy(&replacement);
-        (hub().replace)(name, address, replacement, &original.0, reason.as_mut_ptr().cast(), reason.len())
+        (dispatcher().replace)(name, address, replacement, &original.0, reason.as_mut_ptr().cast(), reason.len())
     })
 }

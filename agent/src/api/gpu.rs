@@ -2,7 +2,7 @@
 
 use trace::gpu::{Memory, Space};
 
-use crate::abi;
+use crate::subscribe::abi;
 
 /// GPU memory, in a call of CUDA's driver or runtime.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,10 +25,12 @@ pub struct GpuMemory {
 }
 
 impl GpuMemory {
-    pub(super) fn from_hub(call: &'static str, raw: &abi::Event) -> Option<Self> {
+    pub(super) fn from_raw(call: &'static str, raw: &abi::Event) -> Option<Self> {
         let abi::Event { address, size, detail, device, stream, .. } = *raw;
-        let (space, is_handle) = (Space::from_number(detail as u8)?, detail & abi::IS_HANDLE != 0);
-        let (device, stream) = (device.try_into().ok(), (detail & abi::HAS_STREAM != 0).then_some(stream));
+        let space = Space::from_number(detail as u8)?;
+        let is_handle = detail & abi::IS_HANDLE != 0;
+        let device = device.try_into().ok();
+        let stream = (detail & abi::HAS_STREAM != 0).then_some(stream);
         Some(Self { call, address, is_handle, size, space, device, stream })
     }
 

@@ -3,7 +3,7 @@
 use std::cell::{RefCell, RefMut};
 use std::ops::{Deref, DerefMut};
 
-use super::hub;
+use super::dispatcher;
 
 /// The only lock that a callback may take. [`Subscriber::subscribe_with`] takes it for the callback.
 ///
@@ -15,11 +15,11 @@ use super::hub;
 #[derive(Default)]
 pub struct Lock<T>(RefCell<T>);
 
-// SAFETY: the cell is reached only by the thread that holds the hub's lock.
+// SAFETY: the cell is reached only by the thread that holds the dispatcher's lock.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
-    /// One around `value`.
+    /// A lock around `value`.
     pub const fn new(value: T) -> Self {
         Self(RefCell::new(value))
     }
@@ -46,7 +46,7 @@ struct Held(std::marker::PhantomData<*const ()>);
 
 impl Held {
     fn take() -> Self {
-        (hub().lock)();
+        (dispatcher().lock)();
         Self(std::marker::PhantomData)
     }
 }
@@ -54,7 +54,7 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         // SAFETY: this thread took it, and the borrow that it guards has been dropped.
-        unsafe { (hub().unlock)() };
+        unsafe { (dispatcher().unlock)() };
     }
 }
 

@@ -3,15 +3,15 @@
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Acquire;
 
-use super::hub;
-use crate::abi;
+use super::dispatcher;
+use crate::subscribe::abi;
 
 #[inline(always)]
 fn mark(what: u32, name: &str) {
-    let hub = hub();
-    if hub.running.load(Acquire) != 0 {
+    let dispatcher = dispatcher();
+    if dispatcher.running.load(Acquire) != 0 {
         // SAFETY: the name has that many bytes.
-        unsafe { (hub.mark)(what, name.as_ptr(), name.len()) };
+        unsafe { (dispatcher.mark)(what, name.as_ptr(), name.len()) };
     }
 }
 
@@ -44,7 +44,7 @@ pub fn record_calls(on: bool) {
     mark(if on { abi::MARK_PROCESS_ON } else { abi::MARK_PROCESS_OFF }, "");
 }
 
-/// The same for the calling thread. A call is recorded if both its thread and the process are on when it begins.
+/// Turns the recording of calls and regions on or off for the calling thread. A call is recorded if both its thread and the process are on when it begins.
 pub fn record_thread_calls(on: bool) {
     mark(if on { abi::MARK_THREAD_ON } else { abi::MARK_THREAD_OFF }, "");
 }

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::{Error, Event, Events, Lock, Subscriber};
-use crate::thread::tid;
+use crate::sys::thread::tid;
 
 /// A multiple of every page size.
 const BYTES: usize = 64 << 10;
@@ -126,7 +126,8 @@ fn cause(event: &Event) -> &'static str {
 /// # Ok::<(), inject_agent::Error>(())
 /// ```
 pub fn self_test(events: Events) -> Result<(), Error> {
-    let (mut missing, tester) = (Vec::new(), tid());
+    let mut missing = Vec::new();
+    let tester = tid();
     let applies = |&&(kind, ..): &&Probe| kind.intersects(events) && (kind != Events::GPU || !driver().is_null());
     for &(kind, call, name, provoke) in PROBES.iter().filter(applies) {
         let arrived = Arc::new(Lock::new(false));

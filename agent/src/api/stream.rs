@@ -12,8 +12,8 @@ use ringbuf::traits::{Consumer, Observer, Producer, Split};
 use ringbuf::{HeapCons, HeapProd, HeapRb};
 
 use super::{Error, Events, Lock, Record, Subscriber, Subscription};
-use crate::abi;
-use crate::thread::{pid, tid};
+use crate::subscribe::abi;
+use crate::sys::thread::{pid, tid};
 
 const FIRST_CAPACITY: usize = 1 << 10;
 const MAX_CAPACITY: usize = 1 << 16;
@@ -69,7 +69,8 @@ pub fn finish(reader: Option<(u32, JoinHandle<()>)>) {
         // A forked child does not have the thread.
         Some((process, reader)) if process != pid() => std::mem::forget(reader),
         Some((_, reader))
-            if reader.thread().id() != thread::current().id() && (super::hub().shelter)() & !abi::CATCHING_UP == 0 =>
+            if reader.thread().id() != thread::current().id()
+                && (super::dispatcher().thread_state)() & !abi::FREEING_DEFERRED == 0 =>
         {
             _ = reader.join()
         }
@@ -82,21 +83,29 @@ impl Subscriber {
     /// events of such threads are left out, or each could cause the next. Dropping the subscription waits
     /// until it has had them all.
     pub fn spawn(self, callback: impl FnMut(Record) + Send + 'static) -> Result<Subscription, Error> {
-        // The hooks are at their best if they go in before there is another thread.
+        // More functions can be patched before there is another thread, so the hooks go in first.
         drop(self.subscribe(|_| {})?);
-        let ((ring, consumer), process, start) = (HeapRb::new(FIRST_CAPACITY).split(), pid(), Instant::now());
+        let (ring, consumer) = HeapRb::new(FIRST_CAPACITY).split();
+        let process = pid();
+        let start = Instant::now();
         let reader = thread::Builder::new().name("subscriber".into()).spawn(move || {
             IS_READER.set(true);
             receive(consumer, callback);
         })?;
         let sender = Arc::new(Lock::new(Sender { ring, reader: reader.thread().clone() }));
         let mut subscription = self.subscribe_with(sender, move |sender, event| {
-            let (pid, tid) = (pid(), tid());
+            let pid = pid();
             let is_own = IS_READER.get()
                 && event.kind().intersects(Events::HEAP)
-                && (super::hub().shelter)() & abi::CATCHING_UP == 0;
+                && (super::dispatcher().thread_state)() & abi::FREEING_DEFERRED == 0;
             if pid == process && !is_own && sender.ring.read_is_held() {
-                sender.send(Record { pid, tid, time_ns: start.elapsed().as_nanos() as u64, event: event.clone() });
+                sender.send(Record {
+                    pid,
+                    tid: tid(),
+                    time_ns: start.elapsed().as_nanos() as u64,
+                    event: event.clone(),
+                    stack: Vec::new(),
+                });
             }
         })?;
         subscription.thread = Some((process, reader));

@@ -1,12 +1,12 @@
-//! Subscribing, and the step from the hub's callback to a closure.
+//! Subscribing, and the step from the dispatcher's callback to a closure.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{Call, Event, Events, Lock, hub};
-use crate::abi;
-use crate::log;
+use super::{Call, Event, Events, Lock, dispatcher};
+use crate::subscribe::abi;
+use crate::sys::log;
 
 /// Why there is no subscription, or a self-test has failed.
 #[derive(Debug, thiserror::Error)]
@@ -42,7 +42,7 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    /// From what the hub has returned.
+    /// Takes a handle or a negated error, as the dispatcher returns them.
     pub(super) fn from_handle(handle: i64) -> Result<Self, Error> {
         match -handle.min(0) as i32 {
             0 => Ok(Self { handle, thread: None }),
@@ -60,7 +60,7 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        (hub().unsubscribe)(self.handle);
+        (dispatcher().unsubscribe)(self.handle);
         super::stream::finish(self.thread.take());
     }
 }
@@ -96,7 +96,7 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    /// One for these events, of priority 0.
+    /// A subscriber to these events, of priority 0.
     pub fn new(events: Events) -> Self {
         Self { events, priority: 0, flags: 0 }
     }
@@ -125,12 +125,12 @@ impl Subscriber {
     /// Calls `callback` for each event, in the thread that causes it.
     pub fn subscribe(self, callback: impl Fn(&Event) + Send + Sync + 'static) -> Result<Subscription, Error> {
         self.start(self.events.0, move |raw| {
-            // SAFETY: it is from the hub.
-            unsafe { Event::from_hub(raw) }.inspect(&callback);
+            // SAFETY: the event is from the dispatcher.
+            unsafe { Event::from_raw(raw) }.inspect(&callback);
         })
     }
 
-    /// The same, with the value of a [`Lock`]: an `Arc` of one, or a static.
+    /// Calls `callback` for each event, in the thread that causes it, with the value of a [`Lock`]: an `Arc` of one, or a static.
     ///
     /// ```
     /// use std::collections::BTreeMap;
@@ -173,7 +173,7 @@ impl Subscriber {
     pub fn intercept(self, callback: impl Fn(&mut Call) + Send + Sync + 'static) -> Result<Subscription, Error> {
         let families = [(Events::HEAP, abi::HEAP_CALL), (Events::MAPPINGS, abi::MAPPING_CALL)];
         let kinds = families.iter().filter(|(family, _)| family.intersects(self.events)).map(|(_, kind)| kind).sum();
-        // SAFETY: a `Call` is transparent. This one is the hub's.
+        // SAFETY: a `Call` is transparent. This one is the dispatcher's.
         Self { flags: self.flags & !abi::REPLAY, ..self }
             .start(kinds, move |raw| callback(unsafe { &mut *std::ptr::from_mut(raw).cast() }))
     }
@@ -186,29 +186,29 @@ impl Subscriber {
         let (callback, context, release) = boxed(closure);
         // SAFETY: both functions are for this context.
         Subscription::from_handle(unsafe {
-            (hub().subscribe)(kinds, self.priority, self.flags, Some(callback), context, Some(release))
+            (dispatcher().subscribe)(kinds, self.priority, self.flags, Some(callback), context, Some(release))
         })
     }
 }
 
-/// A closure as the hub takes it. The context may be used from any thread.
+/// A closure as the dispatcher takes it. The context may be used from any thread.
 pub(super) fn boxed<F: Fn(&mut abi::Event) + Send + Sync + 'static>(
     closure: F,
 ) -> (abi::Callback, *mut c_void, abi::Release) {
     unsafe extern "C" fn run<F: Fn(&mut abi::Event)>(event: *mut abi::Event, closure: *mut c_void) -> c_int {
         // Printing a callback's backtrace maps files, and a second panic in the middle of that would abort.
-        if std::thread::panicking() && (hub().shelter)() as u8 > 1 {
+        if std::thread::panicking() && (dispatcher().thread_state)() as u8 > 1 {
             return 0;
         }
-        // SAFETY: the hub passes an event of its own, and the closure that it was given.
+        // SAFETY: the dispatcher passes an event of its own, and the closure that it was given.
         let finished = catch_unwind(AssertUnwindSafe(|| unsafe { (*closure.cast::<F>())(&mut *event) }));
         finished
-            .inspect_err(|_| log::write(b"inject: a callback has panicked, and its subscription has ended\n"))
+            .inspect_err(|_| log::write_raw(b"inject: a callback has panicked, and its subscription has ended\n"))
             .is_err()
             .into()
     }
     unsafe extern "C" fn release<F>(closure: *mut c_void) {
-        // SAFETY: the hub gives the box back once, when nothing uses it.
+        // SAFETY: the dispatcher gives the box back once, when nothing uses it.
         let _ = catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(closure.cast::<F>()) })));
     }
     (run::<F>, Box::into_raw(Box::new(closure)).cast(), release::<F>)

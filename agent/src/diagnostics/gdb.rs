@@ -8,9 +8,9 @@ use rustix::fd::{AsFd, AsRawFd, IntoRawFd};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{PTracer, getpid, set_ptracer};
 
-use super::backtrace::print;
-use crate::environment::Environment;
-use crate::state;
+use super::print::print;
+use crate::sys::environment::Environment;
+use crate::sys::lock;
 
 /// Runs gdb with its output in a file. A pipe would fill while this process is stopped.
 fn run(output: i32) {
@@ -33,8 +33,9 @@ fn run(output: i32) {
     let arguments = Vec::from_iter(words.iter().map(|word| word.as_ptr()).chain(end));
     let variables =
         Vec::from_iter(Environment::initial().entries().filter(is_kept).map(|entry| entry.as_ptr().cast()).chain(end));
-    // This admits the process's descendants.
-    let (_, no_signals) = (set_ptracer(PTracer::ProcessID(getpid())), 0u64);
+    // This lets the process's descendants attach to it.
+    let _ = set_ptracer(PTracer::ProcessID(getpid()));
+    let no_signals = 0u64;
     // SAFETY: the child is a copy that only makes these system calls, on arrays that are null-terminated.
     unsafe {
         let child = system_call(libc::SYS_clone, [libc::SIGCHLD as usize, 0, 0, 0, 0, 0]);
@@ -55,10 +56,11 @@ fn run(output: i32) {
     let _ = set_ptracer(PTracer::None);
 }
 
-/// Says whether that has worked.
+/// Prints every thread's stack as gdb gives it. Returns whether that has worked.
 pub fn show_all_threads() -> bool {
     let ask = || {
-        let (file, mut lines) = (memfd_create(c"inject-gdb", MemfdFlags::CLOEXEC).ok()?, Vec::new());
+        let file = memfd_create(c"inject-gdb", MemfdFlags::CLOEXEC).ok()?;
+        let mut lines = Vec::new();
         run(file.as_fd().as_raw_fd());
         let is_wanted = |line: &[u8]| line.starts_with(b"#") || line.starts_with(b"Thread ");
         let keep = |line: &[u8]| lines.extend(is_wanted(line).then(|| String::from_utf8_lossy(line).into_owned()));
@@ -68,5 +70,5 @@ pub fn show_all_threads() -> bool {
         (!lines.is_empty()).then_some(lines)
     };
     // The thread waits on its own stack, from which gdb finds its way back to the program's frames.
-    state::exclusive(ask).map(|before| print(|_| Notice { before, ..Notice::default() })).is_some()
+    lock::hold(ask).map(|before| print(|_| Notice { before, ..Notice::default() })).is_some()
 }

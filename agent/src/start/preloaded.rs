@@ -1,9 +1,8 @@
-//! Finds out whether to record, with which settings and where, and begins the process's first image.
+//! Starts a preloaded agent: finds out whether to record, with which settings and where, and hooks the process.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::OnceLock;
 
 use hook::symbols::Exports;
 use protocol::claim::{ClaimError, claim, default_name};
@@ -14,24 +13,29 @@ use trace::clock::{self, Clock};
 use trace::folder::{Folder, Place};
 use trace::message::Info;
 
-use crate::environment::Environment;
-use crate::log::{self, say};
-use crate::recording::Recorder;
-use crate::state::State;
-use crate::{calls, modules, process};
+use super::sources;
+use crate::diagnostics;
+use crate::loader::{self, DynamicLoader, Source};
+use crate::record::ProcessRecorder;
+use crate::sources::heap::{self, Heap};
+use crate::sources::process;
+use crate::sys;
+use crate::sys::environment::Environment;
+use crate::sys::lock::Held;
+use crate::sys::log::{self, print_raw};
 
 /// Whether an earlier module is the agent too, as when the launcher runs under a bare preload.
 fn is_second_copy() -> bool {
     // SAFETY: no constructor has run, so no thread is loading anything.
     let mut agents =
         unsafe { hook::modules(|_| true) }.filter(|module| Exports::of(module).soname() == Some(b"libagent.so"));
-    agents.next().is_some_and(|first| !modules::holds_agent(&first))
+    agents.next().is_some_and(|first| !loader::holds_agent(&first))
 }
 
 /// A program that only links `libagent.so`, to subscribe, gets no trace.
 fn is_asked_to_record(environment: &Environment) -> bool {
-    // SAFETY: as in `is_second_copy`.
-    let own = unsafe { hook::modules(|_| true) }.find(modules::holds_agent);
+    // SAFETY: no constructor has run, so no thread is loading anything.
+    let own = unsafe { hook::modules(|_| true) }.find(loader::holds_agent);
     let name = |path: &[u8]| Path::new(OsStr::from_bytes(path)).file_name().map(OsStr::to_owned);
     let mut preloaded = environment.variable("LD_PRELOAD").unwrap_or_default().split(|byte| b" :".contains(byte));
     preloaded.any(|path| own.is_some_and(|own| name(own.name().to_bytes()) == name(path)))
@@ -51,7 +55,7 @@ fn settings_from(environment: &Environment, job: Job) -> Settings {
         let _ = settings.set("AGGREGATE", b"no");
     }
     warnings.retain(|_| settings.log_level >= Level::Warn);
-    warnings.iter().chain(&settings.listing(job.rank)).for_each(|line| say(format_args!("{line}")));
+    warnings.iter().chain(&settings.listing(job.rank)).for_each(|line| print_raw(format_args!("{line}")));
     // The run's later programs may start elsewhere.
     let absolute = settings.subscribers.iter().filter_map(|path| Some(Folder::new(path).ok()?.path().to_owned()));
     let _ = settings.set("SUBSCRIBER", &settings::join_paths(&Vec::from_iter(absolute)));
@@ -68,24 +72,24 @@ fn first_of_run(environment: &Environment, job: Job) -> Option<(Settings, Folder
     let settings = Some(settings_from(environment, job)).filter(|settings| !settings.is_off)?;
     let program = OsStr::from_bytes(environment.arguments().next().unwrap_or_default());
     let path = settings.output.clone().unwrap_or_else(|| default_name(program, job));
-    let claim = |folder: Folder| claim(&folder, job, settings.overwrite).map(|()| folder);
-    match Folder::new(&path).map_err(ClaimError::from).and_then(claim) {
+    let claimed = |folder: Folder| claim(&folder, job, settings.overwrite).map(|()| folder);
+    match Folder::new(&path).map_err(ClaimError::from).and_then(claimed) {
         Ok(folder) => {
             if settings.output.is_none() && settings.log_level >= Level::Warn && job.rank.unwrap_or(0) == 0 {
-                say(format_args!("recording into {path:?}"));
+                print_raw(format_args!("recording into {path:?}"));
             }
             Some((settings, folder))
         }
         Err(error) => {
             let way_out = if error == ClaimError::Taken { "; set INJECT_OVERWRITE=yes to replace it" } else { "" };
-            say(format_args!("not recording: cannot use {path:?}: {error}{way_out}"));
+            print_raw(format_args!("not recording: cannot use {path:?}: {error}{way_out}"));
             None
         }
     }
 }
 
 fn describe(environment: &Environment, settings: &Settings, place: Place) -> Info {
-    // The counter's rate is known only afterwards.
+    // `MIN_DURATION` compares nanoseconds while recording, and the counter's rate is known only afterwards.
     let needs_durations = settings.min_duration_ns != 0;
     let clock = if settings.system_clock || needs_durations || !clock::counter_is_reliable() {
         Clock::System
@@ -99,7 +103,7 @@ fn describe(environment: &Environment, settings: &Settings, place: Place) -> Inf
     };
     Info {
         page_size: hook::page_size() as u64,
-        calls: calls::names(),
+        calls: loader::call_names(),
         events: settings.caught_events().0,
         function_globs: settings.functions.iter().map(ToString::to_string).collect(),
         sample_bytes: settings.sample_bytes,
@@ -109,8 +113,8 @@ fn describe(environment: &Environment, settings: &Settings, place: Place) -> Inf
     }
 }
 
-/// The state of an agent that records, if this process is to be recorded. Its settings go into `settled`.
-pub fn create(settled: &OnceLock<Settings>) -> Option<State> {
+/// Fixes the settings and makes the trace's files. Returns `None` if this process is not to be recorded.
+fn begin_trace(held: Held<'_>) -> Option<()> {
     // SAFETY: it only reads what the kernel passed to the process.
     if is_second_copy() || unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
         return None;
@@ -125,17 +129,37 @@ pub fn create(settled: &OnceLock<Settings>) -> Option<State> {
         None if !is_asked_to_record(&environment) => return None,
         None => first_of_run(&environment, job).map(|(settings, folder)| (None, settings, folder))?,
     };
-    let (place, followed) = (Place::here(), sender.is_some_and(|sender| sender != Sender::Launcher));
+    let place = Place::here();
+    let followed = sender.is_some_and(|sender| sender != Sender::Launcher);
     let is_launched = sender.is_some_and(|sender| sender != Sender::Agent);
     let info = Info { rank: job.rank, followed, ..describe(&environment, &settings, place) };
-    let recorder = Recorder::begin(folder.clone(), place, info).inspect_err(|error| {
-        // Otherwise the trace tells of it, and the program's stderr is best left alone.
+    let begun = ProcessRecorder::begin(held, folder.clone(), place, info).inspect_err(|error| {
+        // If an earlier image ran this program, its trace shows the gap, and the program's stderr is best left alone.
         if !followed {
-            say(format_args!("not recording: cannot write in {:?}: {error}", folder.path()));
+            print_raw(format_args!("not recording: cannot write in {:?}: {error}", folder.path()));
         }
     });
-    let (recorder, handoff) = (recorder.ok()?, process::Handoff::new(&settings, &folder, is_launched));
-    settled.set(settings).ok()?;
-    log::at(Level::Info, format_args!("process {} is recorded into {:?}", recorder.info.pid, folder.path()));
-    Some(State::new(recorder, Some(handoff)))
+    begun.ok()?;
+    process::set_handoff(held, &settings, &folder, is_launched);
+    sys::settings::get_or_init(|| settings);
+    log::at(Level::Info, format_args!("process {} is recorded into {:?}", sys::thread::pid(), folder.path()));
+    Some(())
+}
+
+/// Hooks the modules that the process started with.
+fn hook_all(held: Held<'_>) {
+    // SAFETY: the loader has relocated everything, and is running the first constructor.
+    unsafe { loader::discover_modules(held, loader::threads(), |_| true) };
+    DynamicLoader::follow(held);
+    if Heap.is_wanted() {
+        heap::check_for_earlier_blocks(held);
+    }
+    heap::pin_mmap_threshold(held);
+    diagnostics::install(held);
+    loader::enable(held, |source| source.is_wanted());
+}
+
+/// Starts the agent, if this process is to be recorded.
+pub fn start() {
+    sources::start(|held| begin_trace(held).is_some(), hook_all);
 }

@@ -1,0 +1,32 @@
+//! Gets events into the trace.
+//!
+//! A hook claims a [`ThreadRecorder`] of its thread's, captures its call [`stack`], and pushes a record into the
+//! recorder's ring. That takes no lock and makes no system call. Rare records, such as a module's or a stack's
+//! definition, go through the [`ProcessRecorder`], under the agent's lock.
+
+pub mod allocator_scope;
+mod call_names;
+mod claim;
+mod image;
+pub mod modules;
+mod pool;
+mod process_recorder;
+pub mod stack;
+mod thread_recorder;
+mod writer;
+
+pub use self::call_names::CallNames;
+pub use self::claim::{Local, ReadyRecorder, publish_staged, with_recorder, with_recorder_for_call};
+pub use self::image::{count_lost, is_on};
+pub use self::process_recorder::{ProcessRecorder, mark_incomplete, message};
+pub use self::thread_recorder::ThreadRecorder;
+use crate::sys::lock::Held;
+
+/// Leaves the parent's rings to the parent, and begins a forked child's own files with what it has inherited.
+pub fn after_fork(held: Held<'_>) {
+    if let Some(mut recorder) = ProcessRecorder::get(held) {
+        recorder.begin_child();
+    }
+    stack::forget_stacks();
+    modules::record_all(held);
+}

@@ -1,0 +1,106 @@
+//! All the thread recorders of an image. A thread's end is not hooked: a new thread reuses a recorder whose owner is gone.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::io;
+use trace::live::MappedSlot;
+
+use super::image::Image;
+use super::thread_recorder::RecorderCell;
+use super::writer::{IS_MULTITHREADED, Writer};
+use crate::sys::{memory, thread};
+
+/// How many owners a new thread asks the kernel about, before it makes a recorder of its own.
+const PROBES: usize = 16;
+/// How many recorders a process sets aside before it gives up its rights.
+const SPARES: usize = 16;
+
+/// A recorder and its owner.
+struct Entry {
+    cell: NonNull<RecorderCell>,
+    /// 0 for a spare.
+    tid: u32,
+    /// The owner's [`thread::key`].
+    key: usize,
+}
+
+#[derive(Default)]
+pub struct Pool {
+    entries: Vec<Entry>,
+    next_probe: usize,
+    /// The process whose threads own the recorders.
+    pid: u32,
+}
+
+impl Pool {
+    /// A recorder for the calling thread; `is_first` if it has none yet.
+    pub fn assign(&mut self, image: &'static Image, is_first: bool) -> io::Result<&'static RecorderCell> {
+        IS_MULTITHREADED.fetch_or(is_first && !self.entries.is_empty(), SeqCst);
+        let key = thread::key();
+        // A thread that had the same storage has ended.
+        let predecessor = self.entries.iter().position(|entry| is_first && entry.key == key);
+        let index = match predecessor.or_else(|| self.find_orphan()).or_else(|| self.spares().next()) {
+            Some(index) => index,
+            None => self.grow(image)?,
+        };
+        let entry = &mut self.entries[index];
+        entry.tid = thread::tid();
+        entry.key = key;
+        // SAFETY: the cell stays mapped until the pool is abandoned. It is new or a spare, or its last owner has ended.
+        unsafe {
+            entry.cell.as_ref().assign(entry.tid);
+            Ok(entry.cell.as_ref())
+        }
+    }
+
+    fn spares(&self) -> impl Iterator<Item = usize> {
+        (0..self.entries.len()).filter(|&index| self.entries[index].tid == 0)
+    }
+
+    /// Makes spare recorders.
+    pub fn reserve(&mut self, image: &'static Image) {
+        while self.spares().count() < SPARES && self.grow(image).is_ok() {}
+    }
+
+    /// The index of a recorder whose owner has ended, if a few probes find one.
+    fn find_orphan(&mut self) -> Option<usize> {
+        let count = self.entries.len();
+        (0..count.min(PROBES)).find_map(|_| {
+            self.next_probe = (self.next_probe + 1) % count;
+            let thread = [self.pid as usize, self.entries[self.next_probe].tid as usize, 0, 0, 0, 0];
+            // SAFETY: signal 0 only asks whether the thread exists.
+            let result = unsafe { hook::system_call(libc::SYS_tgkill, thread) };
+            (result == -(libc::ESRCH as isize)).then_some(self.next_probe)
+        })
+    }
+
+    fn grow(&mut self, image: &'static Image) -> io::Result<usize> {
+        if self.entries.is_empty() {
+            self.pid = thread::pid();
+        }
+        let ring = self.entries.len() as u32 + 1;
+        let slot = MappedSlot::create(&image.files.rings, ring)?;
+        let cell = RecorderCell::map(|| Writer::new(image, slot, ring))?;
+        image.status.set_rings(ring + 1);
+        self.entries.push(Entry { cell, tid: 0, key: 0 });
+        Ok(self.entries.len() - 1)
+    }
+
+    /// Gives the recorders up, in a forked child: their rings are the parent's.
+    pub fn abandon(self) {
+        for Entry { cell, key, .. } in self.entries {
+            // SAFETY: of the threads that used recorders only this one was copied, and it will not look for them again,
+            // since the image's number has changed. One that it holds, as when a signal handler has forked, stays mapped.
+            unsafe {
+                let writer = &raw mut (*cell.as_ref().recorder.get()).writer;
+                if key == thread::key() && cell.as_ref().is_held() {
+                    (*writer).disconnect();
+                } else {
+                    writer.drop_in_place();
+                    memory::unmap(cell);
+                }
+            }
+        }
+    }
+}

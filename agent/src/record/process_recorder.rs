@@ -1,0 +1,175 @@
+//! The process's side of the trace: its files, its first ring, and the recorders of its threads.
+
+use std::cell::RefMut;
+use std::ptr::NonNull;
+
+use protocol::residency::{self, Schedule};
+use protocol::settings::Level;
+use rustix::io::{self, Errno};
+use trace::drain::{self, Scratch};
+use trace::folder::{Folder, Place};
+use trace::live::MappedSlot;
+use trace::message::{Ending, Info, Message};
+use trace::record::{CallId, Head, Kind};
+
+use super::image::{Image, count_lost};
+use super::pool::Pool;
+use super::thread_recorder::RecorderCell;
+use super::writer::Writer;
+use crate::sys::lock::{Guarded, Held};
+use crate::sys::settings::settings;
+use crate::sys::{fork, log, memory, thread};
+
+static RECORDER: Guarded<Option<ProcessRecorder>> = Guarded::new(None);
+
+/// Writes the records that belong to no thread's ring, and begins and ends the image's files.
+pub struct ProcessRecorder {
+    pub folder: Folder,
+    pub place: Place,
+    pub info: Info,
+    /// When to read the RSS, if no launcher does.
+    schedule: Schedule,
+    scratch: NonNull<Scratch>,
+    /// The first ring's writer, or why this image is not recorded.
+    writer: io::Result<Writer>,
+    pool: Pool,
+}
+
+/// Records a message, if there is a trace.
+pub fn message(held: Held<'_>, message: Message) {
+    if let Some(mut recorder) = ProcessRecorder::get(held) {
+        match message.into_words() {
+            Some(words) => _ = recorder.push_list(Kind::Message, thread::tid(), &words),
+            None => count_lost(Errno::NAMETOOLONG),
+        }
+    }
+}
+
+/// Has the trace say that it may be missing events, and why.
+pub fn mark_incomplete(held: Held<'_>, reason: String) {
+    log::at(Level::Info, format_args!("{}", reason.escape_debug()));
+    message(held, Message::Blind(reason));
+}
+
+impl ProcessRecorder {
+    /// The process's recorder, if it writes a trace.
+    pub fn get(held: Held<'_>) -> Option<RefMut<'_, Self>> {
+        RefMut::filter_map(RECORDER.borrow_mut(held), Option::as_mut).ok()
+    }
+
+    /// Makes the files of a program that has just started.
+    pub fn begin(held: Held<'_>, folder: Folder, place: Place, info: Info) -> io::Result<()> {
+        let mut recorder = Self {
+            folder,
+            place,
+            info,
+            schedule: Schedule::starting_now(),
+            scratch: memory::map()?,
+            writer: Err(Errno::NOENT),
+            pool: Pool::default(),
+        };
+        recorder.writer = Ok(recorder.create_files()?);
+        *RECORDER.borrow_mut(held) = Some(recorder);
+        Ok(())
+    }
+
+    /// Gives up the parent's rings, and makes the files of this forked child.
+    pub(super) fn begin_child(&mut self) {
+        std::mem::take(&mut self.pool).abandon();
+        self.place.space = Place::here().space;
+        self.info.restart();
+        self.info.forked = true;
+        self.info.followed = false;
+        self.schedule = Schedule::starting_now();
+        let own = self.create_files().inspect_err(|&cause| count_lost(cause));
+        let inherited = std::mem::replace(&mut self.writer, own);
+        if self.writer.is_err() {
+            // The parent's status must stay mapped, since this child's losses are counted there.
+            std::mem::forget(inherited);
+        }
+    }
+
+    fn scratch<'a>(&mut self) -> &'a mut Scratch {
+        // SAFETY: the mapping is never given back, any bytes are a valid `Scratch`, and each method of this type
+        // takes at most one reference to it.
+        unsafe { self.scratch.as_mut() }
+    }
+
+    fn create_files(&mut self) -> io::Result<Writer> {
+        let scratch = self.scratch();
+        let clock = self.info.clock();
+        let files = drain::begin(&self.folder, self.place, &self.info, scratch)?;
+        let slot =
+            MappedSlot::create(&files.rings, 0).inspect_err(|&cause| drain::seal_failed(&files, clock, cause))?;
+        slot.status().set_rings(1);
+        slot.status().publish(clock);
+        // SAFETY: the slot is unmapped only in a child, once a newer image has taken this one's place.
+        let status = unsafe { slot.unbound() }.status();
+        Ok(Writer::new(Image { files, clock, status }.into_latest(), slot, 0))
+    }
+
+    /// The image, unless the caller is a child that only shares the image's memory.
+    fn own_image(&self) -> Option<&'static Image> {
+        self.writer.as_ref().ok().filter(|_| fork::is_own_process()).map(|writer| writer.image)
+    }
+
+    /// Records a list of words in the first ring. Returns false if it was lost.
+    pub(super) fn push_list(&mut self, kind: Kind, reference: u32, words: &[u64]) -> bool {
+        let scratch = self.scratch();
+        let pushed = self.writer.as_mut().map_err(|cause| *cause).and_then(|writer| {
+            writer.make_room(2 + words.len(), scratch)?;
+            let head = Head::new(kind, CallId(0), words.len() as u16, reference);
+            writer.push([head.0, writer.now()], words).then_some(()).ok_or(Errno::NOBUFS)
+        });
+        pushed.inspect_err(|&cause| count_lost(cause)).is_ok()
+    }
+
+    /// Gives the calling thread a recorder; `is_first` if it has none yet.
+    pub(super) fn assign_thread_recorder(&mut self, is_first: bool) -> io::Result<&'static RecorderCell> {
+        let image = self.writer.as_ref().map_err(|cause| *cause)?.image;
+        self.pool.assign(image, is_first)
+    }
+
+    /// Makes recorders for threads to come, while files can still be opened.
+    pub fn reserve_thread_recorders(&mut self) {
+        if let Some(image) = self.own_image() {
+            self.pool.reserve(image);
+        }
+    }
+
+    /// Notes how the image is about to end, for whoever seals it.
+    pub fn set_ending(&self, ending: Ending) {
+        if let Some(image) = self.own_image() {
+            image.status.set_ending(ending);
+        }
+    }
+
+    /// Records which pages are in memory: in full `at_exit`, and otherwise if a reading is due.
+    pub fn record_residency(&mut self, at_exit: bool) {
+        let is_wanted = settings().is_some_and(|settings| settings.residency);
+        let Some(image) = self.own_image().filter(|_| is_wanted) else { return };
+        // `/proc/self` shows no memory once the first thread has ended.
+        let reading = if at_exit {
+            residency::detailed("thread-self", self.info.page_size)
+        } else {
+            self.schedule.read(|| "thread-self".into(), self.info.page_size)
+        };
+        if let Some(reading) = reading {
+            let _ = drain::store_residency(&image.files.events, &reading, image.clock);
+        }
+    }
+
+    /// Seals the image of a child that has ended, unless the child did so itself.
+    pub fn seal_child(&mut self, pid: u32, ending: Ending) {
+        let scratch = self.scratch();
+        let _ = drain::seal_process(&self.folder, self.place.space, pid, ending, scratch);
+    }
+
+    /// Seals this process's image. If that fails, its rings stay behind for the launcher or the reader.
+    pub fn seal(&mut self, ending: Ending) {
+        if let Some(image) = self.own_image() {
+            image.status.set_ending(ending);
+            let _ = drain::seal(&image.files, self.scratch());
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Remembers, for each stack that a thread has walked, the words that the walk read.
+//!
+//! The call site and stack pointer lead to a first entry. If one of its words differs, that word's
+//! place and new value lead to the next entry, which is checked from there on. So the entries form a
+//! tree, and each word of the stack is compared about once. The entry that a search last ended at is
+//! tried before the tree. A hit is exact: no hash is trusted.
+
+use hook::Registers;
+use trace::record::{Owner, StackId};
+
+use super::Stack;
+
+const ARENA_WORDS: usize = 1 << 15;
+const SLOT_BITS: u32 = 12;
+const SLOTS: usize = 1 << SLOT_BITS;
+/// An entry is its key, the stack's base, its result and length, where the last search from it ended,
+/// and then its checks. A check is a value in the upper 48 bits, and in the lower 16 its distance from
+/// the base in words.
+const HEADER_WORDS: usize = 4;
+const MAX_ENTRY_WORDS: usize = 1 << 10;
+
+/// What leads to an entry: a call site, or a failed check with the value that was found.
+#[derive(Clone, Copy)]
+pub struct Key(u64);
+
+impl Key {
+    #[inline(always)]
+    fn first(registers: Registers) -> Self {
+        Self((registers.return_address as u64) << 16 | ARENA_WORDS as u64)
+    }
+
+    #[inline(always)]
+    fn after(failed_check: usize, value: u64) -> Self {
+        Self(value << 16 | failed_check as u64)
+    }
+
+    #[inline(always)]
+    fn slot(self, base: u64) -> usize {
+        ((self.0 ^ base.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS)) as usize
+    }
+}
+
+/// The stacks that one recorder has captured. All zeros is an empty cache.
+#[repr(C)]
+pub struct StackCache {
+    /// The store's generation that the entries were made in; that is never 0.
+    generation: u64,
+    used: usize,
+    entries: usize,
+    /// Where entries start, by open addressing. 0 is an empty slot.
+    slots: [u16; SLOTS],
+    arena: [u64; ARENA_WORDS],
+}
+
+impl StackCache {
+    pub fn invalidate(&mut self) {
+        self.generation = 0;
+    }
+
+    #[inline(always)]
+    fn find(&self, key: Key, base: u64) -> Option<usize> {
+        let mut slot = key.slot(base);
+        loop {
+            let at = usize::from(self.slots[slot % SLOTS]);
+            if at == 0 {
+                return None;
+            }
+            if self.arena[at % ARENA_WORDS] == key.0 && self.arena[(at + 1) % ARENA_WORDS] == base {
+                return Some(at);
+            }
+            slot += 1;
+        }
+    }
+
+    /// The stack that `registers` lead to, or where to keep it once it has been walked.
+    ///
+    /// # Safety
+    ///
+    /// The registers must be those of a call that is under way.
+    #[inline(always)]
+    pub unsafe fn look_up(&mut self, registers: Registers, generation: u64) -> Result<Stack, Key> {
+        let mut key = Key::first(registers);
+        let base = registers.frame_pointer_slot;
+        if self.generation != generation {
+            self.clear(generation);
+        }
+        let root = self.find(key, base as u64).ok_or(key)?;
+        let mut at = self.arena[(root + 3) % ARENA_WORDS] as usize;
+        // SAFETY: each entry under the root is of a walk from the same call site and base.
+        let mut mismatch = unsafe { self.compare(at, 0, base) };
+        if mismatch.is_some() && at != root {
+            at = root;
+            // SAFETY: the root is of a walk from this call site and base.
+            mismatch = unsafe { self.compare(root, 0, base) };
+        }
+        while let Some((index, value)) = mismatch {
+            if value >> 48 != 0 {
+                // No check can hold this value, so the walk will not be kept.
+                return Err(key);
+            }
+            key = Key::after(at + HEADER_WORDS + index, value);
+            at = self.find(key, base as u64).ok_or(key)?;
+            // SAFETY: the entry is of a walk from this base, and its checks up to `index` are the words just seen.
+            mismatch = unsafe { self.compare(at, index + 1, base) };
+        }
+        self.arena[(root + 3) % ARENA_WORDS] = at as u64;
+        let result = self.arena[(at + 2) % ARENA_WORDS];
+        Ok(Stack { id: StackId(result as u32), caller: Owner::from_bits(result >> 32) })
+    }
+
+    /// The first of an entry's checks that fails, from number `first` on, and the value that is there.
+    ///
+    /// # Safety
+    ///
+    /// The entry must be of a walk from `base`, and its earlier checks must hold.
+    #[inline(always)]
+    unsafe fn compare(&self, at: usize, first: usize, base: usize) -> Option<(usize, u64)> {
+        let count = (self.arena[(at + 2) % ARENA_WORDS] >> 48) as usize;
+        let checks = self.arena.get(at + HEADER_WORDS + first..at + HEADER_WORDS + count)?;
+        // Four at a time, the loop itself costs next to nothing.
+        let (blocks, rest) = checks.as_chunks::<4>();
+        for (index, block) in blocks.iter().enumerate() {
+            // SAFETY: the entry is of a walk from `base`, and every check before this block holds.
+            if let Some(mismatch) = unsafe { first_mismatch(block, first + 4 * index, base) } {
+                return Some(mismatch);
+            }
+        }
+        // SAFETY: the entry is of a walk from `base`, and every check before these holds.
+        unsafe { first_mismatch(rest, first + 4 * blocks.len(), base) }
+    }
+
+    #[cold]
+    fn clear(&mut self, generation: u64) {
+        // Not `fill`: that calls libc, which uses registers that a hook's entry does not save.
+        // SAFETY: each pointer is from a reference.
+        self.slots
+            .as_chunks_mut::<8>()
+            .0
+            .iter_mut()
+            .for_each(|slots| unsafe { std::ptr::write_volatile(slots, [0; 8]) });
+        self.generation = generation;
+        // An entry at 0 would look like an empty slot.
+        self.used = 1;
+        self.entries = 0;
+    }
+
+    /// Starts an entry for the walk that `look_up` has just asked for.
+    pub fn draft(&mut self, registers: Registers, mut key: Key) -> Draft<'_> {
+        if self.used + MAX_ENTRY_WORDS > ARENA_WORDS || self.entries >= SLOTS / 2 {
+            self.clear(self.generation);
+            key = Key::first(registers);
+        }
+        let end = self.used + HEADER_WORDS;
+        Draft {
+            cache: self,
+            key,
+            base: registers.frame_pointer_slot,
+            end,
+            is_usable: registers.return_address >> 48 == 0,
+        }
+    }
+}
+
+/// [`StackCache::compare`] for some of an entry's checks, which start with number `first`.
+#[inline(always)]
+unsafe fn first_mismatch(checks: &[u64], first: usize, base: usize) -> Option<(usize, u64)> {
+    for (index, &check) in checks.iter().enumerate() {
+        // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
+        let word = unsafe { (base as *const usize).add(check as u16 as usize).read_volatile() };
+        let value = crate::sys::arch::strip_signature(word) as u64;
+        if value != check >> 16 {
+            return Some((first + index, value));
+        }
+    }
+    None
+}
+
+/// An entry in the making.
+pub struct Draft<'a> {
+    cache: &'a mut StackCache,
+    key: Key,
+    base: usize,
+    end: usize,
+    is_usable: bool,
+}
+
+impl Draft<'_> {
+    /// Notes that the walk read `value` at `address`, and passes the value on.
+    #[inline(always)]
+    pub fn note(&mut self, address: usize, value: usize) -> usize {
+        let distance = address.wrapping_sub(self.base) / 8;
+        if distance >> 16 | value >> 48 == 0 && self.end < self.cache.used + MAX_ENTRY_WORDS {
+            self.cache.arena[self.end % ARENA_WORDS] = (value << 16 | distance) as u64;
+            self.end += 1;
+        } else {
+            self.discard();
+        }
+        value
+    }
+
+    /// Keeps the entry out of the cache, because the walk depended on something that no check can express.
+    pub fn discard(&mut self) {
+        self.is_usable = false;
+    }
+
+    pub fn commit(self, stack: Stack) {
+        let Self { cache, key, base, end, is_usable: true } = self else { return };
+        let at = cache.used;
+        let checks = (end - at - HEADER_WORDS) as u64;
+        let header =
+            [key.0, base as u64, u64::from(stack.id.0) | (stack.caller as u64) << 32 | checks << 48, at as u64];
+        cache.arena[at..][..HEADER_WORDS].copy_from_slice(&header);
+        let start = key.slot(base as u64);
+        if let Some(slot) = (start..start + SLOTS).map(|slot| slot % SLOTS).find(|&slot| cache.slots[slot] == 0) {
+            cache.slots[slot] = at as u16;
+            cache.used = end;
+            cache.entries += 1;
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! What all threads know about stacks: the unwind rule for each address, and each stack's ID.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use hook::frames::Entry;
+use trace::record::{Kind, Owner, StackId};
+
+use crate::record::ProcessRecorder;
+use crate::record::modules::{LoadedModule, modules};
+use crate::sys::arch::Step;
+use crate::sys::lock::{self, Guarded, Held};
+use crate::sys::word_map::{WordMap, mix};
+
+/// Rules are forgotten in blocks of this many addresses.
+const BLOCK_BYTES: usize = 4096;
+
+/// The [`Rule`] for each address that a walk has come to.
+static RULES: WordMap = WordMap::new();
+/// The blocks that have a rule, so that loading a module usually need not search `RULES`.
+static BLOCKS_WITH_RULES: Guarded<BTreeSet<usize>> = Guarded::new(BTreeSet::new());
+/// Each stack's ID, by a 64-bit hash of its frames and the generation. Among a million stacks, the chance that any two
+/// are taken for one is 3 in 100 million.
+static IDS: WordMap = WordMap::new();
+static LAST_ID: Guarded<u32> = Guarded::new(0);
+static GENERATION: AtomicU64 = AtomicU64::new(1);
+
+/// Changes whenever a stack's ID may no longer be used: in a new image, or when its addresses may mean other code.
+#[inline(always)]
+pub fn generation() -> u64 {
+    GENERATION.load(Acquire)
+}
+
+/// Has every stack defined anew when it next occurs.
+pub fn forget_stacks() {
+    GENERATION.fetch_add(1, Release);
+}
+
+/// Forgets what is known about these addresses, as a module is loaded or unloaded there.
+pub fn forget_code(held: Held<'_>, addresses: &Range<usize>) {
+    let blocks = addresses.start / BLOCK_BYTES..addresses.end.div_ceil(BLOCK_BYTES);
+    if BLOCKS_WITH_RULES.borrow_mut(held).extract_if(blocks.clone(), |_| true).count() > 0 {
+        RULES.clear_where(held, &|address| blocks.contains(&(address as usize / BLOCK_BYTES)));
+        forget_stacks();
+    }
+}
+
+/// What is known about an address in code: its unwind [`Step`], and whose code it is. Never 0.
+#[derive(Clone, Copy)]
+pub struct Rule(u64);
+
+impl Rule {
+    const OWNER_SHIFT: u32 = 56;
+    const AGENT: u64 = 1 << 58;
+    const INTERPOSER: u64 = 1 << 59;
+    const IN_MODULE: u64 = 1 << 60;
+    /// Set in every rule, since 0 in a `WordMap` means no value.
+    const PRESENT: u64 = 1 << 63;
+    const UNKNOWN: Self = Self(Step::END.0 | Self::PRESENT);
+    const THUNK: Self = Self(Step::THUNK.0 | Self::AGENT | Self::IN_MODULE | Self::PRESENT);
+
+    fn new(step: Step, loaded: Option<&LoadedModule>) -> Self {
+        let about_module = loaded.map_or(0, |loaded| {
+            let flags = u64::from(loaded.is_agent) * Self::AGENT + u64::from(loaded.is_interposer) * Self::INTERPOSER;
+            (loaded.owner as u64) << Self::OWNER_SHIFT | flags | Self::IN_MODULE
+        });
+        Self(step.0 | about_module | Self::PRESENT)
+    }
+
+    #[inline(always)]
+    pub fn at(address: usize) -> Self {
+        match RULES.get(address as u64) {
+            0 if hook::Thunk::at(address).is_some() => Self::THUNK,
+            0 => Self::from_unwind_tables(address),
+            known => Self(known),
+        }
+    }
+
+    #[cold]
+    fn from_unwind_tables(address: usize) -> Self {
+        let look_up = |held: Held<'_>| {
+            let modules = modules(held);
+            let loaded = modules.at(address);
+            let by_table = || Step::of(&Entry::at(&loaded?.module, address)?, address);
+            let rule = Self::new(Step::of_kernel(address).or_else(by_table).unwrap_or(Step::END), loaded);
+            RULES.set(held, address as u64, rule.0);
+            BLOCKS_WITH_RULES.borrow_mut(held).insert(address / BLOCK_BYTES);
+            rule
+        };
+        lock::with(look_up).unwrap_or(Self::UNKNOWN)
+    }
+
+    #[inline(always)]
+    pub fn step(self) -> Step {
+        Step(self.0)
+    }
+
+    pub fn owner(self) -> Owner {
+        Owner::from_bits(self.0 >> Self::OWNER_SHIFT)
+    }
+
+    pub fn is_agent(self) -> bool {
+        self.0 & Self::AGENT != 0
+    }
+
+    pub fn is_interposer(self) -> bool {
+        self.0 & Self::INTERPOSER != 0
+    }
+
+    pub fn is_in_module(self) -> bool {
+        self.0 & Self::IN_MODULE != 0
+    }
+}
+
+/// The ID of the stack with these frames. The first time, the stack is defined in the trace.
+pub fn intern(frames: &[u64]) -> StackId {
+    if frames.is_empty() {
+        return StackId(0);
+    }
+    let hash = frames.iter().fold(generation(), |hash, &frame| mix(hash, frame));
+    let define = |held: Held<'_>| {
+        let mut last_id = LAST_ID.borrow_mut(held);
+        let id = last_id.checked_add(1)?;
+        // The definition is in the ring before any other thread can learn the ID.
+        if IDS.get(hash) == 0 && ProcessRecorder::get(held)?.push_list(Kind::Stack, id, frames) {
+            *last_id = id;
+            IDS.set(held, hash, id.into());
+            return Some(id);
+        }
+        Some(IDS.get(hash) as u32)
+    };
+    StackId(match IDS.get(hash) {
+        0 => lock::with(define).flatten().unwrap_or(0),
+        id => id as u32,
+    })
+}

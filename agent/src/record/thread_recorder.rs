@@ -1,0 +1,158 @@
+//! What one hook needs to record an event: a ring, an unwinder, and a stack to drain the ring on.
+
+use std::cell::UnsafeCell;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+
+use rustix::io::{self, Errno};
+use trace::drain::Scratch;
+use trace::record::{CallId, Head, Kind};
+
+use super::ProcessRecorder;
+use super::image::count_lost;
+use super::stack::Unwinder;
+use super::writer::Writer;
+use crate::sys::side_stack::SideStack;
+use crate::sys::thread::without_signals;
+use crate::sys::{lock, memory};
+
+/// One thread's ring, with the working memory to fill and drain it.
+#[repr(C)]
+pub struct ThreadRecorder {
+    pub(super) writer: Writer,
+    /// The ID of the thread that owns it, until a record of that is in the ring. Then 0.
+    pub(super) unrecorded_tid: u32,
+    pub unwinder: Unwinder,
+    scratch: Scratch,
+    stack: SideStack<{ 128 << 10 }>,
+}
+
+/// A recorder, with the words by which a hook claims it.
+#[repr(C)]
+pub struct RecorderCell {
+    /// 0 if the recorder is free. Otherwise the address of its holder's canary, with flags in the low bits.
+    pub(super) holder: AtomicUsize,
+    /// The same thread's recorder for hooks that interrupt this one's holder.
+    pub(super) next: AtomicPtr<RecorderCell>,
+    /// Whether two tasks may be running with the owner's thread-local storage, so that a claim must be atomic.
+    pub(super) is_shared: AtomicBool,
+    pub(super) recorder: UnsafeCell<ThreadRecorder>,
+}
+
+impl RecorderCell {
+    /// Maps one, without touching its working memory. `make_writer` runs only if that has worked.
+    pub(super) fn map(make_writer: impl FnOnce() -> Writer) -> io::Result<NonNull<Self>> {
+        let cell = memory::map::<Self>()?;
+        // SAFETY: the mapping is new and large enough. Zeros are valid for every field but the writer.
+        unsafe { (&raw mut (*UnsafeCell::raw_get(&raw const (*cell.as_ptr()).recorder)).writer).write(make_writer()) };
+        Ok(cell)
+    }
+
+    /// Hands the recorder to a thread.
+    ///
+    /// # Safety
+    ///
+    /// No live thread may own it.
+    pub(super) unsafe fn assign(&self, tid: u32) {
+        self.holder.store(0, Relaxed);
+        self.next.store(ptr::null_mut(), Relaxed);
+        self.is_shared.store(false, Relaxed);
+        // SAFETY: no live thread owns the recorder, so there is no other reference to it.
+        let recorder = unsafe { &mut *self.recorder.get() };
+        recorder.unrecorded_tid = tid;
+        recorder.unwinder.forget_pages();
+    }
+
+    #[inline(always)]
+    pub(super) fn is_held(&self) -> bool {
+        self.holder.load(Relaxed) != 0
+    }
+}
+
+impl ThreadRecorder {
+    /// A timestamp that is ordered with other threads' timestamps.
+    #[inline(always)]
+    pub fn now(&self) -> u64 {
+        self.writer.now()
+    }
+
+    /// A timestamp for an event whose order among other threads' does not matter. It does not wait for earlier instructions.
+    #[inline(always)]
+    pub fn now_unordered(&self) -> u64 {
+        self.writer.clock.roughly_now()
+    }
+
+    /// Runs `record`, which makes a call that releases memory and records it with the given timestamp from before the call.
+    /// Another thread may be given that memory meanwhile, so a live reader is told to wait at that timestamp.
+    #[inline(always)]
+    pub fn around_release<T>(&mut self, record: impl FnOnce(&mut Self, u64) -> T) -> T {
+        let before = self.now();
+        self.writer.producer.ring().set_pending(before);
+        let result = record(self, before);
+        self.writer.producer.ring().set_pending(0);
+        result
+    }
+
+    /// Records an event that [`ThreadRecorder::retract`] can take back, until another is pushed.
+    #[inline(always)]
+    pub fn stage(&mut self, record: [u64; 3]) {
+        if self.unrecorded_tid != 0 || !self.writer.producer.stage(record, &[]) {
+            self.push_slowly(&record);
+        }
+    }
+
+    /// Takes the last event back if it is staged and `is_unwanted`. Returns whether it has.
+    #[inline(always)]
+    pub fn retract(&mut self, is_unwanted: impl FnOnce([u64; 3]) -> bool) -> bool {
+        self.writer.producer.retract(is_unwanted)
+    }
+
+    /// Makes the staged events final.
+    pub(super) fn publish(&mut self) {
+        self.writer.producer.publish();
+    }
+
+    /// Records an event, or counts it as lost.
+    #[inline(always)]
+    pub fn push<const N: usize>(&mut self, record: [u64; N]) {
+        if self.unrecorded_tid != 0 || !self.writer.push_if_room(|| record) {
+            self.push_slowly(&record);
+        }
+    }
+
+    /// Pushes a record, after the one that names the thread if that is still missing. Returns false if there is no room.
+    fn try_push(&mut self, record: &[u64]) -> bool {
+        let is_pushed = match self.unrecorded_tid {
+            0 => self.writer.push([], record),
+            tid => self.writer.push([Head::new(Kind::Thread, CallId(0), 0, tid).0, record[1]], record),
+        };
+        if is_pushed {
+            self.unrecorded_tid = 0;
+        }
+        is_pushed
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn push_slowly(&mut self, record: &[u64]) {
+        const THREAD_RECORD_WORDS: usize = 2;
+        if self.try_push(record) {
+            return;
+        }
+        self.publish();
+        let Self { writer, scratch, stack, .. } = self;
+        let room = writer.check_stall().and_then(|()| {
+            let make_room = || writer.make_room(THREAD_RECORD_WORDS + record.len(), scratch);
+            // SAFETY: the stack is this recorder's, which the caller holds, and signals are blocked.
+            without_signals(|| unsafe { stack.run(make_room) }).unwrap_or(Err(Errno::NOTRECOVERABLE))
+        });
+        if room.is_err() || !self.try_push(record) {
+            count_lost(room.err().unwrap_or(Errno::NOBUFS));
+        }
+        // With no launcher to read the RSS, a full ring is the occasion to do so.
+        if room.is_ok() && !self.writer.image.status.is_watched() {
+            lock::with(|held| ProcessRecorder::get(held).map(|mut process| process.record_residency(false)));
+        }
+    }
+}

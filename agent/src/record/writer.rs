@@ -1,0 +1,161 @@
+//! The producer's end of one ring, and what it does when the ring is full.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::{self, Errno};
+use trace::clock::{Clock, monotonic_ns};
+use trace::drain::{Scratch, drain};
+use trace::live::{MappedSlot, Producer, RING_WORDS};
+
+use super::image::Image;
+use crate::sys::arch::{LOADS_KEEP_ORDER, prefetch};
+use crate::sys::settings::settings;
+use crate::sys::thread::sleep_us;
+
+/// After this long, the holder of the drain token is taken to be dead or off its core. Being wrong costs only a
+/// repeated chunk.
+const TOKEN_TIMEOUT_NS: u64 = 500_000;
+/// How long a launcher takes to find a new image.
+const DISCOVERY_NS: u64 = 50_000_000;
+/// How long a thread that cannot write the trace waits for a launcher to do it.
+const LAUNCHER_TIMEOUT_NS: u64 = 2_000_000_000;
+/// How long a thread sleeps between two looks at a full ring.
+const POLL_US: u32 = 20;
+/// After a failure, this many events are only counted before writing is tried again.
+const RETRY_AFTER: u32 = 1 << 14;
+/// How much of a ring is used once the rings before it have taken up `RING_BUDGET`.
+const SMALL_RING_WORDS: usize = 8 << 10;
+
+/// Whether a second thread has begun to record. Until then no timestamp needs to wait for earlier instructions, which
+/// would double its cost. That thread sets this before its first event, and so before another can hear of its blocks.
+pub static IS_MULTITHREADED: AtomicBool = AtomicBool::new(false);
+
+/// A failure to drain the ring.
+#[derive(Clone, Copy)]
+struct Stall {
+    cause: Errno,
+    /// Where the ring's tail was. If it moves, someone else drains the ring and the stall is over.
+    tail: u64,
+    events_until_retry: u32,
+}
+
+pub struct Writer {
+    pub producer: Producer<'static>,
+    pub clock: Clock,
+    pub image: &'static Image,
+    slot: MappedSlot,
+    /// The ring's number in its image.
+    index: u32,
+    stall: Option<Stall>,
+    /// Under `--aggregate`, whether to leave the draining to the launcher. False once that has failed to keep up.
+    waits_for_launcher: bool,
+    /// Where the tail was when this writer last made room.
+    last_tail: u64,
+}
+
+impl Writer {
+    pub fn new(image: &'static Image, slot: MappedSlot, index: u32) -> Self {
+        // SAFETY: the mapping stays in place for as long as `slot` lives, and the producer is dropped with it.
+        let ring = unsafe { slot.unbound() }.ring();
+        let mut producer = Producer::new(ring);
+        if settings().is_some_and(|settings| u64::from(index) * RING_WORDS as u64 * 8 > settings.ring_budget_bytes) {
+            producer.capacity = SMALL_RING_WORDS;
+        }
+        Self { producer, clock: image.clock, image, slot, index, stall: None, waits_for_launcher: true, last_tail: 0 }
+    }
+
+    /// A timestamp that is ordered with other threads' timestamps.
+    #[inline(always)]
+    pub fn now(&self) -> u64 {
+        match self.clock {
+            Clock::Counter if LOADS_KEEP_ORDER && !IS_MULTITHREADED.load(Relaxed) => Clock::Counter.roughly_now(),
+            Clock::Counter => Clock::Counter.now(),
+            Clock::System => {
+                hook::cold_path();
+                Clock::System.now()
+            }
+        }
+    }
+
+    /// Pushes the words of `first` and then of `rest`. Returns false if there is no room.
+    pub fn push<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
+        self.producer.push(first, rest)
+    }
+
+    /// Pushes what `make` returns, if the producer already knows of room for it. It calls no function.
+    #[inline(always)]
+    pub fn push_if_room<const N: usize>(&mut self, make: impl FnOnce() -> [u64; N]) -> bool {
+        prefetch(self.producer.upcoming());
+        self.producer.push_quickly(make)
+    }
+
+    /// Makes whatever is still pushed go nowhere.
+    pub fn disconnect(&mut self) {
+        self.slot.detach();
+        self.stall = Some(Stall { cause: Errno::INTR, tail: 0, events_until_retry: u32::MAX });
+    }
+
+    /// Fails at once if the ring has not moved since it last could not be drained.
+    pub fn check_stall(&mut self) -> io::Result<()> {
+        self.stall = self.stall.filter(|stall| stall.tail == self.producer.ring().tail());
+        match &mut self.stall {
+            Some(stall) if stall.events_until_retry > 0 => {
+                stall.events_until_retry -= 1;
+                Err(stall.cause)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes room for a record. It drains the ring, or waits for the launcher if that is draining it or if this
+    /// process can no longer write the trace.
+    pub fn make_room(&mut self, words: usize, scratch: &mut Scratch) -> io::Result<()> {
+        if self.producer.has_room(words) {
+            return Ok(());
+        }
+        self.check_stall()?;
+        let ring = self.producer.ring();
+        let start = monotonic_ns();
+        if settings().is_some_and(|settings| settings.aggregate) {
+            self.wait_for_launcher(words, start);
+        }
+        let mut token_holder = None;
+        let mut failure = None;
+        while !self.producer.has_room(words) {
+            let waited = monotonic_ns() - start;
+            if let Some(cause) = failure {
+                let timeout = if self.image.status.is_watched() { LAUNCHER_TIMEOUT_NS } else { DISCOVERY_NS };
+                if self.stall.is_some() || waited > timeout {
+                    self.stall = Some(Stall { cause, tail: ring.tail(), events_until_retry: RETRY_AFTER });
+                    return Err(cause);
+                }
+            } else {
+                match ring.take_token(start | 1, token_holder.filter(|_| waited > TOKEN_TIMEOUT_NS)) {
+                    Ok(_token) => {
+                        let drained = drain(ring, self.index, &self.image.files.events, self.clock, scratch);
+                        failure = Some(drained.err().unwrap_or(Errno::BADMSG));
+                        continue;
+                    }
+                    Err(current) => token_holder = Some(current),
+                }
+            }
+            sleep_us(POLL_US);
+        }
+        self.last_tail = ring.tail();
+        if self.producer.capacity < RING_WORDS {
+            self.slot.shed();
+        }
+        Ok(())
+    }
+
+    /// A launcher that adds events up takes them straight from the ring, which keeps them off the disk.
+    fn wait_for_launcher(&mut self, words: usize, start: u64) {
+        while self.waits_for_launcher && !self.producer.has_room(words) && monotonic_ns() - start < LAUNCHER_TIMEOUT_NS
+        {
+            sleep_us(POLL_US);
+        }
+        let has_resumed = !self.waits_for_launcher && self.producer.ring().tail() != self.last_tail;
+        self.waits_for_launcher = self.producer.has_room(words) || has_resumed;
+    }
+}

@@ -1,0 +1,55 @@
+//! Function events.
+//!
+//! `select` decides what to trace, by its `names`, and `install` leads each such function, a `traced` one, to the
+//! `handlers`. They keep each thread's open calls on its `shadow_stack`, and `emit` events to the trace and subscribers.
+//! Most calls take the `fast_path` instead.
+//!
+//! The program can mark `regions` of its own, and use the `switches` that turn recording on and off. A subscriber can
+//! `attach` to any function.
+
+mod attach;
+mod emit;
+mod fast_path;
+mod handlers;
+mod install;
+mod local;
+mod names;
+mod regions;
+mod select;
+mod shadow_stack;
+mod switches;
+mod traced;
+
+use std::ops::Range;
+
+use hook::Threads;
+
+pub use self::attach::{Failure, Wanted, attach, detach, replace};
+pub use self::names::demangled_name;
+pub use self::regions::mark;
+pub use self::switches::{on_switch, toggle};
+pub use self::traced::name_of;
+use crate::loader::Source;
+use crate::record::modules::LoadedModule;
+use crate::sys::lock::Held;
+
+pub struct Functions;
+
+impl Source for Functions {
+    fn name(&self) -> &'static str {
+        "functions"
+    }
+
+    fn patch(&self, _: Held<'_>, loaded: &LoadedModule, _: Threads) {
+        regions::connect(&loaded.module);
+    }
+
+    fn patch_last(&self, held: Held<'_>, modules: &[LoadedModule], threads: Threads) {
+        select::patch(held, modules, threads);
+    }
+
+    fn unload(&self, held: Held<'_>, addresses: &Range<usize>) {
+        traced::TRACED.borrow_mut(held).extract_if(addresses.clone(), |_, _| true).for_each(drop);
+        install::GUARDED.borrow_mut(held).extract_if(addresses.clone(), |_| true).for_each(drop);
+    }
+}

@@ -1,0 +1,248 @@
+//! What runs in place of each CUDA function. A free is stamped before its call and an allocation after it, as on the heap.
+
+use std::cell::Cell;
+
+use hook::Call;
+use trace::gpu::{Memory, Space};
+use trace::record::Events;
+use trace::record::{Head, Kind};
+
+use super::driver;
+use super::request::{Request, read};
+use super::table::{Action, Allocation, CALL_NAMES, ROWS, Release, Row};
+use super::tracker::{Loss, Name, TRACKER, Tracker};
+use crate::record::stack::Start;
+use crate::record::{self, ThreadRecorder, with_recorder};
+use crate::subscribe::abi::{self, Event};
+use crate::subscribe::{self, Phase};
+use crate::sys::lock;
+use crate::sys::settings::settings;
+use crate::sys::thread::static_thread_local;
+
+/// The CUDA call that a thread is in. All zeros is none.
+#[derive(Clone, Copy)]
+struct Scope {
+    row: Option<&'static Row>,
+    stack_pointer: usize,
+}
+
+struct Local {
+    scope: Cell<Scope>,
+}
+
+static_thread_local!(Local, "inject_gpu_local");
+
+fn tracker<T>(work: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
+    lock::with(|held| work(&mut TRACKER.borrow_mut(held)))
+}
+
+fn recording<T>(work: impl FnOnce(&mut ThreadRecorder) -> T) -> Option<T> {
+    settings()
+        .filter(|settings| settings.events.contains(Events::GPU))
+        .and_then(|_| with_recorder(record::Local::current(), work))
+}
+
+/// A range that is no block of its own, or that nothing is known of.
+fn bare(address: usize, size: usize) -> Memory {
+    Memory {
+        address: address as u64,
+        size: size as u64,
+        space: Space::Device,
+        device: None,
+        stream: None,
+        is_handle: false,
+        serial: 0,
+    }
+}
+
+impl Request<'_> {
+    fn publish(self, kind: u32, memory: &Memory, error: i32) {
+        if subscribe::wants(kind) {
+            subscribe::publish(
+                &mut Event { error, ..Event::of_gpu(kind, self.row.name.to_bytes(), memory) },
+                Phase::Any,
+            );
+        }
+    }
+
+    fn record(self, recorder: &mut ThreadRecorder, kind: Kind, stamp: Option<u64>, memory: &Memory, error: i32) {
+        let depth = settings().filter(|_| kind != Kind::GpuFree).map_or(0, |settings| settings.stack_depth);
+        let stack =
+            if depth == 0 { 0 } else { recorder.unwinder.capture(self.call.caller(), Start::Caller, depth).id.0 };
+        let [a, b, c, d, e] = memory.to_words(error);
+        let head = Head::new(kind, CALL_NAMES.id(self.call.context()), 5, stack);
+        recorder.push([head.0, stamp.unwrap_or_else(|| recorder.now()), a, b, c, d, e]);
+    }
+
+    unsafe fn allocate(self, allocation: Allocation) -> usize {
+        let stream = if let Allocation::Ordered(index) = allocation { Some(self.live_stream(index)) } else { None };
+        // SAFETY: the program made this call.
+        let result = unsafe { self.forward() };
+        if stream == Some(None) {
+            return result;
+        }
+        let error = result as i32;
+        let block = self.block(allocation, stream.flatten(), error == 0);
+        if error != 0 {
+            recording(|recorder| self.record(recorder, Kind::GpuFailed, None, &block.memory, error));
+            self.publish(abi::GPU_ALLOC_FAILED, &block.memory, error);
+            return result;
+        }
+        // The runtime answers a size of 0 with a null pointer, and the driver a second opening with the first.
+        let add = |tracker: &mut Tracker| {
+            let is_reopened = matches!(allocation, Allocation::Import { .. }) && tracker.share(block.name).is_some();
+            (block.name != Name::Pointer(0) && !is_reopened).then(|| tracker.add(block))
+        };
+        if let Some((memory, stale)) = tracker(add).flatten() {
+            recording(|recorder| {
+                if let Some(stale) = stale {
+                    self.record(recorder, Kind::GpuFree, None, &stale, 0);
+                }
+                self.record(recorder, Kind::GpuAlloc, None, &memory, 0);
+            });
+            if let Some(stale) = stale {
+                self.publish(abi::GPU_FREE, &stale, 0);
+            }
+            self.publish(abi::GPU_ALLOC, &memory, 0);
+        }
+        result
+    }
+
+    /// Takes what the call is expected to end out of the tracker, before another thread can be given it.
+    fn expect_loss(self, what: Release) -> Loss {
+        let [first, size, ..] = self.call.arguments;
+        let name = match what {
+            Release::Pointer | Release::Ordered => Name::Pointer(self.argument(0)),
+            Release::Registration => Name::Registration(first),
+            Release::Array => Name::Array(first),
+            Release::Handle => Name::Handle(first),
+            Release::Mapping => {
+                self.publish(abi::GPU_UNMAP, &bare(first, size), 0);
+                return tracker(|tracker| tracker.unmap(first, size)).unwrap_or_default();
+            }
+            Release::Context => return tracker(|tracker| tracker.end_context(first)).unwrap_or_default(),
+            Release::ResetPrimary | Release::PrimaryReference => {
+                let device = if self.row.is_runtime() { driver::current_device() } else { Some(first as u32) };
+                let stays = |tracker: &Tracker| {
+                    what == Release::PrimaryReference && tracker.retained.get(&(first as u32)) > Some(&1)
+                };
+                return tracker(|tracker| if stays(tracker) { Loss::default() } else { tracker.end_primary(device) })
+                    .unwrap_or_default();
+            }
+        };
+        tracker(|tracker| tracker.release(name)).flatten().unwrap_or_else(|| {
+            // It may be from before the hooks, or from a graph.
+            if let Name::Pointer(address @ 1..) = name {
+                self.publish(abi::GPU_FREE, &bare(address, 0), 0);
+            }
+            Loss::default()
+        })
+    }
+
+    /// Takes note of a call that has succeeded, and says whether it has freed what was expected.
+    fn confirm(self, what: Release) -> bool {
+        let first = self.call.arguments[0];
+        match what {
+            Release::Context => _ = tracker(|tracker| tracker.created_contexts.remove(&first)),
+            Release::PrimaryReference => {
+                tracker(|tracker| {
+                    tracker.retained.get_mut(&(first as u32)).map(|count| *count = count.saturating_sub(1))
+                });
+                // Someone may have retained it unseen.
+                return driver::is_primary_active(first as u32) != Some(true);
+            }
+            _ => {}
+        }
+        true
+    }
+
+    unsafe fn release(self, what: Release) -> usize {
+        // SAFETY: the program made this call, and it is made once.
+        let forward = || unsafe { self.forward() };
+        let stream = match (what == Release::Ordered).then(|| self.live_stream(1)) {
+            Some(None) => return forward(),
+            stream => stream.flatten().map(|stream| stream as u64),
+        };
+        let loss = self.expect_loss(what);
+        let freed = || loss.freed.iter().map(|&memory| Memory { stream, ..memory });
+        freed().for_each(|memory| self.publish(abi::GPU_FREE, &memory, 0));
+        let make = || {
+            let result = forward();
+            (result, result as i32 == 0 && self.confirm(what))
+        };
+        let record = |recorder: &mut ThreadRecorder, before: u64| {
+            let (result, is_gone) = make();
+            freed()
+                .filter(|_| is_gone)
+                .for_each(|memory| self.record(recorder, Kind::GpuFree, Some(before), &memory, 0));
+            (result, is_gone)
+        };
+        let (result, is_gone) = (!loss.freed.is_empty())
+            .then(|| recording(|recorder| recorder.around_release(record)))
+            .flatten()
+            .unwrap_or_else(make);
+        if !is_gone {
+            tracker(|tracker| tracker.put_back(&loss));
+            loss.freed.iter().for_each(|memory| self.publish(abi::GPU_ALLOC, memory, 0));
+        }
+        lock::hold(|| drop(loss));
+        result
+    }
+
+    /// Takes note of a call that has succeeded, and that neither allocates nor frees a block.
+    fn note(self) {
+        let [first, second, _, handle, ..] = self.call.arguments;
+        let mapped = tracker(|tracker| {
+            match self.row.action {
+                Action::Map => return Some(tracker.map(first, handle).unwrap_or(bare(0, 0))),
+                Action::RetainHandle => _ = tracker.share(Name::Handle(read(first, 8))),
+                Action::CreateContext => _ = tracker.created_contexts.insert(read(first, 8)),
+                Action::RetainPrimary => *tracker.retained.entry(second as u32).or_default() += 1,
+                Action::Allocate(_) | Action::Release(_) => {}
+            }
+            None
+        });
+        if let Some(Memory { space, device, .. }) = mapped.flatten() {
+            self.publish(abi::GPU_MAP, &Memory { space, device, ..bare(first, second) }, 0);
+        }
+    }
+}
+
+/// Whether a call only serves one that is under way. The runtime's own use of contexts must still be followed.
+fn serves(row: &Row, outer: Scope, stack_pointer: usize) -> bool {
+    let is_about_contexts = matches!(
+        row.action,
+        Action::CreateContext
+            | Action::RetainPrimary
+            | Action::Release(Release::Context | Release::PrimaryReference | Release::ResetPrimary)
+    );
+    stack_pointer < outer.stack_pointer && outer.row.is_some_and(|outer| !(outer.is_runtime() && is_about_contexts))
+}
+
+/// The handler of every function. The context is the index of the function's row.
+pub unsafe extern "C-unwind" fn handle(call: &Call) -> usize {
+    let request = Request { call, row: &ROWS[call.context()] };
+    let scope = &Local::current().scope;
+    let outer = scope.get();
+    let stack_pointer = call.caller().stack_pointer;
+    // SAFETY: the program made this call.
+    unsafe {
+        if serves(request.row, outer, stack_pointer) {
+            return request.forward();
+        }
+        scope.set(Scope { row: Some(request.row), stack_pointer });
+        let result = match request.row.action {
+            Action::Allocate(allocation) => request.allocate(allocation),
+            Action::Release(what) => request.release(what),
+            _ => {
+                let result = request.forward();
+                if result as i32 == 0 {
+                    request.note();
+                }
+                result
+            }
+        };
+        scope.set(outer);
+        result
+    }
+}

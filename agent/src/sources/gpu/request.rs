@@ -1,0 +1,161 @@
+//! Reads a call's arguments and results, as its row describes them.
+
+use hook::Call;
+use trace::gpu::{Memory, Space};
+
+use super::table::{Action, Allocation, Row};
+use super::tracker::{Block, Name};
+use super::{arrays, driver};
+
+const LOCATION_DEVICE: usize = 1;
+/// A part of a device, whose number is in the low byte.
+const LOCATION_DOMAIN: usize = 6;
+
+/// A call to a CUDA function.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub call: &'a Call,
+    pub row: &'static Row,
+}
+
+/// A field of 4 or 8 bytes. A failed call may have been given any pointer.
+pub fn read(address: usize, bytes: usize) -> usize {
+    // SAFETY: it is readable.
+    let load = || unsafe {
+        if bytes == 4 {
+            (address as *const u32).read_unaligned() as usize
+        } else {
+            (address as *const usize).read_unaligned()
+        }
+    };
+    if hook::is_readable(address) && hook::is_readable(address + bytes - 1) { load() } else { 0 }
+}
+
+impl Request<'_> {
+    fn width(self) -> usize {
+        if self.row.is_narrow { 4 } else { 8 }
+    }
+
+    /// A size or a device pointer.
+    pub fn argument(self, index: usize) -> usize {
+        self.call.arguments[index] & usize::MAX >> (64 - 8 * self.width())
+    }
+
+    /// The stream in an argument, unless it is being captured: the call then only adds a node to a graph.
+    pub fn live_stream(self, index: usize) -> Option<usize> {
+        let stream = self.call.arguments[index];
+        let is_per_thread = self.row.is_per_thread();
+        let named = if stream == 0 && is_per_thread { driver::PER_THREAD_STREAM } else { stream };
+        (!driver::is_capturing(stream, is_per_thread)).then_some(named)
+    }
+
+    fn driver_array_bytes(self, has_depth: bool, has_levels: bool) -> usize {
+        let [_, descriptor, levels, ..] = self.call.arguments;
+        let sizes = 2 + usize::from(has_depth);
+        let size = |index: usize| {
+            if index < sizes { read(descriptor.wrapping_add(index * self.width()), self.width()) } else { 0 }
+        };
+        let field = |index: usize| read(descriptor.wrapping_add(sizes * self.width() + 4 * index), 4);
+        let levels = if has_levels { levels as u32 } else { 1 };
+        let flags = if has_depth { field(2) } else { 0 };
+        arrays::bytes([0, 1, 2].map(size), arrays::element_bits(field(0), field(1)), levels as usize, flags)
+    }
+
+    /// The size that it asks for, or with its `result` the one that it has got.
+    fn size(self, allocation: Allocation, result: Option<usize>) -> usize {
+        let [first, second, third, fourth, fifth, _] = self.call.arguments;
+        let channel_bits = || (0..4).map(|channel| read(second.wrapping_add(4 * channel), 4)).sum();
+        match allocation {
+            Allocation::Linear(_) | Allocation::Ordered(_) | Allocation::Registration | Allocation::Physical => {
+                self.argument(1)
+            }
+            Allocation::Pitched => {
+                result.map_or(self.argument(2), |_| read(second, self.width())).saturating_mul(self.argument(3))
+            }
+            Allocation::Volume => {
+                let ([width, height, depth], _) = self.call.by_value(1);
+                result.map_or(width, |_| read(first + 8, 8)).saturating_mul(height).saturating_mul(depth)
+            }
+            Allocation::Import { .. } => result.and_then(driver::size_at).unwrap_or(0),
+            Allocation::Array { has_depth, has_levels } => self.driver_array_bytes(has_depth, has_levels),
+            Allocation::RuntimeArray => arrays::bytes([third, fourth, 0], channel_bits(), 1, fifth),
+            Allocation::RuntimeVolumeArray { has_levels } => {
+                let (extent, next) = self.call.by_value(2);
+                let levels = if has_levels { self.call.arguments[next] as u32 } else { 1 };
+                arrays::bytes(
+                    extent,
+                    channel_bits(),
+                    levels as usize,
+                    self.call.arguments[next + usize::from(has_levels)],
+                )
+            }
+        }
+    }
+
+    /// The block that it has made, or would have made if it had not failed.
+    pub fn block(self, allocation: Allocation, stream: Option<usize>, succeeded: bool) -> Block {
+        let [first, _, third, ..] = self.call.arguments;
+        let result = succeeded.then(|| match allocation {
+            Allocation::Registration => first,
+            Allocation::Linear(Space::Device) | Allocation::Pitched => read(first, self.width()),
+            _ => read(first, 8),
+        });
+        let address = result.unwrap_or(0);
+        let (space, device) = match allocation {
+            Allocation::Linear(space) => (space, driver::current_device()),
+            Allocation::Registration => (Space::Pinned, driver::current_device()),
+            Allocation::Ordered(_) | Allocation::Import { is_ordered: true } if succeeded => {
+                (Space::Device, driver::device_of(address))
+            }
+            Allocation::Physical => match [8, 12].map(|offset| read(third.wrapping_add(offset), 4)) {
+                [LOCATION_DEVICE, device] => (Space::Device, Some(device as u32)),
+                [LOCATION_DOMAIN, device] => (Space::Device, Some(device as u32 & 0xff)),
+                _ => (Space::Pinned, None),
+            },
+            _ => (Space::Device, driver::current_device()),
+        };
+        let name = match allocation {
+            Allocation::Registration => Name::Registration(address),
+            Allocation::Physical => Name::Handle(address),
+            Allocation::Array { .. } | Allocation::RuntimeArray | Allocation::RuntimeVolumeArray { .. } => {
+                Name::Array(address)
+            }
+            _ => Name::Pointer(address),
+        };
+        let is_handle = matches!(name, Name::Handle(_) | Name::Array(_));
+        let stream = stream.map(|stream| stream as u64);
+        let memory = Memory {
+            address: address as u64,
+            size: self.size(allocation, result) as u64,
+            space,
+            device,
+            stream,
+            is_handle,
+            serial: 0,
+        };
+        let outlives_contexts = matches!(
+            allocation,
+            Allocation::Ordered(_) | Allocation::Physical | Allocation::Import { is_ordered: true }
+        );
+        let context = (!outlives_contexts).then(|| driver::current_context().unwrap_or(0));
+        Block { name, memory, context, references: 1 }
+    }
+
+    /// Makes the call, and returns as it does.
+    ///
+    /// # Safety
+    ///
+    /// The program must have made it.
+    pub unsafe fn forward(self) -> usize {
+        // SAFETY: the program made this call. Only the two kinds named here take a structure by value.
+        unsafe {
+            match self.row.action {
+                Action::Allocate(Allocation::Volume | Allocation::RuntimeVolumeArray { .. }) => {
+                    self.call.forward_with_stack::<3>()
+                }
+                Action::Allocate(Allocation::Import { is_ordered: false }) => self.call.forward_with_stack::<8>(),
+                _ => self.call.forward(),
+            }
+        }
+    }
+}

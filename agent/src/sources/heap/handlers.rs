@@ -1,0 +1,238 @@
+//! What runs in place of each heap function.
+//!
+//! A free is stamped before the call and an allocation after it. So when another thread gets the same
+//! address, its allocation is always the later event.
+
+use hook::Call;
+use trace::record::{Head, Kind};
+
+use super::functions::Shape;
+use super::local::Local;
+use super::target::Target;
+use super::{callback_heap, intercept, sample};
+use crate::record::allocator_scope::Scope;
+use crate::record::stack::Start;
+use crate::record::{self, ThreadRecorder, with_recorder};
+use crate::subscribe::abi::{self, Event};
+use crate::subscribe::{self, Phase, deferred};
+
+/// Records that `call` has returned `block`, or has failed if that is 0.
+#[inline(always)]
+pub fn record_allocation(recorder: &mut ThreadRecorder, call: &Call, block: usize, size: usize) {
+    let target = Target::of(call);
+    let stack = match target.stack_depth {
+        0 => 0,
+        depth => recorder.unwinder.capture(call.caller(), Start::Caller, depth).id.0,
+    };
+    let head = Head::new(if block == 0 { Kind::AllocFailed } else { Kind::Alloc }, target.call, 0, stack);
+    recorder.push([head.0, recorder.now(), block as u64, size as u64]);
+}
+
+#[inline(always)]
+pub fn record_free(recorder: &mut ThreadRecorder, call: &Call, block: usize, stamp: u64) {
+    recorder.push([Head::new(Kind::Free, Target::of(call).call, 0, 0).0, stamp, block as u64]);
+}
+
+/// Tells subscribers that `call` has returned `block`, or has failed if that is 0.
+#[inline(always)]
+fn publish_allocation(call: &Call, block: usize) {
+    if callback_heap::is_enabled() {
+        let target = Target::of(call);
+        let (kind, address) =
+            if block == 0 { (abi::ALLOC_FAILED, target.old_block(call)) } else { (abi::ALLOC, block) };
+        if subscribe::wants(abi::ALLOC | abi::ALLOC_FAILED) {
+            intercept::publish(call, &mut Event::new(kind, target.name, address, target.size(call, block)), Phase::Any);
+        }
+        // After a failure, `operator new` may still be under way.
+        if block != 0 {
+            deferred::run();
+        }
+    }
+}
+
+#[inline(always)]
+fn publish_free(call: &Call, block: usize) {
+    if subscribe::wants(abi::FREE) && block != 0 {
+        intercept::publish(call, &mut Event::new(abi::FREE, Target::of(call).name, block, 0), Phase::Any);
+    }
+}
+
+/// Tells the trace and subscribers that `call` has returned `block`, or has failed if that is 0.
+#[inline(always)]
+fn emit_allocation(thread: &record::Local, call: &Call, block: usize) {
+    if Target::of(call).records_new(call, block) {
+        with_recorder(
+            thread,
+            #[inline(always)]
+            |recorder| record_allocation(recorder, call, block, Target::of(call).size(call, block)),
+        );
+    }
+    publish_allocation(call, block);
+}
+
+/// The first step of every handler. Returns the call's result if the agent's own memory serves it. Until the process has
+/// a subscriber, it validates the fast paths instead.
+///
+/// # Safety
+///
+/// The program must have made the call.
+#[inline(always)]
+unsafe fn serve_from_callback_heap(call: &Call) -> Option<usize> {
+    if callback_heap::is_enabled() {
+        // SAFETY: the program made this call.
+        return unsafe { callback_heap::serve(call) };
+    }
+    if !Local::current().validation.is_current() {
+        Local::current().validate(callback_heap::is_enabled);
+    }
+    None
+}
+
+/// Makes the call as the thread's outermost one. Returns its result, and whether it is still to be recorded.
+#[inline(always)]
+unsafe fn forward_in_scope(thread: &record::Local, call: &Call, is_event: bool) -> (usize, bool) {
+    let outer = thread.allocator_scope.replace(Scope::of(call, &Target::of(call).module));
+    // SAFETY: the program made this call.
+    let result = Local::current().sampler.around(
+        #[inline(always)]
+        || unsafe {
+            if is_event && subscribe::wants(abi::HEAP_CALL) { intercept::forward(call) } else { call.forward() }
+        },
+    );
+    // What was there before is a call that a signal interrupted, or one that is long gone.
+    (result, thread.allocator_scope.replace(outer).is(call))
+}
+
+/// Makes a call that serves the thread's outermost one.
+#[inline(always)]
+unsafe fn forward_nested(thread: &record::Local, call: &Call) -> usize {
+    let outer = thread.allocator_scope.get();
+    thread.allocator_scope.set(outer.enter_nested(call, &Target::of(call).module));
+    // SAFETY: the allocator made this call.
+    let result = unsafe { call.forward() };
+    thread.allocator_scope.update(|scope| scope.leave_nested(outer));
+    result
+}
+
+#[inline(never)]
+pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
+    let thread = record::Local::current();
+    // SAFETY: the program made this call.
+    if let Some(result) = unsafe { serve_from_callback_heap(call) } {
+        return result;
+    }
+    let block = |result: usize| match Target::of(call).shape {
+        // SAFETY: the function has just stored a pointer there.
+        Shape::AllocateInto(_) if result as i32 == 0 => unsafe { *(call.arguments[0] as *const usize) },
+        Shape::AllocateInto(_) => 0,
+        _ => result,
+    };
+    if let Some(outer) = thread.allocator_scope.get().served_by(call) {
+        // SAFETY: the allocator made this call.
+        let result = unsafe { forward_nested(thread, call) };
+        if block(result) == 0 {
+            fail_early(thread, outer);
+        }
+        return result;
+    }
+    // SAFETY: the program made this call.
+    let (result, is_unrecorded) = unsafe { forward_in_scope(thread, call, true) };
+    if is_unrecorded {
+        emit_allocation(thread, call, block(result));
+    }
+    result
+}
+
+/// When `operator new` finds no memory, it runs the program's new-handler, tries again or throws.
+/// So its failure is recorded now, and from here on each call within it is an event of its own.
+#[cold]
+fn fail_early(thread: &record::Local, outer: &Call) {
+    if thread.allocator_scope.get().is(outer) && matches!(Target::of(outer).shape, Shape::Allocate(_)) {
+        thread.allocator_scope.set(Scope::NONE);
+        emit_allocation(thread, outer, 0);
+    }
+}
+
+/// An exception is leaving a hook, as `bad_alloc` does from an allocator's own `operator new`.
+pub fn on_exception() {
+    let thread = record::Local::current();
+    let here = 0u8;
+    if let Some(outer) = thread.allocator_scope.get().call_around(&raw const here as usize) {
+        fail_early(thread, outer);
+        thread.allocator_scope.set(Scope::NONE);
+    }
+}
+
+#[inline(never)]
+pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
+    let thread = record::Local::current();
+    let target = Target::of(call);
+    let block = call.arguments[0];
+    // SAFETY: the program made this call.
+    if let Some(result) = unsafe { serve_from_callback_heap(call) } {
+        return result;
+    }
+    if thread.allocator_scope.get().served_by(call).is_some() {
+        // SAFETY: the allocator made this call.
+        return unsafe { forward_nested(thread, call) };
+    }
+    if block == 0 || target.is_internal_to_libc(call) {
+        // SAFETY: the program or its allocator made this call.
+        return unsafe { forward_in_scope(thread, call, false) }.0;
+    }
+    publish_free(call, block);
+    if target.records_old(block) {
+        with_recorder(
+            thread,
+            #[inline(always)]
+            |recorder| record_free(recorder, call, block, recorder.now()),
+        );
+    }
+    // SAFETY: the program made this call.
+    let (result, _) = unsafe { forward_in_scope(thread, call, true) };
+    deferred::run();
+    result
+}
+
+pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
+    let thread = record::Local::current();
+    let target = Target::of(call);
+    // SAFETY: the program made this call.
+    if let Some(result) = unsafe { serve_from_callback_heap(call) } {
+        return result;
+    }
+    if thread.allocator_scope.get().served_by(call).is_some() {
+        // SAFETY: the allocator made this call.
+        return unsafe { forward_nested(thread, call) };
+    }
+    let old = target.old_block(call);
+    // Null means failure, except that a size of 0 frees the block.
+    let only_freed = |new: usize| old != 0 && new == 0 && target.size(call, 0) == 0;
+    // SAFETY: the program made this call, and it is made once.
+    let forward = || unsafe { forward_in_scope(thread, call, true) }.0;
+    let record = |recorder: &mut ThreadRecorder, before: u64| {
+        let new = forward();
+        if new != 0 || only_freed(new) {
+            record_free(recorder, call, old, before);
+        } else if target.is_sampled {
+            sample::remember(old);
+        }
+        if !only_freed(new) && target.records_new(call, new) {
+            record_allocation(recorder, call, new, target.size(call, new));
+        }
+        new
+    };
+    publish_free(call, old);
+    if !target.records_old(old) {
+        let new = forward();
+        if !only_freed(new) {
+            emit_allocation(thread, call, new);
+        }
+        return new;
+    }
+    let new = with_recorder(thread, |recorder| recorder.around_release(record)).unwrap_or_else(forward);
+    if !only_freed(new) {
+        publish_allocation(call, new);
+    }
+    new
+}

@@ -1,0 +1,61 @@
+//! Lets subscribers see a heap call before and after it is made, and change it.
+
+use hook::Call;
+
+use super::functions::{Shape, Size};
+use super::target::Target;
+use crate::subscribe::abi::{self, Event};
+use crate::subscribe::{self, Phase};
+use crate::sys::arch;
+use crate::sys::thread::errno;
+
+/// Shows subscribers an event of a call, with the vector registers kept if the caller may rely on them.
+#[inline(never)]
+pub fn publish(call: &Call, event: &mut Event, phase: Phase) {
+    if Target::of(call).keeps_registers {
+        arch::keeping_vectors(&mut || subscribe::publish(event, phase));
+    } else {
+        subscribe::publish(event, phase);
+    }
+}
+
+/// Makes the call, unless a subscriber settles it.
+///
+/// # Safety
+///
+/// The program must have made it.
+#[inline(never)]
+pub unsafe fn forward(call: &Call) -> usize {
+    let target = Target::of(call);
+    let mut event = Event { arguments: call.arguments, ..Event::new(abi::HEAP_CALL, target.name, 0, 0) };
+    publish(call, &mut event, Phase::Before);
+    if let (1.., Shape::Allocate(Size::At(size) | Size::Product(_, size)), true) =
+        (event.error, target.shape, target.may_throw)
+    {
+        // `operator new` must not return null. Asked for too much, it throws as it should.
+        event.arguments[size] = isize::MAX as usize;
+        event.settled = 0;
+    }
+    // A free cannot fail.
+    if event.settled == 0 || event.error != 0 && matches!(target.shape, Shape::Free) {
+        // SAFETY: the call is the program's, and a subscriber that changes its arguments answers for them.
+        event.result = unsafe { call.forward_with(event.arguments) };
+        event.error = match target.shape {
+            Shape::AllocateInto(_) => event.result as i32,
+            Shape::Allocate(_) | Shape::Reallocate(..) if event.result == 0 && target.size(call, 0) != 0 => {
+                errno().get().max(1)
+            }
+            _ => 0,
+        };
+        event.settled = 1;
+    }
+    publish(call, &mut event, Phase::After);
+    match (event.error, target.shape) {
+        (0, _) => event.result,
+        (error, Shape::AllocateInto(_)) => error as usize,
+        (error, _) => {
+            errno().set(error);
+            0
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Handles a mapping call, however it was caught: makes it, records it, and has subscribers told.
+
+use std::collections::BTreeMap;
+
+use hook::{Registers, system_call};
+use trace::record::{Events, Head, Kind, Mapping, Owner};
+
+use super::calls::{CALL_NAMES, index_of, name_at};
+use super::effects::{self, Effect, Request};
+use super::{existing, publish};
+use crate::record::allocator_scope::{has_gates, is_in_allocator};
+use crate::record::stack::{self, Start};
+use crate::record::{self, ThreadRecorder, with_recorder};
+use crate::sys::lock::{self, Guarded, Held};
+use crate::sys::settings::settings;
+
+/// The size of each attached System V segment, by address: `shmdt` is not told.
+static SEGMENTS: Guarded<BTreeMap<usize, usize>> = Guarded::new(BTreeMap::new());
+
+/// Finds out what a call's effect depends on besides its arguments and result.
+#[inline(always)]
+fn look_before(number: i64, arguments: [usize; 6]) -> usize {
+    match number {
+        // SAFETY: this only asks where the break is.
+        libc::SYS_brk => unsafe { system_call(libc::SYS_brk, [0; 6]) as usize },
+        libc::SYS_shmat => {
+            // SAFETY: it is all integers, and the kernel writes no more than it holds.
+            unsafe {
+                let mut status: libc::shmid_ds = std::mem::zeroed();
+                system_call(
+                    libc::SYS_shmctl,
+                    [arguments[0], libc::IPC_STAT as usize, &raw mut status as usize, 0, 0, 0],
+                );
+                status.shm_segsz
+            }
+        }
+        libc::SYS_shmdt => {
+            let known = |held: Held<'_>| {
+                SEGMENTS.borrow_mut(held).remove(&arguments[0]).unwrap_or_else(|| existing::segment_size(arguments[0]))
+            };
+            lock::with(known).unwrap_or(0)
+        }
+        _ => 0,
+    }
+}
+
+impl<'a> Request<'a> {
+    #[inline(always)]
+    pub fn new(number: i64, arguments: &'a [usize; 6]) -> Self {
+        Self { number, arguments, before: look_before(number, *arguments) }
+    }
+}
+
+/// Handles a mapping call of the program's, and returns its result as the kernel would. `make` makes the call with the
+/// arguments that it is given, and `from` gives the registers that the call stack starts at.
+#[inline(always)]
+pub fn handle(
+    number: i64,
+    arguments: &[usize; 6],
+    from: impl Fn() -> Registers + Copy,
+    start: Start,
+    make: impl Fn(&[usize; 6]) -> isize + Copy,
+) -> isize {
+    // A linked agent's own memory can come through the program's allocator.
+    let Some(index) = index_of(number).filter(|_| !lock::is_held_here()) else {
+        return make(arguments);
+    };
+    publish::around(
+        name_at(index).to_bytes(),
+        Request::new(number, arguments),
+        #[inline(always)]
+        move |request| {
+            let records = settings().is_some_and(|settings| settings.events.contains(Events::MAP));
+            if records && effects::can_matter(number, *request.arguments) {
+                record(index, request, from(), start, &move || make(request.arguments))
+            } else {
+                make(request.arguments)
+            }
+        },
+    )
+}
+
+/// Whether a call that libc makes for itself serves its allocator, when calls to that are not followed.
+fn is_for_libcs_heap(request: Request<'_>, from: Registers) -> bool {
+    match request.number {
+        libc::SYS_mmap => request.arguments[3] as i32 & (libc::MAP_ANONYMOUS | libc::MAP_STACK) == libc::MAP_ANONYMOUS,
+        // The first two frames are `brk` and `sbrk`.
+        libc::SYS_brk => stack::frames(from).nth(2).is_some_and(|frame| stack::owner_of(frame.address) == Owner::Libc),
+        _ => true,
+    }
+}
+
+#[inline(never)]
+fn record(index: usize, request: Request<'_>, from: Registers, start: Start, make: &dyn Fn() -> isize) -> isize {
+    let call = CALL_NAMES.id(index);
+    let number = request.number;
+    // A loss is stamped before the call and a gain after it, so that another thread's reuse of the range comes later.
+    let record = |recorder: &mut ThreadRecorder, before: u64| {
+        let result = make();
+        request.effects(result, |effect, address, size| {
+            let (head, stamp) = match effect {
+                Effect::Unmap => (Head::new(Kind::Unmap, call, 0, 0), before),
+                Effect::Discard => (Head::new(Kind::Discard, call, 0, 0), before),
+                Effect::Protect(prot) => (Head::new(Kind::Protect, call, prot.into(), 0), recorder.now()),
+                Effect::Map { prot, remapped } => {
+                    if number == libc::SYS_shmat {
+                        lock::with(|held| SEGMENTS.borrow_mut(held).insert(address, size));
+                    }
+                    let stack =
+                        recorder.unwinder.capture(from, start, settings().map_or(0, |settings| settings.stack_depth));
+                    let owner = match stack.caller {
+                        _ if is_in_allocator(from.frame_pointer_slot) => Owner::Allocator,
+                        Owner::Libc if has_gates() && is_for_libcs_heap(request, from) => Owner::Allocator,
+                        // Outside its allocator, libc moves the break only when the program calls `sbrk`.
+                        Owner::Libc if number == libc::SYS_brk => Owner::Program,
+                        caller => caller,
+                    };
+                    (
+                        Head::new(Kind::Map, call, Mapping { prot, owner, remapped }.to_detail(), stack.id.0),
+                        recorder.now(),
+                    )
+                }
+            };
+            recorder.push([head.0, stamp, address as u64, size as u64]);
+        });
+        result
+    };
+    with_recorder(record::Local::current(), |recorder| recorder.around_release(record)).unwrap_or_else(make)
+}

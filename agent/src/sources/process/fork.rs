@@ -1,0 +1,66 @@
+//! Follows the system calls that start a process or a thread.
+
+use hook::{SystemCall, system_call};
+use libc::{CLONE_SETTLS, CLONE_VFORK, CLONE_VM};
+
+use crate::record;
+use crate::subscribe::shared_lock;
+use crate::sys::arch::FORKS;
+use crate::sys::lock;
+
+/// What kind of child a call asks for.
+struct Child {
+    flags: i32,
+    /// 0 if it goes on on its parent's stack, or a copy of that.
+    stack: usize,
+}
+
+impl Child {
+    /// `None` if the kernel will refuse the request as unreadable.
+    fn of(call: &SystemCall) -> Option<Self> {
+        let arguments = call.arguments;
+        // A field of `struct clone_args`.
+        let field = |index: usize| {
+            let address = arguments[0].wrapping_add(8 * index);
+            // SAFETY: the word is readable.
+            hook::is_readable(address).then(|| unsafe { (address as *const usize).read_unaligned() })
+        };
+        Some(match call.number() {
+            libc::SYS_clone => Self { flags: arguments[0] as i32, stack: arguments[1] },
+            libc::SYS_clone3 => Self { flags: field(0)? as i32, stack: field(5)? },
+            number => FORKS.iter().find(|&&(fork, _)| fork == number).map(|&(_, flags)| Self { flags, stack: 0 })?,
+        })
+    }
+}
+
+pub fn starts_child(number: i64) -> bool {
+    [libc::SYS_clone, libc::SYS_clone3].contains(&number) || FORKS.iter().any(|&(fork, _)| fork == number)
+}
+
+/// # Safety
+///
+/// The program must be about to make the call.
+pub unsafe fn on_fork(call: &SystemCall) -> Option<isize> {
+    let Child { flags, stack } = Child::of(call)?;
+    if flags & (CLONE_VM | CLONE_SETTLS) == CLONE_VM && record::is_on() {
+        record::Local::current().prepare_to_share(flags & CLONE_VFORK == 0);
+    }
+    // Any child but a plain copy must start from the site itself. One with memory of its own is noticed at its first event.
+    if flags & (CLONE_VM | CLONE_VFORK | CLONE_SETTLS) != 0 || stack != 0 {
+        return None;
+    }
+    // With both locks held, the child's copy of what they guard is whole. The child begins its image at
+    // once, before it can give up the right to.
+    shared_lock::acquire();
+    let result = lock::with(|held| {
+        // SAFETY: the program was about to make this call. The child returns through a copy of these frames.
+        let result = unsafe { system_call(call.number(), call.arguments) };
+        if result == 0 {
+            lock::begin_child(held);
+        }
+        result
+    });
+    // SAFETY: this thread has acquired the lock above, and uses nothing that it guards.
+    unsafe { shared_lock::release() };
+    result
+}

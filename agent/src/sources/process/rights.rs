@@ -1,0 +1,19 @@
+//! Prepares for a change of user or root, after which the process may no longer be able to open the trace's files.
+
+use hook::Call;
+
+use crate::record::ProcessRecorder;
+use crate::sys::lock;
+
+/// The context of a function that has no user among its arguments.
+pub const NO_USER: usize = usize::MAX;
+
+/// The context is the index of the new effective user among the arguments.
+pub unsafe extern "C-unwind" fn before_change(call: &Call) -> usize {
+    let is_unchanged = |&user: &usize| [u32::MAX, rustix::process::geteuid().as_raw()].contains(&(user as u32));
+    if !call.arguments.get(call.context()).is_some_and(is_unchanged) {
+        lock::with(|held| ProcessRecorder::get(held).map(|mut recorder| recorder.reserve_thread_recorders()));
+    }
+    // SAFETY: the program made this call.
+    unsafe { call.forward() }
+}

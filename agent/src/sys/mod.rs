@@ -1,0 +1,15 @@
+//! What the agent uses in place of libc and `std`, neither of which a hook may call: its own memory, stacks,
+//! thread-local storage and lock. Nothing here knows of events.
+
+pub mod arch;
+pub mod environment;
+pub mod fast_path;
+pub mod fork;
+pub mod lock;
+pub mod log;
+pub mod memory;
+pub mod queue;
+pub mod settings;
+pub mod side_stack;
+pub mod thread;
+pub mod word_map;
