@@ -1,4 +1,4 @@
-//! What came of the globs that chose functions.
+//! Which functions the `-F` globs hooked, which they could not, and which globs matched nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,6 +12,7 @@ pub struct Coverage {
     /// How many functions are recorded in each module.
     modules: BTreeMap<String, u32>,
     pub unhooked: BTreeSet<Unhooked>,
+    /// The globs that matched a function.
     matched: BTreeSet<String>,
 }
 
@@ -38,7 +39,7 @@ impl Coverage {
         self.modules.values().copied().map(u64::from).sum()
     }
 
-    /// One for each glob that matched nothing in any process.
+    /// A warning for each glob that matched nothing in any process.
     pub fn warnings(&self, images: &[Image]) -> Vec<String> {
         let globs = BTreeSet::from_iter(images.iter().flat_map(|image| &image.info.function_globs));
         let warning = |glob: &String| {

@@ -3,15 +3,19 @@
 //! - A [`View`] is the part of a trace that a [`Filter`] lets through.
 //! - `stacks` ties each recorded address to a file, and `symbols` turns that into names.
 //! - `summary` adds the events up, by process and by call stack; `sums` ranks the result, and `ranks` compares a job's.
-//! - `coverage` tells which functions were hooked.
-//! - [`formats`] writes it out, one module for each format, in the terms of [`words`].
-//! - A [`Budget`] judges it, with [`Suppressions`].
+//! - `coverage` tells which functions were hooked, and `caveats` which figures the events cannot support.
+//! - `model` has the parts that reports are made of, in the terms of [`words`].
+//! - [`formats`] writes them out, one module for each format.
+//! - A [`Budget`] checks a trace against limits, with [`Suppressions`].
 //! - [`live`] is what a launcher does while its program runs, and at the end.
 
 mod budget;
+mod caveats;
 mod coverage;
 pub mod formats;
 pub mod live;
+mod model;
+mod options;
 mod ranks;
 mod stacks;
 mod summary;

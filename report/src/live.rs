@@ -8,8 +8,9 @@ use protocol::notice::{self, Notice};
 use trace::folder::{Folder, Place};
 use trace::read::{Tail, Trace};
 
-use crate::formats::text::describe;
-use crate::formats::{Options, brief};
+use crate::formats::brief;
+use crate::model::prose::describe;
+use crate::options::Options;
 use crate::summary::{Adder, Summary};
 use crate::sums::Sums;
 use crate::symbols::Symbols;
@@ -23,7 +24,7 @@ pub struct Aggregator {
 }
 
 impl Aggregator {
-    /// One that keeps them in this file.
+    /// An aggregator that stores its totals in this file.
     pub fn new(path: PathBuf) -> Self {
         Self { adder: Adder::new(true), path, due: Instant::now() }
     }
@@ -52,14 +53,17 @@ impl Aggregator {
     }
 }
 
-/// Puts notices into words.
+/// Formats the backtraces that signal handlers hand to the launcher.
 #[derive(Default)]
-pub struct Printer(Symbols);
+pub struct Printer {
+    symbols: Symbols,
+}
 
 impl Printer {
     /// The text of a notice from a run that is recorded into `folder`, or added up by an aggregator.
     pub fn text(&mut self, notice: &Notice, folder: &Folder, totals: Option<(&mut Aggregator, &Tail)>) -> String {
-        let (options, space) = (Options::default(), Place::here().space);
+        let options = Options::default();
+        let space = Place::here().space;
         let summary = notice.sum_up.and_then(|pid| match totals {
             Some((aggregator, tail)) => Some(aggregator.summary(tail)),
             None => {
@@ -70,13 +74,13 @@ impl Printer {
         let held = summary.map(|summary| brief::memory(&Sums::new(&summary, &options))).unwrap_or_default();
         let name = |notice::Frame { module, address, .. }: &notice::Frame| {
             let offset = address.wrapping_sub(module.as_ref().map_or(0, |module| module.bias));
-            self.0.look_up(module.as_ref(), offset).iter().map(describe).collect()
+            self.symbols.look_up(module.as_ref(), offset).iter().map(describe).collect()
         };
         notice.text(name, &held)
     }
 }
 
-/// What a launcher says at the end.
+/// What a launcher prints when its program has ended.
 #[derive(Default)]
 #[allow(missing_docs)]
 pub struct Epilogue {
@@ -85,11 +89,11 @@ pub struct Epilogue {
     pub verdict: crate::Verdict,
 }
 
-/// Sums a run up, unless that is to be `quiet`, and judges it. The names of its functions are kept in `keep_in`.
+/// Summarises a run, unless `quiet`, and checks its budget. The names of its functions are saved in the folder `keep_in`.
 pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Path>) -> Epilogue {
     let keep = |stacks: &crate::stacks::Stacks| keep_in.map(|folder| crate::symbols::kept::keep(stacks, folder));
     if quiet && !options.budget.is_set() && view.trace.totals().is_empty() {
-        // This reads little of the trace.
+        // No totals are needed, so read only the first ring of each image, which has the stacks and messages.
         let mut own = Summary::default();
         let gaps = view.trace.check(|event| {
             own.coverage.observe(&view.images()[event.image], &event.what);

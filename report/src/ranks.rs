@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::summary::Summary;
 
-/// What is compared: a heading, and a key for JSON. The last is a time, and the rest are sizes.
+/// The figures that are compared, each with a heading and a key for JSON. The last is a time, and the rest are sizes.
 pub const FIGURES: [(&str, &str); 6] = [
     ("heap peak", "heap_peak_bytes"),
     ("heap held", "heap_leaked_bytes"),
@@ -53,8 +53,11 @@ pub fn of(summary: &Summary) -> Vec<Rank> {
 pub fn spread(ranks: &[Rank], figure: usize) -> Option<Spread> {
     let mut values = Vec::from_iter(ranks.iter().map(|rank| (rank.figures[figure], rank.number)));
     values.sort();
-    let (&(least, lowest), &(most, highest)) = (values.first()?, values.last()?);
-    let median = values[(values.len() - 1) / 2].0.midpoint(values[values.len() / 2].0);
+    let &(least, lowest) = values.first()?;
+    let &(most, highest) = values.last()?;
+    let (lower_middle, _) = values[(values.len() - 1) / 2];
+    let (upper_middle, _) = values[values.len() / 2];
+    let median = lower_middle.midpoint(upper_middle);
     Some(Spread {
         least,
         median,

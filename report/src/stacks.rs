@@ -15,11 +15,19 @@ use trace::record::StackId;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Stack(pub u32);
 
-/// An instruction on some stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Spot(pub u32);
+impl Stack {
+    /// Its index in a list by stack.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
 
-/// What a [`Spot`] stands for: an address in a module's file, or a bare one.
+/// A call instruction on some stack, by its index among the addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CallSite(pub u32);
+
+/// What a [`CallSite`] stands for: an address in a module's file, or a bare one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub module: Option<u32>,
@@ -33,53 +41,63 @@ struct Loaded {
     end: u64,
 }
 
+/// One running image's modules and stacks.
 #[derive(Clone, Default)]
 struct ImageView {
     by_start: BTreeMap<u64, Loaded>,
-    /// Saves most frames the search in `by_start`.
-    spots: HashMap<u64, Spot>,
-    /// By ID, from 1 up to the first that a damaged trace lacks.
+    /// A cache by address, which saves most frames the search in `by_start`.
+    sites: HashMap<u64, CallSite>,
+    /// By ID, from 1. If a damaged trace lacks one, the later ones are in `after_gap`.
     stacks: Vec<Stack>,
     after_gap: HashMap<StackId, Stack>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stacks {
-    /// With no addresses, so that one file is one entry.
+    /// Their load addresses are zeroed, so that one file is one entry.
     modules: IndexSet<Module, RandomState>,
     addresses: IndexSet<Address, RandomState>,
-    stacks: IndexSet<Box<[Spot]>, RandomState>,
+    stacks: IndexSet<Box<[CallSite]>, RandomState>,
     #[serde(skip)]
     images: Vec<ImageView>,
 }
 
 impl Default for Stacks {
     fn default() -> Self {
-        let (modules, addresses, images) = Default::default();
-        Self { modules, addresses, stacks: IndexSet::from_iter([Box::default()]), images }
+        Self {
+            modules: IndexSet::default(),
+            addresses: IndexSet::default(),
+            stacks: IndexSet::from_iter([Box::default()]),
+            images: Vec::new(),
+        }
     }
 }
 
 impl Stacks {
-    /// Takes in another's stacks, and returns the number that each has here. Fails if those are unsound.
+    /// Adds the stacks of `other`, and returns the number that each has here. Fails if `other` is damaged.
     pub fn absorb(&mut self, other: &Self) -> Option<Vec<Stack>> {
-        let mut spot = |spot: &Spot| {
-            let Address { module, offset } = *other.addresses.get_index(spot.0 as usize)?;
+        let mut site = |site: &CallSite| {
+            let Address { module, offset } = *other.addresses.get_index(site.0 as usize)?;
             let module = match module {
                 Some(index) => {
                     Some(self.modules.insert_full(other.modules.get_index(index as usize)?.clone()).0 as u32)
                 }
                 None => None,
             };
-            Some(Spot(self.addresses.insert_full(Address { module, offset }).0 as u32))
+            Some(CallSite(self.addresses.insert_full(Address { module, offset }).0 as u32))
         };
         other
             .stacks
             .iter()
-            .map(|spots| {
-                Some(Stack(self.stacks.insert_full(spots.iter().map(&mut spot).collect::<Option<_>>()?).0 as u32))
+            .map(|sites| {
+                Some(Stack(self.stacks.insert_full(sites.iter().map(&mut site).collect::<Option<_>>()?).0 as u32))
             })
             .collect()
+    }
+
+    /// Whether there is no stack but the empty one.
+    pub fn is_empty(&self) -> bool {
+        self.addresses.is_empty()
     }
 
     /// Every address on any stack.
@@ -93,7 +111,7 @@ impl Stacks {
         all.map(|(&start, loaded)| (start..loaded.end, self.module(loaded.module)))
     }
 
-    /// Takes note of a module or a stack, if that is what the event is about.
+    /// Updates the modules and stacks, if the event is about one.
     pub fn observe(&mut self, event: &Event<'_>) {
         self.images.resize_with(self.images.len().max(event.image + 1), ImageView::default);
         let view = &mut self.images[event.image];
@@ -101,11 +119,11 @@ impl Stacks {
             What::Load(module) => {
                 let (file, _) = self.modules.insert_full(Module { bias: 0, start: 0, end: 0, ..module.clone() });
                 view.by_start.insert(module.start, Loaded { module: file as u32, bias: module.bias, end: module.end });
-                view.spots.clear();
+                view.sites.clear();
             }
             What::Unload(module) => {
                 view.by_start.remove(&module.start);
-                view.spots.clear();
+                view.sites.clear();
             }
             What::Stack { id, frames } => {
                 let mut locate = |address: u64| {
@@ -113,10 +131,10 @@ impl Stacks {
                     let loaded = loaded.filter(|loaded| address < loaded.end);
                     let offset = address.wrapping_sub(loaded.map_or(0, |loaded| loaded.bias));
                     let address = Address { module: loaded.map(|loaded| loaded.module), offset };
-                    Spot(self.addresses.insert_full(address).0 as u32)
+                    CallSite(self.addresses.insert_full(address).0 as u32)
                 };
-                let spots = frames.iter().map(|&address| *view.spots.entry(address).or_insert_with(|| locate(address)));
-                let stack = Stack(self.stacks.insert_full(spots.collect()).0 as u32);
+                let sites = frames.iter().map(|&address| *view.sites.entry(address).or_insert_with(|| locate(address)));
+                let stack = Stack(self.stacks.insert_full(sites.collect()).0 as u32);
                 if id.0 as usize == view.stacks.len() + 1 {
                     view.stacks.push(stack);
                 } else {
@@ -139,13 +157,13 @@ impl Stacks {
             .unwrap_or_default()
     }
 
-    /// Innermost first.
-    pub fn spots(&self, stack: Stack) -> &[Spot] {
-        &self.stacks[stack.0 as usize]
+    /// A stack's call sites, innermost first.
+    pub fn sites(&self, stack: Stack) -> &[CallSite] {
+        &self.stacks[stack.index()]
     }
 
-    pub fn address(&self, spot: Spot) -> Address {
-        self.addresses[spot.0 as usize]
+    pub fn address(&self, site: CallSite) -> Address {
+        self.addresses[site.0 as usize]
     }
 
     pub fn module(&self, index: u32) -> &Module {

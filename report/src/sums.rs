@@ -1,4 +1,4 @@
-//! A summary with its names, for formats to ask questions of.
+//! A summary together with its symbols and the report's options: what the formats rank and group.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -7,9 +7,10 @@ use std::rc::Rc;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use crate::formats::Options;
-use crate::stacks::{Spot, Stack};
-use crate::summary::{Ledger, Summary, Totals};
+use crate::caveats;
+use crate::options::Options;
+use crate::stacks::{CallSite, Stack};
+use crate::summary::{Ledger, StackRow, Summary, Totals};
 use crate::symbols::{Frame, Symbols};
 
 /// What to rank by.
@@ -28,7 +29,7 @@ pub enum Measure {
 }
 
 impl Measure {
-    /// Each, with what people call it.
+    /// Every measure, with its name for `--by`.
     pub const ALL: [(&str, Self); 5] = [
         ("peak", Self::Peak),
         ("leaked", Self::Leaked),
@@ -47,7 +48,7 @@ impl Measure {
         }
     }
 
-    /// An amount of it, for people.
+    /// Formats an amount of this measure for people.
     pub(crate) fn show(self, amount: u64) -> String {
         if matches!(self, Self::Allocations | Self::ShortLived) {
             crate::words::number(amount)
@@ -57,9 +58,9 @@ impl Measure {
     }
 }
 
-/// Some stacks, added up.
-pub struct Site {
-    /// The one that counts most.
+/// Stacks that a report shows as one.
+pub struct Group {
+    /// The stack that contributes most.
     pub example: Stack,
     pub totals: Totals,
 }
@@ -68,68 +69,88 @@ pub struct Sums<'a> {
     pub summary: &'a Summary,
     pub options: &'a Options,
     pub symbols: RefCell<Symbols>,
+    /// Warnings about figures that the recorded events cannot support.
+    pub caveats: Vec<String>,
 }
 
 impl<'a> Sums<'a> {
     pub fn new(summary: &'a Summary, options: &'a Options) -> Self {
-        Self { summary, options, symbols: Symbols::new(&options.search).into() }
+        let mut caveats = Vec::from_iter(caveats::rough_peak(summary));
+        if options.by == Some(Measure::ShortLived) && summary.sample_bytes().is_some() {
+            caveats.push("short-lived blocks cannot be counted in a heap that was sampled".into());
+        }
+        Self { summary, options, symbols: Symbols::new(&options.search).into(), caveats }
     }
 
-    /// Innermost first.
+    /// A stack's frames, innermost first.
     pub fn frames(&self, stack: Stack) -> Vec<Rc<Frame>> {
         self.symbols.borrow_mut().of_stack(&self.summary.stacks, stack)
     }
 
-    /// A stack from the user's innermost code on.
-    fn own_spots(&self, stack: Stack) -> &'a [Spot] {
-        let (stacks, mut symbols) = (&self.summary.stacks, self.symbols.borrow_mut());
-        let spots = stacks.spots(stack);
-        &spots[spots.iter().position(|&spot| symbols.is_own(stacks, spot)).unwrap_or(0)..]
+    /// A stack's call sites, without those of the runtime at its inner end.
+    fn own_sites(&self, stack: Stack) -> &'a [CallSite] {
+        let stacks = &self.summary.stacks;
+        let mut symbols = self.symbols.borrow_mut();
+        let sites = stacks.sites(stack);
+        &sites[sites.iter().position(|&site| symbols.is_own(stacks, site)).unwrap_or(0)..]
     }
 
-    /// The frame that is best to blame for a stack.
-    pub fn culprit(&self, stack: Stack) -> Option<Rc<Frame>> {
-        let (&spot, mut symbols) = (self.own_spots(stack).first()?, self.symbols.borrow_mut());
-        let frames = symbols.frames(&self.summary.stacks, spot);
+    /// The innermost frame of the user's own code, or else the innermost frame.
+    pub fn blamed_frame(&self, stack: Stack) -> Option<Rc<Frame>> {
+        let &site = self.own_sites(stack).first()?;
+        let mut symbols = self.symbols.borrow_mut();
+        let frames = symbols.frames(&self.summary.stacks, site);
         frames.iter().find(|frame| !frame.is_runtime).or(frames.first()).cloned()
     }
 
-    /// Whether the user has said that a stack's leaks are none.
-    pub fn is_suppressed(&self, stack: Stack) -> bool {
+    /// A row's totals as they count for a measure. Suppressed leaks are taken out if that is [`Measure::Leaked`].
+    pub fn counted(&self, StackRow { stack, mut totals, leaks }: StackRow<'_>, measure: Measure) -> (Stack, Totals) {
         let suppressions = &self.options.suppressions;
-        !suppressions.is_empty() && self.frames(stack).iter().any(|frame| suppressions.matches(frame))
+        if measure != Measure::Leaked || totals.leaked_bytes == 0 || suppressions.is_empty() {
+            return (stack, totals);
+        }
+        if self.frames(stack).iter().any(|frame| suppressions.matches_frame(frame)) {
+            return (stack, Totals { leaked_bytes: 0, leaked_blocks: 0, ..totals });
+        }
+        for leak in leaks.iter().filter(|leak| suppressions.matches_call(&leak.call)) {
+            totals.leaked_bytes = totals.leaked_bytes.saturating_sub(leak.bytes);
+            totals.leaked_blocks = totals.leaked_blocks.saturating_sub(leak.blocks);
+        }
+        (stack, totals)
     }
 
     /// The stacks that have any of `measure`, largest first.
     pub fn rows(&self, ledger: &Ledger, measure: Measure) -> Vec<(Stack, Totals)> {
-        let counts = |&(stack, totals): &(Stack, Totals)| {
-            measure.of(&totals) > 0 && !(measure == Measure::Leaked && self.is_suppressed(stack))
-        };
-        let mut rows = Vec::from_iter(ledger.stacks().filter(counts));
+        let counted = ledger.rows().map(|row| self.counted(row, measure));
+        let mut rows = Vec::from_iter(counted.filter(|(_, totals)| measure.of(totals) > 0));
         rows.sort_by_key(|(_, totals)| Reverse(measure.of(totals)));
         rows
     }
 
-    /// Gathers rows into sites, largest first. Stacks are one site if they share `depth` spots, from the user's
-    /// innermost one on.
-    pub fn sites(&self, rows: Vec<(Stack, Totals)>, measure: Measure, depth: usize) -> Vec<Site> {
-        let mut sites: IndexMap<&[Spot], Site, RandomState> = IndexMap::default();
+    /// Gathers rows into groups, largest first. Stacks are in one group if they share `depth` call sites, counted from
+    /// the user's innermost one.
+    pub fn groups(&self, rows: Vec<(Stack, Totals)>, measure: Measure, depth: usize) -> Vec<Group> {
+        let mut groups: IndexMap<&[CallSite], Group, RandomState> = IndexMap::default();
         for (stack, totals) in rows {
-            let (own, new) = (self.own_spots(stack), Site { example: stack, totals: Totals::default() });
-            sites.entry(&own[..own.len().min(depth)]).or_insert(new).totals.add(&totals);
+            let own = self.own_sites(stack);
+            let new = Group { example: stack, totals: Totals::default() };
+            groups.entry(&own[..own.len().min(depth)]).or_insert(new).totals.add(&totals);
         }
-        sites.sort_by_key(|_, site| Reverse(measure.of(&site.totals)));
-        sites.into_values().collect()
+        groups.sort_by_key(|_, group| Reverse(measure.of(&group.totals)));
+        groups.into_values().collect()
     }
 
-    /// The leaked bytes of a ledger that are suppressed.
-    pub fn suppressed_bytes(&self, ledger: &Ledger) -> u64 {
-        let rows = ledger.stacks().filter(|&(stack, totals)| totals.leaked_bytes > 0 && self.is_suppressed(stack));
-        rows.fold(0, |sum, (_, totals)| totals.leaked_bytes.saturating_add(sum))
+    /// The leaked bytes that are suppressed, in all kinds of memory.
+    pub fn suppressed_bytes(&self) -> u64 {
+        let rows = self.summary.spaces().into_iter().flat_map(|(_, ledger)| ledger.rows());
+        rows.fold(0, |sum, row| {
+            let (_, counted) = self.counted(row, Measure::Leaked);
+            sum.saturating_add(row.totals.leaked_bytes - counted.leaked_bytes)
+        })
     }
 
-    /// Those of the summary, and of the names that have been looked up.
+    /// All warnings so far. Those about symbols come only once frames have been looked up.
     pub fn warnings(&self) -> Vec<String> {
-        [&self.summary.gaps[..], &self.summary.remarks, &self.symbols.borrow().warnings].concat()
+        [&self.summary.gaps[..], &self.summary.remarks, &self.caveats, &self.symbols.borrow().warnings].concat()
     }
 }

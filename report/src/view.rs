@@ -8,12 +8,14 @@ use protocol::settings::Glob;
 use trace::read::{Event, Image, OpenError, Trace, What};
 use trace::record::{Kind, StackId};
 
-use crate::formats::Options;
+use crate::options::Options;
 use crate::stacks::{Stack, Stacks};
 use crate::summary::{Adder, Summary};
 use crate::symbols::{Search, Symbols};
 
-/// What to look at. The default is everything. The last four pick allocations and calls; the frees of those come along.
+/// Which part of a trace to look at. The default is all of it.
+///
+/// The thread, times and functions select allocations and calls. A free is kept if its allocation was.
 #[derive(Clone, Default)]
 #[allow(missing_docs)]
 pub struct Filter {
@@ -21,15 +23,15 @@ pub struct Filter {
     pub ranks: Vec<u32>,
     pub thread: Option<u32>,
     pub from_ns: Option<u64>,
-    /// The trace is taken to end here.
+    /// The trace is treated as if it ended at this time.
     pub to_ns: Option<u64>,
     /// One of these must be on the stack.
     pub functions: Vec<Glob>,
 }
 
 impl Filter {
-    /// Whether it leaves out part of a process.
-    fn is_fine(&self) -> bool {
+    /// Whether it selects events within a process, and not only whole processes.
+    fn selects_events(&self) -> bool {
         self.thread.is_some() || self.from_ns.or(self.to_ns).is_some() || !self.functions.is_empty()
     }
 
@@ -38,35 +40,38 @@ impl Filter {
             && (self.ranks.is_empty() || info.rank.is_some_and(|rank| self.ranks.contains(&rank)))
     }
 
-    /// Whether an event is of its thread and time.
+    /// Whether an event is of the filter's thread, and not before its start.
     pub(crate) fn covers(&self, event: &Event<'_>) -> bool {
         self.thread.is_none_or(|tid| tid == event.tid) && event.time_ns >= self.from_ns.unwrap_or(0)
     }
 
-    fn names(&self, function: &str) -> bool {
+    fn matches_function(&self, function: &str) -> bool {
         self.functions
             .iter()
             .any(|glob| glob.matches(function) || glob.matches(function.split('(').next().unwrap_or(function)))
     }
 }
 
-/// Applies the last four of a filter to events.
-struct Sieve<'a> {
+/// Applies a filter's thread, times and functions to events.
+struct EventFilter<'a> {
     filter: &'a Filter,
     stacks: Stacks,
     symbols: Symbols,
+    /// Whether each stack has one of the functions on it.
     verdicts: HashMap<Stack, bool>,
-    /// The blocks that it has let through, by image.
+    /// The image and address of each live block that has passed.
     blocks: HashSet<(usize, u64)>,
-    /// For each track, whether it has let each open call through.
+    /// For each track, whether each of its open calls has passed.
     calls: HashMap<usize, Vec<bool>>,
     has_passed_any: bool,
 }
 
-impl Sieve<'_> {
+impl EventFilter<'_> {
     fn picks(&mut self, event: &Event<'_>, stack: StackId) -> bool {
-        let (stack, filter) = (self.stacks.find(event.image, stack), self.filter);
-        let judge = || self.symbols.of_stack(&self.stacks, stack).iter().any(|frame| filter.names(&frame.function));
+        let stack = self.stacks.find(event.image, stack);
+        let filter = self.filter;
+        let judge =
+            || self.symbols.of_stack(&self.stacks, stack).iter().any(|frame| filter.matches_function(&frame.function));
         let picks =
             filter.covers(event) && (filter.functions.is_empty() || *self.verdicts.entry(stack).or_insert_with(judge));
         self.has_passed_any |= picks;
@@ -81,14 +86,14 @@ impl Sieve<'_> {
                 let open = self.calls.entry(event.track).or_default();
                 let is_named = self.filter.functions.is_empty()
                     || open.last() == Some(&true)
-                    || self.filter.names(&callee.function.name);
+                    || self.filter.matches_function(&callee.function.name);
                 open.push(!is_over && self.filter.covers(event) && is_named);
                 self.has_passed_any |= open[open.len() - 1];
                 open[open.len() - 1]
             }
             What::Leave { .. } => self.calls.get_mut(&event.track).and_then(Vec::pop) == Some(true),
             What::End => true,
-            // It is of a whole process.
+            // A reading of RSS is of the whole process, so it says nothing about a part.
             What::Residency(_) => {
                 !is_over
                     && self.filter.thread.is_none()
@@ -97,7 +102,11 @@ impl Sieve<'_> {
             }
             _ if is_over => false,
             What::Alloc { address, stack, .. } => {
-                self.picks(event, stack) && (self.blocks.insert((event.image, address)), true).1
+                let is_picked = self.picks(event, stack);
+                if is_picked {
+                    self.blocks.insert((event.image, address));
+                }
+                is_picked
             }
             What::Free { address, .. } => self.blocks.remove(&(event.image, address)),
             What::Gpu { kind: Kind::GpuFree, .. } => true,
@@ -107,6 +116,14 @@ impl Sieve<'_> {
             _ => true,
         }
     }
+}
+
+/// What a replay has to say besides its events.
+pub(crate) struct Warnings {
+    /// Why events may be missing.
+    pub gaps: Vec<String>,
+    /// The warnings that do not mean missing events.
+    pub remarks: Vec<String>,
 }
 
 /// A trace, through a filter.
@@ -122,20 +139,20 @@ impl View {
         Ok(Self::of(Trace::open(path)?, path, filter))
     }
 
-    /// Narrows the trace in a folder.
+    /// Narrows a trace that has been opened from the folder `path`.
     pub fn of(mut trace: Trace, path: &Path, filter: Filter) -> Self {
         trace.retain(|image| filter.has_image(image));
         Self { trace, filter, path: path.into() }
     }
 
-    /// How far it has been read, as a part and a whole.
+    /// How many words of records have been read, and how many there are.
     pub fn progress(&self) -> (u64, u64) {
         self.trace.progress()
     }
 
-    /// Why it cannot be shown, if it has only totals and something needs more. `needs_events` is about the format.
+    /// Why the view cannot be shown: the trace has only totals, and the filter or the format (`needs_events`) needs events.
     pub fn obstacle(&self, needs_events: bool) -> Option<&'static str> {
-        let is_narrowed = self.filter.is_fine() || !self.filter.pids.is_empty() || !self.filter.ranks.is_empty();
+        let is_narrowed = self.filter.selects_events() || !self.filter.pids.is_empty() || !self.filter.ranks.is_empty();
         (!self.trace.totals().is_empty() && (needs_events || is_narrowed))
             .then_some("it was recorded with --aggregate, so it has totals and no events to list or narrow")
     }
@@ -144,32 +161,35 @@ impl View {
         self.trace.images()
     }
 
-    /// Shows `visit` the events. Returns the reasons why some may be missing, and other remarks.
+    /// Shows `visit` the events that pass the filter.
     pub(crate) fn replay<E>(
         &self,
         search: &Search,
         visit: &mut dyn FnMut(&Event<'_>) -> Result<(), E>,
-    ) -> Result<[Vec<String>; 2], E> {
-        if !self.filter.is_fine() {
-            return Ok([self.trace.replay(visit)?, self.remarks()]);
+    ) -> Result<Warnings, E> {
+        if !self.filter.selects_events() {
+            return Ok(Warnings { gaps: self.trace.replay(visit)?, remarks: self.remarks() });
         }
-        let (stacks, verdicts, blocks, calls, has_passed_any) = Default::default();
-        let mut sieve = Sieve {
+        let mut event_filter = EventFilter {
             filter: &self.filter,
-            stacks,
+            stacks: Stacks::default(),
             symbols: Symbols::new(search),
-            verdicts,
-            blocks,
-            calls,
-            has_passed_any,
+            verdicts: HashMap::default(),
+            blocks: HashSet::default(),
+            calls: HashMap::default(),
+            has_passed_any: false,
         };
         let end_ns = self.filter.to_ns.unwrap_or(u64::MAX);
         let gaps = self.trace.replay(|event| {
-            if sieve.passes(event) { visit(&Event { time_ns: event.time_ns.min(end_ns), ..*event }) } else { Ok(()) }
+            if event_filter.passes(event) {
+                visit(&Event { time_ns: event.time_ns.min(end_ns), ..*event })
+            } else {
+                Ok(())
+            }
         })?;
-        let nothing =
-            (!sieve.has_passed_any).then(|| "no allocation or call is of that thread, time and function".to_owned());
-        Ok([gaps, self.remarks().into_iter().chain(nothing).collect()])
+        let nothing = (!event_filter.has_passed_any)
+            .then(|| "no allocation or call is of that thread, time and function".to_owned());
+        Ok(Warnings { gaps, remarks: self.remarks().into_iter().chain(nothing).collect() })
     }
 
     pub(crate) fn remarks(&self) -> Vec<String> {
@@ -179,8 +199,9 @@ impl View {
     }
 
     pub(crate) fn summary(&self, options: &Options) -> Summary {
-        let (mut adder, images) = (Adder::new(options.budget.is_set()), self.images());
-        let Ok([gaps, remarks]) = if self.filter.is_fine() {
+        let mut adder = Adder::new(options.budget.is_set());
+        let images = self.images();
+        let Ok(Warnings { gaps, remarks }) = if self.filter.selects_events() {
             self.replay(&options.search, &mut |event| {
                 adder.add(images, event);
                 Ok::<_, Infallible>(())
@@ -194,7 +215,7 @@ impl View {
                         Ok(())
                     },
                 )
-                .map(|gaps| [gaps, self.remarks()])
+                .map(|gaps| Warnings { gaps, remarks: self.remarks() })
         };
         let mut summary = adder.finish(images, gaps, remarks);
         summary.add_files(self.trace.totals());

@@ -41,7 +41,7 @@ impl Span {
 pub struct Header {
     pub content: Content,
     pub span: Span,
-    /// The clocks when it was written.
+    /// The clocks when the chunk was written.
     pub written: Sample,
     pub payload_bytes: u32,
     payload_crc: u32,
@@ -51,7 +51,7 @@ pub struct Header {
 #[derive(Debug, PartialEq)]
 pub enum Flaw {
     Damaged,
-    /// A sound header of this later format version.
+    /// A valid header of this later format version.
     Newer(u16),
 }
 
@@ -95,8 +95,10 @@ impl Header {
             .into_iter()
             .find(|&known| known as u16 == content)
             .ok_or(Flaw::Damaged)?;
-        let (payload_bytes, payload_crc) = (fields.get_u32_le(), fields.get_u32_le());
-        let (ring, words) = (fields.get_u32_le(), fields.get_u32_le());
+        let payload_bytes = fields.get_u32_le();
+        let payload_crc = fields.get_u32_le();
+        let ring = fields.get_u32_le();
+        let words = fields.get_u32_le();
         let span = Span { ring, words, position: fields.get_u64_le(), first_stamp: fields.get_u64_le() };
         let written = Sample { stamp: fields.get_u64_le(), monotonic_ns: fields.get_u64_le() };
         if payload_bytes as usize > MAX_PAYLOAD_BYTES || words as usize > MAX_WORDS || span.position >> 63 != 0 {
@@ -106,7 +108,7 @@ impl Header {
     }
 
     /// Whether this is the payload that the header was written for.
-    pub fn vouches_for(&self, payload: &[u8]) -> bool {
+    pub fn matches(&self, payload: &[u8]) -> bool {
         payload.len() == self.payload_bytes as usize && crc32fast::hash(payload) == self.payload_crc
     }
 }

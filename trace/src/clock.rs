@@ -33,17 +33,17 @@ pub fn wall_ns() -> u64 {
     nanoseconds(ClockId::Realtime)
 }
 
-/// Valgrind unmaps the vDSO, and tells libc but not the kernel, which is whom rustix asks.
+/// Whether the vDSO is mapped. Valgrind unmaps it and corrects only libc's auxiliary vector, while rustix reads the kernel's.
 fn has_vdso() -> bool {
     static ADDRESS: AtomicU64 = AtomicU64::new(u64::MAX);
     if ADDRESS.load(Relaxed) == u64::MAX {
-        // SAFETY: it only reads what the kernel passed to the process.
+        // SAFETY: `getauxval` takes no pointer, and only reads the auxiliary vector.
         ADDRESS.store(unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) }, Relaxed);
     }
     ADDRESS.load(Relaxed) != 0
 }
 
-/// It avoids libc's function, which the program may replace or have traced.
+/// Reads a clock without libc's `clock_gettime`, which the program may replace or have traced.
 fn nanoseconds(clock: ClockId) -> u64 {
     let time = if has_vdso() { clock_gettime(clock) } else { crate::arch::kernel_time(clock) };
     (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec as u64)
@@ -68,7 +68,7 @@ impl Clock {
         }
     }
 
-    /// The same, give or take the instructions around it.
+    /// A cheaper stamp, which the CPU may reorder with the instructions around it.
     #[inline(always)]
     pub fn roughly_now(self) -> u64 {
         match self {
@@ -83,13 +83,16 @@ impl Clock {
             let now = monotonic_ns();
             return Sample { stamp: now, monotonic_ns: now };
         }
-        // The tightest of three tries is one that nothing interrupted.
+        // Keep the quickest of three tries, which is the least likely to have been interrupted.
         let bracket = || {
-            let (before, monotonic_ns, after) = (counter(), monotonic_ns(), counter());
+            let before = counter();
+            let monotonic_ns = monotonic_ns();
+            let after = counter();
             let width = after.wrapping_sub(before);
             (width, Sample { stamp: before.wrapping_add(width / 2), monotonic_ns })
         };
-        bracket().min(bracket()).min(bracket()).1
+        let (_, sample) = bracket().min(bracket()).min(bracket());
+        sample
     }
 }
 

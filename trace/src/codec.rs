@@ -39,10 +39,11 @@ fn unfold_address(value: u64) -> u64 {
 }
 
 /// Writes a column: its length and first value, a bit for each plane of the other values that is not
-/// all zeros, and those planes. The first value is a difference from nothing, and would fill them all.
+/// all zeros, and those planes. The first value is kept apart because it is no difference, and would fill every plane.
 fn pack(column: &[u64], plane: &mut [u8], out: &mut [u8]) -> usize {
     let (first, rest) = column.split_first().unwrap_or((&0, &[]));
-    let (used, plane) = (rest.iter().fold(0, |used, value| used | value).to_le_bytes(), &mut plane[..rest.len()]);
+    let used = rest.iter().fold(0, |used, value| used | value).to_le_bytes();
+    let plane = &mut plane[..rest.len()];
     let mut header = &mut out[..COLUMN_HEADER_BYTES];
     header.put_u16_le(column.len() as u16);
     header.put_u64_le(*first);
@@ -61,7 +62,9 @@ fn pack(column: &[u64], plane: &mut [u8], out: &mut [u8]) -> usize {
 /// Undoes [`pack`], and returns the column's length.
 fn unpack(payload: &mut &[u8], plane: &mut [u8], column: &mut [u64]) -> Option<usize> {
     let mut header = payload.split_off(..COLUMN_HEADER_BYTES)?;
-    let (length, first, used) = (usize::from(header.get_u16_le()), header.get_u64_le(), header.get_u8());
+    let length = usize::from(header.get_u16_le());
+    let first = header.get_u64_le();
+    let used = header.get_u8();
     column[0] = first;
     let rest = column.get_mut(1..length.max(1))?;
     rest.fill(0);
@@ -78,21 +81,31 @@ fn unpack(payload: &mut &[u8], plane: &mut [u8], column: &mut [u64]) -> Option<u
 /// `out`, which has [`MAX_ENCODED_BYTES`]. Returns how many words it took and how many bytes it wrote.
 pub fn encode(words: &[u64], columns: &mut Columns, out: &mut [u8]) -> (usize, usize) {
     let [heads, stamps, addresses, sizes, lists] = &mut columns.values;
-    let (mut records, mut with_address, mut with_size, mut listed) = (0, 0, 0, 0);
-    let (mut rest, mut last_stamp, mut last_address) = (words, 0, 0);
+    let mut records = 0;
+    let mut with_address = 0;
+    let mut with_size = 0;
+    let mut listed = 0;
+    let mut rest = words;
+    let mut last_stamp = 0;
+    let mut last_address = 0;
     while let Some(&first) = rest.first()
         && let Some((record @ [_, stamp, operands @ ..], after)) = rest.split_at_checked(Head(first).words())
     {
-        (heads[records], stamps[records]) = (first, zigzag(stamp.wrapping_sub(last_stamp) as i64));
-        (records, last_stamp, rest) = (records + 1, *stamp, after);
+        heads[records] = first;
+        stamps[records] = zigzag(stamp.wrapping_sub(last_stamp) as i64);
+        records += 1;
+        last_stamp = *stamp;
+        rest = after;
         if Head(first).shape() == Shape::List {
             lists[listed..][..operands.len()].copy_from_slice(operands);
             listed += operands.len();
         } else if let &[address, ..] = operands {
             addresses[with_address] = fold_address(address.wrapping_sub(last_address));
-            // Without a size, the next record's takes this place.
+            // Store without a branch. If this record has no size, the next one's overwrites it.
             sizes[with_size] = record[record.len() - 1];
-            (with_address, with_size, last_address) = (with_address + 1, with_size + operands.len() - 1, address);
+            with_address += 1;
+            with_size += operands.len() - 1;
+            last_address = address;
         }
     }
     let filled =
@@ -106,7 +119,7 @@ pub struct Decoder(Box<Columns>);
 
 impl Default for Decoder {
     fn default() -> Self {
-        // SAFETY: it is all integers.
+        // SAFETY: `Columns` is only arrays of integers, for which zeros are valid.
         Self(unsafe { Box::new_zeroed().assume_init() })
     }
 }
@@ -120,17 +133,23 @@ impl Decoder {
             *length = unpack(&mut payload, plane, column)?;
         }
         let [heads, stamps, addresses, sizes, lists] = &*values;
-        let (mut at, mut with_address, mut with_size, mut listed) = (0, 0, 0, 0);
-        let (mut stamp, mut address) = (0u64, 0u64);
-        // Every record is written as four words, and the next covers those that it does not have.
+        let mut at = 0;
+        let mut with_address = 0;
+        let mut with_size = 0;
+        let mut listed = 0;
+        let mut stamp = 0u64;
+        let mut address = 0u64;
+        // A record with an address is always written as four words. If it has three, the next record overwrites the fourth.
         let mut words = vec![0; count + 2];
         for (&head, &step) in heads[..lengths[0]].iter().zip(stamps) {
             stamp = stamp.wrapping_add(unzigzag(step));
-            let (shape, length) = (Head(head).shape(), Head(head).words());
+            let shape = Head(head).shape();
+            let length = Head(head).words();
             if matches!(shape, Shape::Address | Shape::Range) {
                 address = address.wrapping_add(unfold_address(*addresses.get(with_address)?));
                 *words.get_mut(at..)?.first_chunk_mut()? = [head, stamp, address, *sizes.get(with_size)?];
-                (with_address, with_size) = (with_address + 1, with_size + length - 3);
+                with_address += 1;
+                with_size += length - 3;
             } else {
                 let (start, list) = words.get_mut(at..at + length)?.split_first_chunk_mut()?;
                 *start = [head, stamp];

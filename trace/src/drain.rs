@@ -26,9 +26,9 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// One on the heap.
+    /// Allocates one on the heap.
     pub fn boxed() -> Box<Self> {
-        // SAFETY: it is all integers.
+        // SAFETY: `Scratch` is only arrays of integers, for which zeros are valid.
         unsafe { Box::new_zeroed().assume_init() }
     }
 }
@@ -37,7 +37,7 @@ fn open_to_append(events: &CStr) -> io::Result<File> {
     File::open(events, OFlags::WRONLY | OFlags::APPEND)
 }
 
-/// One `write`, so that the chunks of different drainers never interleave.
+/// Appends a chunk with a single `write`, so that the chunks of different drainers never interleave.
 fn append(file: &File, chunk: &[u8]) -> io::Result<()> {
     check_size_limit(|| Ok(fs::fstat(file)?.st_size as u64 + chunk.len() as u64))?;
     if io::retry_on_intr(|| io::write(file, chunk))? == chunk.len() { Ok(()) } else { Err(Errno::NOSPC) }
@@ -116,7 +116,7 @@ pub fn seal(files: &ImageFiles, scratch: &mut Scratch) -> io::Result<()> {
     fs::unlink(&files.rings)
 }
 
-/// Seals the image of a process that has died, with `ending` unless the image knows better.
+/// Seals the image of a process that has died, with `ending` unless the image has recorded its own.
 pub fn seal_dead(files: &ImageFiles, ending: Ending, scratch: &mut Scratch) -> io::Result<()> {
     let first = MappedSlot::open(&files.rings, 0)?;
     if first.status().ending() == Ending::Unknown {

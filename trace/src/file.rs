@@ -1,5 +1,5 @@
 //! Files by raw system calls. The agent must not enter libc for them: there, even `close` can act on
-//! a thread's cancellation, or be another library's.
+//! a thread's cancellation, or be replaced by another library.
 
 use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
@@ -11,7 +11,9 @@ use rustix::path::Arg;
 use rustix::process::{Resource, getrlimit};
 
 /// An open file.
-pub struct File(RawFd);
+pub struct File {
+    descriptor: RawFd,
+}
 
 impl File {
     /// Opens a file that is private to the user if this creates it.
@@ -23,21 +25,21 @@ impl File {
     pub fn open_at(folder: BorrowedFd<'_>, path: impl Arg, flags: OFlags) -> io::Result<Self> {
         // Without NONBLOCK, a FIFO in place of a file would hang the caller.
         let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        fs::openat(folder, path, flags, Mode::RUSR | Mode::WUSR).map(|file| Self(file.into_raw_fd()))
+        fs::openat(folder, path, flags, Mode::RUSR | Mode::WUSR).map(|file| Self { descriptor: file.into_raw_fd() })
     }
 }
 
 impl AsFd for File {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: it is open until `self` drops.
-        unsafe { BorrowedFd::borrow_raw(self.0) }
+        // SAFETY: the descriptor is open until `self` drops.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
     }
 }
 
 impl Drop for File {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours, and is not used again.
-        unsafe { io::close(self.0) };
+        unsafe { io::close(self.descriptor) };
     }
 }
 
@@ -47,9 +49,11 @@ pub fn read_small(path: impl Arg, buffer: &mut [u8]) -> io::Result<&[u8]> {
     Ok(&buffer[..length])
 }
 
-/// Shows `visit` each line of a file, without its end. A very long one comes in parts.
+/// Shows `visit` each line of a file, without the newline. A very long line comes in parts.
 pub fn each_line(path: impl Arg, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
-    let (file, mut buffer, mut filled) = (File::open(path, OFlags::RDONLY)?, [0; 8192], 0);
+    let file = File::open(path, OFlags::RDONLY)?;
+    let mut buffer = [0; 8192];
+    let mut filled = 0;
     while let count @ 1.. = io::read(&file, &mut buffer[filled..])? {
         filled += count;
         let mut start = 0;
@@ -67,7 +71,8 @@ pub fn each_line(path: impl Arg, mut visit: impl FnMut(&[u8])) -> io::Result<()>
 
 /// The names in a folder.
 pub fn list(folder: impl Arg) -> io::Result<Vec<CString>> {
-    let (mut buffer, mut names) = ([MaybeUninit::uninit(); 8192], Vec::new());
+    let mut buffer = [MaybeUninit::uninit(); 8192];
+    let mut names = Vec::new();
     let mut entries = RawDir::new(File::open(folder, OFlags::RDONLY | OFlags::DIRECTORY)?, &mut buffer);
     while let Some(entry) = entries.next() {
         names.push(entry?.file_name().to_owned());

@@ -33,7 +33,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// The calling process's. Without `/proc` it is like no other.
+    /// The calling process's place. Without `/proc` it is random, so that it equals no other.
     pub fn here() -> Self {
         let boot = read_small(c"/proc/sys/kernel/random/boot_id", &mut [0; 64]).map(crc32fast::hash);
         let boot = boot.unwrap_or_else(|_| random() as u32);
@@ -48,7 +48,7 @@ impl Place {
 pub struct ImageName {
     /// The [`Place::space`] of the process.
     pub space: u32,
-    /// The process.
+    /// The process ID.
     pub pid: u32,
     /// How many images with this process ID came before.
     pub serial: u32,
@@ -74,9 +74,9 @@ impl fmt::Display for ImageName {
 /// The paths of an image's files.
 #[derive(Clone, Debug)]
 pub struct ImageFiles {
-    /// Its chunks.
+    /// The file of its chunks.
     pub events: CString,
-    /// Its rings, until it is sealed.
+    /// The file of its rings, which is removed when it is sealed.
     pub rings: CString,
 }
 
@@ -106,7 +106,8 @@ impl Manifest {
         let text = String::from_utf8_lossy(bytes);
         let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name));
         let sound = || {
-            let (version, run) = (field("format ")?.parse().ok()?, u64::from_str_radix(field("run ")?, 16).ok()?);
+            let version = field("format ")?.parse().ok()?;
+            let run = u64::from_str_radix(field("run ")?, 16).ok()?;
             (text == Self::text(version, run)).then_some(Self::Sound { version, run })
         };
         sound().unwrap_or(if text.starts_with(SIGNATURE) { Self::Damaged } else { Self::Foreign })
@@ -115,50 +116,55 @@ impl Manifest {
 
 /// A trace's folder.
 #[derive(Clone, Debug)]
-pub struct Folder(PathBuf);
+pub struct Folder {
+    path: PathBuf,
+}
 
 impl Folder {
     /// The folder at `path`, wherever the working directory goes afterwards.
     pub fn new(path: &Path) -> io::Result<Self> {
         if path.is_absolute() {
-            return Ok(Self(path.to_owned()));
+            return Ok(Self { path: path.to_owned() });
         }
-        Ok(Self(Path::new(OsStr::from_bytes(getcwd(Vec::new())?.as_bytes())).join(path)))
+        Ok(Self { path: Path::new(OsStr::from_bytes(getcwd(Vec::new())?.as_bytes())).join(path) })
     }
 
     /// Its absolute path.
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     /// Marks the folder as the trace of a run, in the current format.
     pub fn write_manifest(&self, run: u64) -> io::Result<()> {
-        let (path, text) = (self.0.join(MANIFEST), Manifest::text(FORMAT_VERSION, run));
+        let path = self.path.join(MANIFEST);
+        let text = Manifest::text(FORMAT_VERSION, run);
         check_size_limit(|| Ok(text.len() as u64))?;
         let manifest = File::open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
         io::write(manifest, text.as_bytes()).map(drop).inspect_err(|_| _ = fs::unlink(&path))
     }
 
-    /// Takes back a claim under which nothing was recorded.
+    /// Removes the folder, if nothing was recorded in it.
     pub fn abandon(&self) {
         if self.images().is_ok_and(|images| images.is_empty()) {
-            let _ = (fs::unlink(self.0.join(MANIFEST)), fs::rmdir(self.0.join(LIVE)), fs::rmdir(&self.0));
+            let _ = fs::unlink(self.path.join(MANIFEST));
+            let _ = fs::rmdir(self.path.join(LIVE));
+            let _ = fs::rmdir(&self.path);
         }
     }
 
     /// Deletes the trace's files, except the manifest.
     pub fn remove_records(&self) -> io::Result<()> {
-        let _ = fs::unlink(self.0.join("names"));
+        let _ = fs::unlink(self.path.join("names"));
         self.files_ending(".rank").into_iter().chain(self.totals()).try_for_each(fs::unlink)?;
         self.live_images().unwrap_or_default().into_iter().try_for_each(|name| fs::unlink(self.image(name).rings))?;
         self.images()?.into_iter().try_for_each(|name| fs::unlink(self.image(name).events))
     }
 
     fn files_ending(&self, ending: &str) -> Vec<PathBuf> {
-        let mut names = list(&self.0).unwrap_or_default();
+        let mut names = list(&self.path).unwrap_or_default();
         names.retain(|name| name.to_bytes().ends_with(ending.as_bytes()) && name.to_bytes()[0].is_ascii_digit());
         names.sort();
-        names.iter().map(|name| self.0.join(OsStr::from_bytes(name.to_bytes()))).collect()
+        names.iter().map(|name| self.path.join(OsStr::from_bytes(name.to_bytes()))).collect()
     }
 
     pub(crate) fn totals(&self) -> Vec<PathBuf> {
@@ -168,27 +174,27 @@ impl Folder {
     /// For a launcher that adds events up: the folder that they pass through, and the file for its totals.
     pub fn for_totals(&self) -> (Self, PathBuf) {
         let name = format!("{}-{:08x}", rustix::process::getpid().as_raw_pid(), Place::here().space);
-        (Self(self.live().join(&name)), self.0.join(name + ".totals"))
+        (Self { path: self.live().join(&name) }, self.path.join(name + ".totals"))
     }
 
     /// Reads the manifest.
     pub fn manifest(&self) -> io::Result<Manifest> {
-        read_small(self.0.join(MANIFEST), &mut [0; 256]).map(Manifest::parse)
+        read_small(self.path.join(MANIFEST), &mut [0; 256]).map(Manifest::parse)
     }
 
     /// Every image, in the order of their names.
     pub fn images(&self) -> io::Result<Vec<ImageName>> {
-        names(&self.0, ".events")
+        names(&self.path, ".events")
     }
 
     /// The subfolder for the files that are needed only while processes run.
     pub fn live(&self) -> PathBuf {
-        self.0.join(LIVE)
+        self.path.join(LIVE)
     }
 
     /// The images that still have rings.
     pub fn live_images(&self) -> io::Result<Vec<ImageName>> {
-        names(&self.0.join(LIVE), ".rings")
+        names(&self.path.join(LIVE), ".rings")
     }
 
     /// Whether an image has been begun.
@@ -198,7 +204,7 @@ impl Folder {
 
     /// Where an image's files are.
     pub fn image(&self, name: ImageName) -> ImageFiles {
-        let path = |file: String| CString::new(self.0.join(file).into_os_string().into_vec()).unwrap_or_default();
+        let path = |file: String| CString::new(self.path.join(file).into_os_string().into_vec()).unwrap_or_default();
         ImageFiles { events: path(format!("{name}.events")), rings: path(format!("{LIVE}/{name}.rings")) }
     }
 }

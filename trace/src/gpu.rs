@@ -32,13 +32,13 @@ pub struct Memory {
     pub address: u64,
     pub size: u64,
     pub space: Space,
-    /// As the process numbers them.
+    /// The device's ordinal in the process.
     pub device: Option<u32>,
     /// The stream of a stream-ordered call.
     pub stream: Option<u64>,
     /// Whether the address is only a handle.
     pub is_handle: bool,
-    /// Tells it from the image's other blocks.
+    /// A number that no other block of the image has.
     pub serial: u64,
 }
 
@@ -46,7 +46,7 @@ const HAS_STREAM: u64 = 1 << 40;
 const IS_HANDLE: u64 = 1 << 41;
 
 impl Memory {
-    /// As a record's operands. A failure has its error in place of the serial number.
+    /// Encodes it as a record's operands. A failure has its error in place of the serial number.
     pub fn to_words(self, error: i32) -> [u64; 5] {
         let flags = u64::from(self.stream.is_some()) * HAS_STREAM + u64::from(self.is_handle) * IS_HANDLE;
         let place = u64::from(self.device.unwrap_or(u32::MAX)) | (self.space as u64) << 32 | flags;
@@ -61,9 +61,10 @@ impl Memory {
 
     pub(crate) fn from_words(words: &[u64]) -> Option<Self> {
         let &[address, size, stream, place, serial] = words.first_chunk()?;
-        let (space, device) =
-            (Space::from_number((place >> 32) as u8)?, Some(place as u32).filter(|&device| device != u32::MAX));
-        let (stream, is_handle) = ((place & HAS_STREAM != 0).then_some(stream), place & IS_HANDLE != 0);
+        let space = Space::from_number((place >> 32) as u8)?;
+        let device = Some(place as u32).filter(|&device| device != u32::MAX);
+        let stream = (place & HAS_STREAM != 0).then_some(stream);
+        let is_handle = place & IS_HANDLE != 0;
         Some(Self { address, size, space, device, stream, is_handle, serial })
     }
 }

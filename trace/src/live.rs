@@ -1,6 +1,6 @@
 //! The file that holds a running image's rings, mapped by the image and by whoever drains it.
 //!
-//! It is an array of slots, one for each ring. The first slot's [`Status`] speaks for the image.
+//! It is an array of slots, one for each ring. Only the first slot's [`Status`] is used.
 
 use std::ffi::CStr;
 use std::mem::offset_of;
@@ -30,7 +30,7 @@ const READY: u64 = u64::from_le_bytes(*b"injring1");
 
 /// A ring of the size that the format fixes.
 pub type Ring<'a> = crate::ring::Ring<'a, RING_WORDS>;
-/// Its writing end.
+/// The writing end of a [`Ring`].
 pub type Producer<'a> = crate::ring::Producer<'a, RING_WORDS>;
 
 /// What an image shares with its drainers besides records. It stays writable after the process has
@@ -47,7 +47,7 @@ pub struct Status {
 }
 
 impl Status {
-    /// Opens a new file to drainers.
+    /// Marks a new file as ready for drainers.
     pub fn publish(&self, clock: Clock) {
         self.counter.store((clock == Clock::Counter).into(), Relaxed);
         self.ready.store(READY, Release);
@@ -58,7 +58,7 @@ impl Status {
         self.ready.load(Acquire) == READY
     }
 
-    /// What stamps the image's events.
+    /// The clock that stamps the image's events.
     pub fn clock(&self) -> Clock {
         if self.counter.load(Relaxed) == 0 { Clock::System } else { Clock::Counter }
     }
@@ -100,7 +100,8 @@ impl Status {
     }
 
     pub(crate) fn seal(&self, ends: Vec<u64>) -> Seal {
-        let (lost_events, loss_errno) = (self.lost_events.load(Relaxed), self.loss_errno.load(Relaxed));
+        let lost_events = self.lost_events.load(Relaxed);
+        let loss_errno = self.loss_errno.load(Relaxed);
         Seal { ends, ending: self.ending.load(Relaxed), lost_events, loss_errno }
     }
 }
@@ -133,10 +134,12 @@ impl Slot {
     }
 }
 
-/// A slot in memory.
-pub struct MappedSlot(NonNull<Slot>);
+/// A mapping of one slot.
+pub struct MappedSlot {
+    slot: NonNull<Slot>,
+}
 
-// SAFETY: a slot is all atomics.
+// SAFETY: the mapping belongs to no thread, and every field of a slot is atomic.
 unsafe impl Send for MappedSlot {}
 
 impl MappedSlot {
@@ -148,7 +151,8 @@ impl MappedSlot {
             return Err(Errno::USERS);
         }
         let file = File::open(path, if index == 0 { OFlags::RDWR | OFlags::CREATE } else { OFlags::RDWR })?;
-        let (start, length) = (u64::from(index) * SLOT_BYTES as u64, SLOT_BYTES as u64);
+        let start = u64::from(index) * SLOT_BYTES as u64;
+        let length = SLOT_BYTES as u64;
         check_size_limit(|| Ok(start + length))?;
         match fs::fallocate(&file, FallocateFlags::empty(), start, length) {
             Err(Errno::OPNOTSUPP) => (start..start + length).step_by(ZEROS.len()).try_for_each(|at| {
@@ -180,7 +184,7 @@ impl MappedSlot {
         // Without this, the first touch reads ahead through the whole file.
         // SAFETY: the advice changes no contents.
         let _ = unsafe { mm::madvise(memory, SLOT_BYTES, mm::Advice::Random) };
-        NonNull::new(memory.cast()).map(Self).ok_or(Errno::NOMEM)
+        NonNull::new(memory.cast()).map(|slot| Self { slot }).ok_or(Errno::NOMEM)
     }
 
     /// The slot, without a borrow of the mapping.
@@ -189,8 +193,8 @@ impl MappedSlot {
     ///
     /// It must not be used after the mapping is dropped.
     pub unsafe fn unbound(&self) -> &'static Slot {
-        // SAFETY: the caller's promise, and any bytes are valid atomics.
-        unsafe { self.0.as_ref() }
+        // SAFETY: the caller keeps the mapping alive while it uses the slot, and any bytes are valid atomics.
+        unsafe { self.slot.as_ref() }
     }
 
     /// Takes the ring's pages out of the process's memory. The file keeps what is in them.
@@ -202,9 +206,10 @@ impl MappedSlot {
 
     /// Puts private zeros in place of the file, for a forked child that cannot give the address up.
     pub fn detach(&self) {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
         // SAFETY: the range is this slot's, and zeros are a valid slot.
-        let _ = unsafe { mm::mmap_anonymous(self.0.as_ptr().cast(), SLOT_BYTES, access, flags) };
+        let _ = unsafe { mm::mmap_anonymous(self.slot.as_ptr().cast(), SLOT_BYTES, access, flags) };
     }
 }
 
@@ -212,14 +217,14 @@ impl Deref for MappedSlot {
     type Target = Slot;
 
     fn deref(&self) -> &Slot {
-        // SAFETY: it is mapped until `self` drops, and any bytes are valid atomics.
-        unsafe { self.0.as_ref() }
+        // SAFETY: the slot is mapped until `self` drops, and any bytes are valid atomics.
+        unsafe { self.slot.as_ref() }
     }
 }
 
 impl Drop for MappedSlot {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and no borrow of it outlives `self`.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), SLOT_BYTES) };
+        let _ = unsafe { mm::munmap(self.slot.as_ptr().cast(), SLOT_BYTES) };
     }
 }

@@ -1,4 +1,4 @@
-//! The rare, wordy parts of a trace, as Protocol Buffers so that fields can be added.
+//! The parts of a trace that are rare and vary in length, as Protocol Buffers so that fields can be added.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -6,7 +6,7 @@ use prost::Message as _;
 
 use crate::clock::{self, Clock, Sample};
 use crate::folder::Place;
-use crate::record::MAX_RECORD_WORDS;
+use crate::record::{Events, MAX_RECORD_WORDS};
 
 /// A command line is kept up to this many bytes.
 const MAX_COMMAND_BYTES: usize = 64 << 10;
@@ -51,7 +51,7 @@ pub struct Info {
     /// The names that records' call numbers stand for.
     #[prost(string, repeated, tag = "12")]
     pub calls: Vec<String>,
-    /// The [`Events`](crate::settings::Events) that were recorded.
+    /// The [`Events`] that were recorded.
     #[prost(uint32, tag = "13")]
     pub events: u32,
     /// Why the image has no events, if the agent could not enter it.
@@ -69,7 +69,7 @@ pub struct Info {
     /// The counter's rate as the user has stated it, or 0.
     #[prost(uint64, tag = "18")]
     pub stated_hertz: u64,
-    /// The share by which that may differ from the measured rate.
+    /// The share by which the stated rate may differ from the measured rate.
     #[prost(double, tag = "19")]
     pub rate_tolerance: f64,
 }
@@ -102,7 +102,12 @@ impl Info {
         self.wall_ns = clock::wall_ns();
     }
 
-    /// What stamps the image's events.
+    /// Whether the image recorded this family of events.
+    pub fn has_recorded(&self, family: Events) -> bool {
+        Events(self.events).contains(family)
+    }
+
+    /// The clock that stamps the image's events.
     pub fn clock(&self) -> Clock {
         if self.counter { Clock::Counter } else { Clock::System }
     }
@@ -133,7 +138,7 @@ impl Ending {
         }
     }
 
-    /// Whether it was killed, for all that is known.
+    /// Whether the process was killed, as far as is known.
     pub fn is_sudden(self) -> bool {
         matches!(self, Self::Signal(_) | Self::Unknown)
     }
@@ -157,7 +162,7 @@ impl Ending {
     }
 }
 
-/// Closes an image: says how much there must be, so that a reader can tell that it has it all.
+/// The last chunk of an image. It says where each ring ends, so that a reader can tell whether it has every record.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Seal {
     /// For each ring, the position after its last record.
@@ -212,7 +217,7 @@ pub struct Exec {
     /// The program.
     #[prost(bytes = "vec", tag = "2")]
     pub path: Vec<u8>,
-    /// Why the agent does not go along, if it does not.
+    /// Why the agent will not be in the new program, if that is known beforehand.
     #[prost(string, optional, tag = "3")]
     pub obstacle: Option<String>,
 }
@@ -221,7 +226,7 @@ pub struct Exec {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Message)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 pub struct Function {
-    /// Demangled.
+    /// The demangled name.
     #[prost(string, tag = "1")]
     pub name: String,
     /// The file name of the module that it is in, or that imports it. A region has none.
@@ -239,7 +244,7 @@ pub struct Definition {
     pub function: Function,
 }
 
-/// What came of the globs in one module.
+/// How many functions the globs hooked in one module.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Hooked {
     /// Its file name.
@@ -248,7 +253,7 @@ pub struct Hooked {
     /// How many functions are recorded.
     #[prost(uint32, tag = "2")]
     pub functions: u32,
-    /// The places in [`Info::function_globs`] of those that matched something.
+    /// The indices in [`Info::function_globs`] of the globs that matched something.
     #[prost(uint32, repeated, tag = "3")]
     pub globs: Vec<u32>,
 }
@@ -270,7 +275,7 @@ pub struct Crash {
     /// Its number.
     #[prost(uint32, tag = "1")]
     pub signal: u32,
-    /// The number of the stack that it came in.
+    /// The ID of the stack that the thread had.
     #[prost(uint32, tag = "2")]
     pub stack: u32,
 }
@@ -278,10 +283,10 @@ pub struct Crash {
 /// The body of a [`Kind::Message`](crate::record::Kind::Message) record.
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub enum Message {
-    /// A module is in memory.
+    /// A module has been loaded.
     #[prost(message, tag = "1")]
     Load(Module),
-    /// A module is about to leave it.
+    /// A module is about to be unloaded.
     #[prost(message, tag = "2")]
     Unload(Module),
     /// An exec is about to be tried.
@@ -293,13 +298,13 @@ pub enum Message {
     /// The agent may miss events, for this reason.
     #[prost(string, tag = "5")]
     Blind(String),
-    /// A function has a number.
+    /// Gives a function its number.
     #[prost(message, tag = "6")]
     Definition(Definition),
     /// A module's functions have been hooked.
     #[prost(message, tag = "7")]
     Hooked(Hooked),
-    /// One has not.
+    /// A function could not be hooked.
     #[prost(message, tag = "8")]
     Unhooked(Unhooked),
     /// The process is about to die.
@@ -314,7 +319,7 @@ struct Envelope {
 }
 
 impl Message {
-    /// As the operands of a record: length-prefixed, and padded with zeros. `None` if no record can hold it.
+    /// Encodes it as the operands of a record: length-prefixed, and padded with zeros. `None` if no record can hold it.
     pub fn into_words(self) -> Option<Vec<u64>> {
         let mut bytes = Envelope { message: Some(self) }.encode_length_delimited_to_vec();
         bytes.resize(bytes.len().next_multiple_of(8), 0);

@@ -15,7 +15,7 @@ pub(crate) enum Shape {
     List,
 }
 
-/// What a record tells. The low two bits are its shape.
+/// The type of a record. The low two bits are its shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Kind {
@@ -41,13 +41,13 @@ pub enum Kind {
     Message = 10 << 2 | 3,
     /// The function in the reference was entered. The operand is its caller's stack pointer, or 0 for a region.
     Enter = 11 << 2 | 1,
-    /// That call has ended. The detail is 1 if it did not return.
+    /// A call has ended. It has the same reference and operand as its entry. The detail is 1 if it did not return.
     Exit = 12 << 2 | 1,
     /// GPU memory was allocated. The operands of these three are a [`Memory`](crate::gpu::Memory).
     GpuAlloc = 13 << 2 | 3,
-    /// It is about to be freed.
+    /// GPU memory is about to be freed.
     GpuFree = 14 << 2 | 3,
-    /// Its allocation failed.
+    /// An allocation of GPU memory failed.
     GpuFailed = 15 << 2 | 3,
 }
 
@@ -191,7 +191,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// As a record's detail.
+    /// Encodes it as a record's detail.
     pub fn to_detail(self) -> u16 {
         u16::from(self.prot & 7) | (self.owner as u16) << 3 | u16::from(self.remapped) << 5
     }

@@ -5,19 +5,19 @@ use std::ops::Range;
 /// What backs an [`Area`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 pub enum Backing {
-    /// Nothing.
+    /// Anonymous memory.
     Anonymous = 0,
     /// A file, or shared memory.
     File = 1,
-    /// It is the first thread's stack.
+    /// The main thread's stack.
     Stack = 2,
-    /// It is below the break.
+    /// The heap that `brk` manages.
     Break = 3,
-    /// It is the agent's.
+    /// The agent's own memory.
     Agent = 4,
 }
 
-/// A mapping as the kernel has it, which joins like neighbours. It has resident pages.
+/// A mapping with resident pages, as the kernel lists it: adjacent mappings that are alike are merged.
 #[derive(Clone, PartialEq, prost::Message)]
 #[allow(missing_docs)]
 pub struct Area {
@@ -29,7 +29,7 @@ pub struct Area {
     pub resident_bytes: u64,
     #[prost(enumeration = "Backing", tag = "4")]
     pub backing: i32,
-    /// Numbers of pages that are absent and present in turn. There are none if all are present, or if it is not known which.
+    /// Counts of absent and of present pages, alternating. Empty if all are present, or if it is not known which are.
     #[prost(uint64, repeated, tag = "5")]
     pub runs: Vec<u64>,
 }
@@ -47,13 +47,13 @@ impl Area {
     }
 }
 
-/// One reading.
+/// One reading of a process's RSS.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Residency {
     /// The process's RSS.
     #[prost(uint64, tag = "1")]
     pub resident_bytes: u64,
-    /// Where that is, in the order of addresses. Most readings have none.
+    /// The mappings that it is in, by address. Most readings have none.
     #[prost(message, repeated, tag = "2")]
     pub areas: Vec<Area>,
 }

@@ -3,26 +3,36 @@
 //! A position counts every word that the ring has ever held. The producer owns `head` and writes
 //! only below `tail + capacity`. A drainer copies words from `tail`, checks that `tail` stood still
 //! meanwhile, stores the copy with its position, and only then moves `tail`. So a drainer may die or
-//! stall at any point, and two may store the same words: the token merely saves them the double work.
+//! stall at any point, and two may store the same words: the drain token only saves them the double work.
 
 // `tests/ring_model.rs` builds this file with loom's atomics.
 use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::atomic::{AtomicU64, fence};
 
+/// A counter on a cache line of its own.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct OwnLine(AtomicU64);
+struct CachePadded(AtomicU64);
+
+impl std::ops::Deref for CachePadded {
+    type Target = AtomicU64;
+
+    #[inline(always)]
+    fn deref(&self) -> &AtomicU64 {
+        &self.0
+    }
+}
 
 /// A ring's shared counters. All zeros is an empty ring.
 #[derive(Default)]
 #[repr(C)]
 pub struct Control {
-    head: OwnLine,
-    tail: OwnLine,
-    /// 0, or a number that its holder chose.
-    token: OwnLine,
+    head: CachePadded,
+    tail: CachePadded,
+    /// The drain token: 0 if it is free, or else a number that its holder chose.
+    token: CachePadded,
     /// 0, or the stamp of a record whose effect others may see before it is published.
-    pending: OwnLine,
+    pending: CachePadded,
 }
 
 /// A view of a ring.
@@ -40,12 +50,12 @@ impl<'a, const WORDS: usize> Ring<'a, WORDS> {
 
     /// The position after the last published word.
     pub fn head(self) -> u64 {
-        self.control.head.0.load(Acquire)
+        self.control.head.load(Acquire)
     }
 
     /// The position of the first word that is not known to be stored.
     pub fn tail(self) -> u64 {
-        self.control.tail.0.load(Acquire)
+        self.control.tail.load(Acquire)
     }
 
     /// Copies the oldest words, and returns their position and the copy.
@@ -60,7 +70,7 @@ impl<'a, const WORDS: usize> Ring<'a, WORDS> {
             }
             // Pairs with the fence in `has_room`: whoever saw an overwritten word also sees the moved tail.
             fence(Acquire);
-            if self.control.tail.0.load(Relaxed) == tail {
+            if self.control.tail.load(Relaxed) == tail {
                 return (tail, &into[..count]);
             }
         }
@@ -73,26 +83,26 @@ impl<'a, const WORDS: usize> Ring<'a, WORDS> {
             .collect()
     }
 
-    /// The stamp of a record that is still to come, though what it tells of may have happened.
+    /// The stamp of a record that is not published yet, though its event may have happened.
     pub fn pending(self) -> Option<u64> {
-        Some(self.control.pending.0.load(Acquire)).filter(|&stamp| stamp != 0)
+        Some(self.control.pending.load(Acquire)).filter(|&stamp| stamp != 0)
     }
 
-    /// Announces such a record, or with 0 that it has come.
+    /// Announces a record that is not published yet, by its stamp. 0 withdraws the announcement.
     #[inline(always)]
     pub fn set_pending(self, stamp: u64) {
-        self.control.pending.0.store(stamp, Release);
+        self.control.pending.store(stamp, Release);
     }
 
     /// Lets the producer reuse the words before `position`, which must be stored by now.
     pub fn release(self, position: u64) {
-        self.control.tail.0.fetch_max(position, Release);
+        self.control.tail.fetch_max(position, Release);
     }
 
     /// Takes the drain token under the non-zero name `holder`, if it is free or still with `overdue`.
     /// Otherwise returns who has it.
     pub fn take_token(self, holder: u64, overdue: Option<u64>) -> Result<Token<'a>, u64> {
-        let token = &self.control.token.0;
+        let token = &self.control.token;
         let current = token.load(Relaxed);
         if current != 0 && Some(current) != overdue {
             return Err(current);
@@ -106,7 +116,7 @@ impl<'a, const WORDS: usize> Ring<'a, WORDS> {
     }
 }
 
-/// The turn to drain a ring.
+/// The right to drain a ring, until it is dropped.
 pub struct Token<'a> {
     token: &'a AtomicU64,
     holder: u64,
@@ -114,7 +124,7 @@ pub struct Token<'a> {
 
 impl Drop for Token<'_> {
     fn drop(&mut self) {
-        // It is no longer ours if we were taken for dead.
+        // Another drainer may have taken the token over as overdue, and then keeps it.
         let _ = self.token.compare_exchange(self.holder, 0, Relaxed, Relaxed);
     }
 }
@@ -125,7 +135,7 @@ pub struct Producer<'a, const WORDS: usize> {
     head: u64,
     /// Words may be written up to here without a look at the tail.
     limit: u64,
-    /// How many words it lets the ring hold.
+    /// The most words that the producer lets the ring hold.
     pub capacity: usize,
 }
 
@@ -141,7 +151,7 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
         self.ring
     }
 
-    /// A word that it will write soon. The drainer's core has read it last, and a store would wait for it.
+    /// A word that the producer will write soon, to prefetch: its cache line is with the drainer's core.
     #[inline(always)]
     pub fn upcoming(&self) -> &'a AtomicU64 {
         self.ring.word(self.head + 64)
@@ -167,25 +177,27 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
         }
     }
 
-    /// The same for a record that `make` gives, if it is known to fit, and in one piece.
+    /// Publishes the record that `make` returns, if it fits without a look at the tail and without wrapping around.
     #[inline(always)]
     #[must_use]
     pub fn push_quickly<const N: usize>(&mut self, make: impl FnOnce() -> [u64; N]) -> bool {
-        let (Ring { control, words }, start, end) = (self.ring, self.head as usize % WORDS, self.head + N as u64);
+        let Ring { control, words } = self.ring;
+        let start = self.head as usize % WORDS;
+        let end = self.head + N as u64;
         let Some(places) = words.get(start..start + N).filter(|_| end <= self.limit) else { return false };
         let record = make();
         for (index, place) in places.iter().enumerate() {
             place.store(record[index], Relaxed);
         }
         self.head = end;
-        control.head.0.store(end, Release);
+        control.head.store(end, Release);
         true
     }
 
     /// Publishes the records that are staged.
     #[inline(always)]
     pub fn publish(&mut self) {
-        self.ring.control.head.0.store(self.head, Release);
+        self.ring.control.head.store(self.head, Release);
     }
 
     /// Takes back the last record, if it is staged and `unwanted`. All staged records must have its length.
@@ -206,7 +218,8 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
         if !self.has_room(N + rest.len()) {
             return false;
         }
-        let (ring, mut head) = (self.ring, self.head);
+        let ring = self.ring;
+        let mut head = self.head;
         for part in [&first[..], rest] {
             for &word in part {
                 ring.word(head).store(word, Relaxed);

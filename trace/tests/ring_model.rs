@@ -43,7 +43,8 @@ fn drain(ring: Ring<'_, WORDS>, dies: bool) -> Stored {
 
 /// Pushes one more word than the ring holds, and drains it when it is full, as the agent does.
 fn produce(ring: Ring<'_, WORDS>) -> Stored {
-    let (mut producer, mut stored) = (Producer::new(ring), Stored::new());
+    let mut producer = Producer::new(ring);
+    let mut stored = Stored::new();
     for position in 0..=WORDS as u64 {
         while !producer.push_quickly(|| [word_at(position)]) && !producer.push([word_at(position)], &[]) {
             stored.extend(drain(producer.ring(), false));
@@ -89,7 +90,8 @@ fn a_record_is_seen_whole_or_not_at_all() {
 #[test]
 fn a_staged_record_is_seen_only_with_a_later_one_and_never_once_taken_back() {
     with_ring(3, |ring| {
-        let (launcher, mut producer) = (thread::spawn(move || drain(ring, false)), Producer::new(ring));
+        let launcher = thread::spawn(move || drain(ring, false));
+        let mut producer = Producer::new(ring);
         assert!(producer.stage([7], &[]) && producer.stage([8], &[]) && producer.retract(|[word]| word == 8));
         assert!(producer.push([9], &[]) && !producer.retract(|[_]| true));
         assert!(matches!(launcher.join().unwrap()[..], [] | [(0, 7), (1, 9)]));

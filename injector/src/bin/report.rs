@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use clap::{CommandFactory, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use inject_run::cli::{Gate, Manuals, OVER_BUDGET, OneOf};
 use protocol::settings::Glob;
-use report::formats::{FORMATS, Options};
+use report::formats::{FORMATS, Options, Out};
 use report::words::printable;
 use report::{Direction, Filter, Measure, Search, View};
 
@@ -93,6 +94,7 @@ fn wrong_call(text: impl std::fmt::Display) -> ! {
     Arguments::command().error(clap::error::ErrorKind::ArgumentConflict, printable(text.to_string())).exit()
 }
 
+/// Creates the output file, unless that would overwrite a file of one of the traces.
 fn create(path: &Path, traces: [Option<&PathBuf>; 2]) -> anyhow::Result<File> {
     let is_record = |real: PathBuf| {
         let has_our_name = real.ends_with("manifest")
@@ -110,13 +112,36 @@ fn create(path: &Path, traces: [Option<&PathBuf>; 2]) -> anyhow::Result<File> {
     Ok(File::create(path)?)
 }
 
+/// Notes when the reader of a pipe has gone. A format's own library may wrap that error beyond recognition.
+struct PipeWatcher<'a> {
+    inner: Box<dyn Write + Send>,
+    is_closed: &'a AtomicBool,
+}
+
+impl PipeWatcher<'_> {
+    fn note(&self, error: &io::Error) {
+        self.is_closed.fetch_or(error.kind() == ErrorKind::BrokenPipe, Ordering::Relaxed);
+    }
+}
+
+impl Write for PipeWatcher<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.inner.write(bytes).inspect_err(|error| self.note(error))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush().inspect_err(|error| self.note(error))
+    }
+}
+
 /// Runs `work`, and after a second shows on a terminal how far it has read.
 fn with_progress<T>(view: &View, is_wanted: bool, work: impl FnOnce() -> T) -> T {
     let (running, ended) = mpsc::channel::<()>();
     let show = move || {
         let style = ProgressStyle::with_template("reading the trace {wide_bar} {percent}%, {eta} left")
-            .expect("it is well formed");
-        let (mut bar, mut pause) = (None, Duration::from_secs(1));
+            .expect("the template is well formed");
+        let mut bar = None;
+        let mut pause = Duration::from_secs(1);
         while is_wanted && ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
             let (read, all) = view.progress();
             bar.get_or_insert_with(|| ProgressBar::new(all).with_style(style.clone())).set_position(read);
@@ -126,7 +151,12 @@ fn with_progress<T>(view: &View, is_wanted: bool, work: impl FnOnce() -> T) -> T
             bar.finish_and_clear();
         }
     };
-    std::thread::scope(|scope| (scope.spawn(show), work(), drop(running)).1)
+    std::thread::scope(|scope| {
+        scope.spawn(show);
+        let result = work();
+        drop(running);
+        result
+    })
 }
 
 impl Arguments {
@@ -145,7 +175,9 @@ impl Arguments {
     }
 
     fn open(&self, path: &PathBuf) -> anyhow::Result<View> {
-        let (pids, ranks, functions) = (self.pid.clone(), self.rank.clone(), self.function.clone());
+        let pids = self.pid.clone();
+        let ranks = self.rank.clone();
+        let functions = self.function.clone();
         let filter = Filter { pids, ranks, thread: self.thread, from_ns: self.from, to_ns: self.to, functions };
         let view = View::open(path, filter).with_context(|| format!("cannot read {path:?}"))?;
         if let Some(obstacle) = view.obstacle(FORMATS[self.format].needs_events()) {
@@ -156,42 +188,42 @@ impl Arguments {
 
     fn run(&self) -> anyhow::Result<u8> {
         if let Some(printed) = self.manuals.print::<Self>() {
-            return Ok(printed.map(|()| 0)?);
+            return match printed {
+                Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+                _ => Ok(0),
+            };
         }
-        let (format, options, to_terminal) =
-            (&FORMATS[self.format], self.options(), self.output.is_none() && io::stdout().is_terminal());
-        match () {
-            () if self.diff.is_some() && !format.can_compare() => wrong_call("--diff writes text or json"),
-            () if format.is_binary && to_terminal => {
-                wrong_call(format_args!("{} is not for a terminal; -o names a file", format.name))
-            }
-            () if self.from > self.to && self.to.is_some() => wrong_call("--from is after --to"),
-            () => {}
+        let format = &FORMATS[self.format];
+        let options = self.options();
+        let to_terminal = self.output.is_none() && io::stdout().is_terminal();
+        if self.diff.is_some() && !format.can_compare() {
+            wrong_call("--diff writes text or json");
         }
-        let (view, old) = (
-            self.open(self.trace.as_ref().context("no trace")?)?,
-            self.diff.as_ref().map(|old| self.open(old)).transpose()?,
-        );
+        if format.is_binary && to_terminal {
+            wrong_call(format_args!("{} is not for a terminal; -o names a file", format.name));
+        }
+        if self.to.is_some() && self.from > self.to {
+            wrong_call("--from is after --to");
+        }
+        let view = self.open(self.trace.as_ref().context("no trace")?)?;
+        let old = self.diff.as_ref().map(|old| self.open(old)).transpose()?;
         let cannot_write =
             || self.output.as_ref().map_or("cannot write the report".into(), |path| format!("cannot write {path:?}"));
-        // A report that fits is held back until the progress bar has gone.
-        let mut out = BufWriter::with_capacity(
-            1 << 16,
-            match &self.output {
-                Some(path) => {
-                    Box::new(create(path, [self.trace.as_ref(), self.diff.as_ref()]).with_context(cannot_write)?)
-                        as Box<dyn Write + Send>
-                }
-                None => Box::new(io::stdout()),
-            },
-        );
+        let inner: Box<dyn Write + Send> = match &self.output {
+            Some(path) => Box::new(create(path, [self.trace.as_ref(), self.diff.as_ref()]).with_context(cannot_write)?),
+            None => Box::new(io::stdout()),
+        };
+        let is_closed = AtomicBool::new(false);
+        // The buffer is large enough to hold back most reports until the progress bar has gone.
+        let mut out: Out<'_> =
+            BufWriter::with_capacity(1 << 16, Box::new(PipeWatcher { inner, is_closed: &is_closed }));
         let shows_progress = io::stderr().is_terminal() && !(to_terminal && format.needs_events());
         let outcome = with_progress(&view, shows_progress, || format.write(&view, old.as_ref(), &options, &mut out));
         outcome.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
         outcome.verdict.lines.iter().for_each(|line| say(line));
         match outcome.written.and_then(|()| out.flush()) {
-            // Otherwise the reader has all that it wants.
-            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).with_context(cannot_write),
+            // A reader that closes the pipe, as `head` does, has all that it wants.
+            Err(error) if !is_closed.load(Ordering::Relaxed) => Err(error).with_context(cannot_write),
             _ => Ok(if outcome.verdict.fails { OVER_BUDGET } else { 0 }),
         }
     }

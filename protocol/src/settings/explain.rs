@@ -1,6 +1,6 @@
 //! Puts settings into words: the table, their values, and what is wrong with them.
 
-use super::{PREFIX, Setting, Settings, TABLE};
+use super::{Given, PREFIX, Setting, Settings, TABLE};
 
 /// The table, for people.
 pub fn describe() -> String {
@@ -11,13 +11,13 @@ pub fn describe() -> String {
     format!("Settings, read from {PREFIX}NAME:\n{}", String::from_iter(rows))
 }
 
-/// What to say of a name that no setting has.
+/// A hint for a name that no setting has: the most similar one, or where to find the list.
 fn guess(name: &str) -> String {
     let name = name.trim().to_ascii_uppercase();
     let name = name.strip_prefix(PREFIX).unwrap_or(&name);
     let likeness =
         TABLE.iter().map(|row| (strsim::jaro_winkler(&name[..name.floor_char_boundary(64)], row.name), row.name));
-    match likeness.max_by(|one, other| one.0.total_cmp(&other.0)) {
+    match likeness.max_by(|(one, _), (other, _)| one.total_cmp(other)) {
         Some((0.8.., nearest)) => format!("did you mean {PREFIX}{nearest}?"),
         _ => "inject-info --params lists them".into(),
     }
@@ -34,7 +34,7 @@ pub fn strangers<'a>(names: impl IntoIterator<Item = &'a [u8]>) -> Vec<String> {
     names.into_iter().filter(is_stranger).map(warn).collect()
 }
 
-/// A setting that cannot be taken.
+/// Why a setting was refused.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum SettingError {
     /// No setting has this name.
@@ -50,21 +50,21 @@ impl Settings {
     /// Each row, with its value and where that came from.
     pub fn current(&self) -> impl Iterator<Item = (&'static Setting, String, &'static str)> {
         TABLE.iter().enumerate().map(|(index, row)| match self.given.get(&index) {
-            Some((value, by_variable)) => {
+            Some(Given { text, by_variable }) => {
                 let origin = if *by_variable { "environment" } else { "command line" };
-                (row, String::from_utf8_lossy(value.trim_ascii()).into(), origin)
+                (row, String::from_utf8_lossy(text.trim_ascii()).into(), origin)
             }
             None => (row, row.default.into(), "default"),
         })
     }
 
-    /// The lines that `VERBOSEENV` asks of a rank.
+    /// The lines that this rank prints for `VERBOSEENV`.
     pub fn listing(&self, rank: Option<u32>) -> Vec<String> {
         let rows = self.current().filter(|_| self.verbose_env && rank.unwrap_or(0) == 0);
         rows.map(|(row, value, origin)| format!("{PREFIX}{}={} ({origin})", row.name, value.escape_debug())).collect()
     }
 
-    /// Warnings about values that are taken, and do not do what they say.
+    /// Warnings about values that are accepted, but deprecated or without effect.
     pub fn remarks(&self) -> Vec<String> {
         let remarks = [
             (

@@ -4,7 +4,7 @@ use std::fmt;
 
 use glob::Pattern;
 
-/// One such pattern.
+/// A pattern for function names, with an optional one for their module.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Glob {
     text: String,
@@ -12,7 +12,7 @@ pub struct Glob {
     name: Pattern,
 }
 
-/// Reads `operator[]` and `char**` as the parts of C++ names that they are.
+/// Compiles a glob. `[]` and `**` are taken as parts of C++ names such as `operator[]` and `char**`, and not as syntax.
 fn pattern(text: &str) -> Option<Pattern> {
     let mut letters: Vec<char> = text.trim().replace("[]", "[[][]]").chars().collect();
     letters.dedup_by(|one, other| (*one, *other) == ('*', '*'));
@@ -20,7 +20,7 @@ fn pattern(text: &str) -> Option<Pattern> {
 }
 
 impl Glob {
-    /// Reads one, unless it is malformed.
+    /// Reads a pattern, unless it is malformed.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.trim();
         let (module, name) = match text.split_once('!') {

@@ -1,4 +1,4 @@
-//! The types of the settings that have one of their own.
+//! The enums that some settings have as their values.
 
 use trace::record::Events;
 

@@ -80,7 +80,7 @@ pub struct Values {
     pub backtrace_signal: Option<i32>,
     pub freeze_on_error: bool,
     pub freeze_signal: Option<i32>,
-    /// A bit for each, from 1.
+    /// Bit `n - 1` is for signal `n`.
     pub uncaught_signals: u64,
     pub callback_timeout_s: usize,
     pub temporary_folder: Option<PathBuf>,
@@ -90,8 +90,16 @@ pub struct Values {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     values: Values,
-    /// By their places in the table: the values that were set, as they were typed, and whether by a variable.
-    given: BTreeMap<usize, (Vec<u8>, bool)>,
+    /// The settings that were set, by their index in the table.
+    given: BTreeMap<usize, Given>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Given {
+    /// The value as it was typed.
+    text: Vec<u8>,
+    /// Whether it came from the environment, and not from the command line.
+    by_variable: bool,
 }
 
 impl std::ops::Deref for Settings {
@@ -114,7 +122,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Sets one, by its name in any case, with or without the [`PREFIX`].
+    /// Sets a setting, by its name in any case, with or without the [`PREFIX`].
     pub fn set(&mut self, name: &str, value: &[u8]) -> Result<(), SettingError> {
         let spelling = name.trim().to_ascii_uppercase().replace('-', "_");
         let spelling = spelling.strip_prefix(PREFIX).unwrap_or(&spelling);
@@ -122,12 +130,12 @@ impl Settings {
         self.take(index.ok_or_else(|| SettingError::Unknown(name.into()))?, value, false)
     }
 
-    /// One that is set again keeps its origin.
+    /// Applies a value to the setting at this index of the table. A setting that is set again keeps its first origin.
     fn take(&mut self, index: usize, value: &[u8], by_variable: bool) -> Result<(), SettingError> {
         let Setting { name, allowed, apply, .. } = TABLE[index];
         let refusal = || SettingError::BadValue { name, value: String::from_utf8_lossy(value).into(), allowed };
         apply(&mut self.values, value).ok_or_else(refusal)?;
-        self.given.entry(index).or_insert((Vec::new(), by_variable)).0 = value.to_vec();
+        self.given.entry(index).or_insert(Given { text: Vec::new(), by_variable }).text = value.to_vec();
         Ok(())
     }
 
@@ -141,27 +149,25 @@ impl Settings {
         TABLE.iter().enumerate().filter_map(take).collect()
     }
 
-    /// Turns off what is only for a process that is recorded.
+    /// Turns off the settings that apply only to a process that is recorded.
     pub fn without_trace(self) -> Self {
-        let (events, subscribers, vt_hooks, toggle_signal, sample_bytes) = Default::default();
-        let (backtrace, backtrace_signal, freeze_on_error, freeze_signal) = Default::default();
         let values = Values {
-            events,
-            subscribers,
-            vt_hooks,
-            toggle_signal,
-            sample_bytes,
-            backtrace,
-            backtrace_signal,
-            freeze_on_error,
-            freeze_signal,
+            events: Events::default(),
+            subscribers: Vec::new(),
+            vt_hooks: None,
+            toggle_signal: None,
+            sample_bytes: 0,
+            backtrace: false,
+            backtrace_signal: None,
+            freeze_on_error: false,
+            freeze_signal: None,
             alloc_align: 0,
             ..self.values
         };
         Self { values, ..self }
     }
 
-    /// The families that are asked for, and that some mechanism catches.
+    /// The families of events that are asked for, and that some mechanism catches.
     pub fn caught_events(&self) -> Events {
         let missed = [
             (Events::HEAP, !self.malloc_hooks && !self.malloc_reloc),
@@ -175,7 +181,7 @@ impl Settings {
 
     /// The names and values that were set.
     pub(crate) fn given(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        self.given.iter().map(|(&index, (value, _))| (TABLE[index].name, &value[..]))
+        self.given.iter().map(|(&index, given)| (TABLE[index].name, &given.text[..]))
     }
 }
 

@@ -122,7 +122,7 @@ pub const TABLE: &[Setting] = &[
         name: "RING_BUDGET",
         default: "1%",
         allowed: "a size such as 64M, or a share of physical memory such as 1%, 0.01 or 1/100",
-        help: "The most memory for a process's rings. The threads that come after that keep only 64 KiB each, and are slower.",
+        help: "The most memory for a process's rings. Once it is used up, further threads get only 64 KiB each, and are slower.",
         apply: |to, value| set(&mut to.ring_budget_bytes, size_or_share(value)),
         ..SIZE
     },
@@ -146,7 +146,7 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "CALL_DEPTH",
         allowed: "a number, or 0 for no limit",
-        help: "Leave out calls that are within this many recorded ones.",
+        help: "Leave out calls that are nested deeper than this many recorded calls.",
         flag: Flag::Value(None, "N"),
         apply: |to, value| set(&mut to.call_depth, number(value)),
         ..NUMBER
@@ -163,7 +163,7 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "RECORD_CALLS",
         default: "yes",
-        help: "Whether calls are recorded from the start, or only once that is turned on.",
+        help: "Whether calls are recorded from the start, or only once the program or TOGGLE_SIGNAL turns that on.",
         apply: |to, value| set(&mut to.record_calls, yes_or_no(value)),
         ..SWITCH
     },
@@ -184,7 +184,7 @@ pub const TABLE: &[Setting] = &[
         kind: "text",
         default: "vt_api_hooks",
         allowed: "the start of a C name",
-        help: "What the names of those hooks start with.",
+        help: "What the names of the VampirTrace hooks start with.",
         apply: |to, value| set(&mut to.vt_hooks_prefix, str::from_utf8(value).ok().map(|text| text.trim().into())),
         ..PATH
     },
@@ -231,7 +231,8 @@ pub const TABLE: &[Setting] = &[
         apply: |to, value| {
             let modes =
                 choice(value, &[("none", 0)]).or_else(|| bits(value, &[("patch", 1), ("bistro", 1), ("reloc", 2)]))?;
-            (to.cuda_patch, to.cuda_reloc) = (modes & 1 != 0, modes & 2 != 0);
+            to.cuda_patch = modes & 1 != 0;
+            to.cuda_reloc = modes & 2 != 0;
             Some(())
         },
         ..LIST
@@ -245,7 +246,7 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "DLOPEN_PROCESS_RPATH",
         default: "yes",
-        help: "Accepted for UCX's sake. `dlopen` always keeps its caller's search path.",
+        help: "Accepted for compatibility with UCX. `dlopen` always keeps its caller's search path.",
         apply: |to, value| set(&mut to.dlopen_process_rpath, yes_or_no(value)),
         ..SWITCH
     },
@@ -319,7 +320,7 @@ pub const TABLE: &[Setting] = &[
         kind: "share",
         default: "0.05%",
         allowed: "a share such as 0.05% or 0.0005",
-        help: "A stated rate that is further than this from the measured one is a warning, and is not used.",
+        help: "If TSC_RATE is further than this from the measured rate, warn and use the measured rate.",
         apply: |to, value| set(&mut to.counter_tolerance, share(value)),
         ..NUMBER
     },
@@ -348,7 +349,7 @@ pub const TABLE: &[Setting] = &[
         name: "BACKTRACE_TYPE",
         default: "builtin",
         allowed: "a list of builtin and gdb",
-        help: "The ways to get that stack, to try in order. gdb shows all threads.",
+        help: "The ways to get a backtrace, to try in order. gdb shows all threads.",
         apply: |to, value| {
             set(
                 &mut to.backtrace_types,
@@ -381,7 +382,7 @@ pub const TABLE: &[Setting] = &[
     },
     Setting {
         name: "FREEZE_SIGNAL",
-        help: "Does the same at any time.",
+        help: "On this signal, say how to attach a debugger, and wait for SIGCONT.",
         apply: |to, value| set(&mut to.freeze_signal, signal(value)),
         ..SIGNAL
     },

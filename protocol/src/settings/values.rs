@@ -4,8 +4,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+/// Paths with colons between them. A backslash escapes a colon or a backslash.
 pub fn split_paths(list: &[u8]) -> Vec<PathBuf> {
-    let (mut paths, mut bytes) = (vec![Vec::new()], list.trim_ascii().iter().copied().peekable());
+    let mut paths = vec![Vec::new()];
+    let mut bytes = list.trim_ascii().iter().copied().peekable();
     while let Some(byte) = bytes.next() {
         match (byte, paths.last_mut()) {
             (b':', _) | (_, None) => paths.push(Vec::new()),
@@ -21,6 +23,7 @@ pub fn join_paths(paths: &[PathBuf]) -> Vec<u8> {
     paths.iter().flat_map(|path| path.as_os_str().as_bytes().iter().flat_map(escape).chain([b':'])).collect()
 }
 
+/// Stores a value that could be read, and says whether there was one.
 pub fn set<T>(field: &mut T, value: Option<T>) -> Option<()> {
     value.map(|value| *field = value)
 }
@@ -49,7 +52,7 @@ pub fn number(value: &[u8]) -> Option<usize> {
     text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| usize::from_str_radix(digits, 16)).ok()
 }
 
-/// An empty value is no path.
+/// A path, or none for an empty value.
 pub fn path(value: &[u8]) -> Option<Option<PathBuf>> {
     Some((!value.is_empty()).then(|| OsStr::from_bytes(value).into()))
 }
@@ -78,7 +81,8 @@ pub fn size(value: &[u8]) -> Option<u64> {
 
 /// A part of a whole: `1%`, `0.01` or `1/100`.
 pub fn share(value: &[u8]) -> Option<f64> {
-    let (text, read) = (str::from_utf8(value).ok()?.trim(), |text: &str| text.trim().parse::<f64>().ok());
+    let text = str::from_utf8(value).ok()?.trim();
+    let read = |number: &str| number.trim().parse::<f64>().ok();
     let (part, whole) =
         text.strip_suffix('%').map(|part| (part, "100")).or(text.split_once('/')).unwrap_or((text, "1"));
     Some(read(part)? / read(whole)?).filter(|share| (0.0..=1.0).contains(share))
@@ -114,7 +118,7 @@ pub fn signal(value: &[u8]) -> Option<Option<i32>> {
     (found.is_some() || text.is_empty()).then_some(found)
 }
 
-/// A bit for each signal in a list, from 1.
+/// A list of signals as a mask, in which bit `n - 1` is for signal `n`.
 pub fn signal_set(value: &[u8]) -> Option<u64> {
     let sets = list(value, |item| if item == b"*" { Some(u64::MAX) } else { Some(1 << (signal(item)?? - 1)) })?;
     Some(sets.into_iter().fold(0, |all, set| all | set))

@@ -8,7 +8,8 @@ use crate::sums::{Measure, Sums};
 use crate::words::printable;
 
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
-    let (measure, mut lines) = (sums.options.by.unwrap_or(Measure::Allocated), BTreeMap::<String, u64>::new());
+    let measure = sums.options.by.unwrap_or(Measure::Allocated);
+    let mut lines = BTreeMap::<String, u64>::new();
     for (space, ledger) in sums.summary.spaces() {
         for (stack, totals) in sums.rows(ledger, measure) {
             let mut names = Vec::from_iter(

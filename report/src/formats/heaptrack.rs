@@ -9,20 +9,20 @@ use foldhash::HashMap;
 use trace::message::Ending;
 use trace::read::{Event, Image, What};
 
-use super::named::{Names, each_event};
 use super::{Options, Out};
 use crate::View;
-use crate::stacks::{Spot, Stack};
+use crate::model::events::{Names, each_event};
+use crate::stacks::{CallSite, Stack};
 use crate::summary::{Block, Blocks, Weights};
 use crate::words::printable;
 
 #[derive(Default)]
 struct Numbers {
     strings: HashMap<String, u32>,
-    spots: HashMap<Spot, u32>,
-    /// By spot and caller.
+    sites: HashMap<CallSite, u32>,
+    /// heaptrack's tree of stacks, by call site and the caller's node.
     nodes: HashMap<(u32, u32), u32>,
-    /// By size and stack.
+    /// heaptrack's kinds of block, by size and stack.
     kinds: HashMap<(u64, Stack), u32>,
     /// By image. Each block has its kind in place of a stack.
     blocks: HashMap<usize, Blocks>,
@@ -30,7 +30,7 @@ struct Numbers {
     time_ms: u64,
 }
 
-/// The number of something, from 1. If it is new, its line is written.
+/// The number of a key, from 1. `write` is called if the key is new.
 fn number<K: Hash + Eq>(
     known: &mut HashMap<K, u32>,
     key: K,
@@ -47,26 +47,26 @@ impl Numbers {
         number(&mut self.strings, text.clone(), || writeln!(out, "s {:x} {text}", text.len()))
     }
 
-    fn spot(&mut self, spot: Spot, names: &mut Names, out: &mut Out<'_>) -> io::Result<u32> {
-        let frames = names.symbols.frames(&names.stacks, spot);
+    fn site(&mut self, site: CallSite, names: &mut Names, out: &mut Out<'_>) -> io::Result<u32> {
+        let frames = names.symbols.frames(&names.stacks, site);
         let mut line = format!(
             "i {:x} {:x}",
-            names.stacks.address(spot).offset,
+            names.stacks.address(site).offset,
             self.string(frames[0].module_path.as_ref(), out)?
         );
         for frame in frames {
             let [function, file] = [self.string(Some(&frame.function), out)?, self.string(frame.file.as_ref(), out)?];
             line += &format!(" {function:x} {file:x} {:x}", frame.line.unwrap_or(0));
         }
-        number(&mut self.spots, spot, || writeln!(out, "{line}"))
+        number(&mut self.sites, site, || writeln!(out, "{line}"))
     }
 
     fn kind(&mut self, size: u64, stack: Stack, names: &mut Names, out: &mut Out<'_>) -> io::Result<u32> {
         let mut node = 0;
         if !self.kinds.contains_key(&(size, stack)) {
-            for spot in names.stacks.spots(stack).to_vec().into_iter().rev() {
-                let spot = self.spots.get(&spot).copied().map_or_else(|| self.spot(spot, names, out), Ok)?;
-                node = number(&mut self.nodes, (spot, node), || writeln!(out, "t {spot:x} {node:x}"))?;
+            for site in names.stacks.sites(stack).to_vec().into_iter().rev() {
+                let site = self.sites.get(&site).copied().map_or_else(|| self.site(site, names, out), Ok)?;
+                node = number(&mut self.nodes, (site, node), || writeln!(out, "t {site:x} {node:x}"))?;
             }
         }
         Ok(number(&mut self.kinds, (size, stack), || writeln!(out, "a {size:x} {node:x}"))? - 1)
@@ -81,7 +81,7 @@ impl Numbers {
             block.map_or(Ok(()), |block| writeln!(out, "- {:x}", block.stack.0))
         };
         match event.what {
-            What::Alloc { address, size, stack, .. } => {
+            What::Alloc { call, address, size, stack } => {
                 let kind = self.kind(
                     Weights::new(image.info.sample_bytes).bytes(size),
                     names.stacks.find(event.image, stack),
@@ -89,7 +89,10 @@ impl Numbers {
                     out,
                 )?;
                 free(
-                    self.blocks.entry(event.image).or_default().insert(address, Block { size, stack: Stack(kind) }),
+                    self.blocks
+                        .entry(event.image)
+                        .or_default()
+                        .insert(address, Block { size, stack: Stack(kind), call }),
                     out,
                 )?;
                 writeln!(out, "+ {kind:x}")

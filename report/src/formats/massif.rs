@@ -25,7 +25,8 @@ fn write_tree(sums: &Sums<'_>, measure: Measure, out: &mut Out<'_>) -> io::Resul
 }
 
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
-    let (summary, heap) = (sums.summary, &sums.summary.heap);
+    let summary = sums.summary;
+    let heap = &sums.summary.heap;
     let command = summary.processes.first().map(|first| printable(first.image.info.command.join(&b' ')));
     writeln!(out, "desc: inject\ncmd: {}\ntime_unit: ms", command.unwrap_or_default())?;
     let plain = summary

@@ -1,4 +1,6 @@
 //! The output formats. Adding one is a file, and a row of [`FORMATS`].
+//!
+//! No format imports another. What they share is in `crate::model`.
 
 pub(crate) mod brief;
 mod diff;
@@ -9,100 +11,92 @@ mod json;
 mod jsonl;
 pub mod live;
 mod massif;
-mod named;
+
 mod parquet;
 mod perfetto;
 mod pprof;
 mod replay;
-pub(crate) mod text;
+mod text;
 
 use std::io::{self, Write};
 
 use serde::Serialize;
 use serde_json::ser::Formatter;
 
+pub use crate::options::Options;
+use crate::summary::Summary;
 use crate::sums::Sums;
 use crate::words::is_active;
-use crate::{Budget, Direction, Measure, Search, Suppressions, Verdict, View};
-
-/// What the caller has asked for. A format takes what applies to it.
-pub struct Options {
-    /// How many call stacks to list for each measure. There are four times as many functions.
-    pub top: usize,
-    /// Whether events carry their stacks.
-    pub stacks: bool,
-    /// The one measure to show.
-    pub by: Option<Measure>,
-    /// Whether to show stacks as a tree.
-    pub tree: Option<Direction>,
-    /// The limits to judge by.
-    pub budget: Budget,
-    /// The leaks to ignore.
-    pub suppressions: Suppressions,
-    /// Where to find names.
-    pub search: Search,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        let (stacks, by, tree, budget, suppressions, search) = Default::default();
-        Self { top: 5, stacks, by, tree, budget, suppressions, search }
-    }
-}
+use crate::{Verdict, View, caveats};
 
 /// Where a report goes.
 pub type Out<'a> = io::BufWriter<Box<dyn Write + Send + 'a>>;
 
 enum Writer {
+    /// Needs only the totals.
     Sums(fn(&Sums<'_>, &mut Out<'_>) -> io::Result<()>),
-    /// It returns the warnings.
+    /// Needs every event, and returns the warnings.
     Events(fn(&View, &Options, &mut Out<'_>) -> io::Result<Vec<String>>),
 }
 
 /// An output format.
 pub struct Format {
-    /// As `--format` takes it.
+    /// Its name for `--format`.
     pub name: &'static str,
-    /// What it is.
+    /// A line for `--help`.
     pub help: &'static str,
     /// Whether it would garble a terminal.
     pub is_binary: bool,
+    /// Whether a heap that was not recorded would look like an empty one in it.
+    shows_heap_as_zero: bool,
     writer: Writer,
 }
 
 const fn format(name: &'static str, writer: Writer, help: &'static str) -> Format {
-    Format { name, help, is_binary: false, writer }
+    Format { name, help, is_binary: false, shows_heap_as_zero: true, writer }
 }
 
 const fn binary(name: &'static str, writer: Writer, help: &'static str) -> Format {
     Format { is_binary: true, ..format(name, writer, help) }
 }
 
+impl Format {
+    /// For a format that leaves out a heap that was not recorded, or says so itself.
+    const fn without_false_zeros(self) -> Self {
+        Self { shows_heap_as_zero: false, ..self }
+    }
+}
+
 /// Every format.
 pub const FORMATS: &[Format] = &[
-    format("text", Writer::Sums(text::write), "Totals, RSS, processes and the top call stacks, for people"),
+    format("text", Writer::Sums(text::write), "Totals, RSS, processes and the top call stacks, for people")
+        .without_false_zeros(),
     format("html", Writer::Sums(html::write), "One offline page, with memory over time and flame graphs"),
     format("json", Writer::Sums(json::write), "The summary as one object"),
-    format("jsonl", Writer::Events(jsonl::write), "Every event, one object a line, in time order"),
+    format("jsonl", Writer::Events(jsonl::write), "Every event, one object a line, in time order")
+        .without_false_zeros(),
     format(
         "replay",
         Writer::Events(replay::write),
         "Calls, indented, with their durations and the memory events between them",
-    ),
+    )
+    .without_false_zeros(),
     format("folded", Writer::Sums(folded::write), "A line for each stack, for flame graph tools"),
     format("heaptrack", Writer::Events(heaptrack::write), "For heaptrack_gui and heaptrack_print"),
     format("massif", Writer::Sums(massif::write), "For massif-visualizer and ms_print"),
     binary("pprof", Writer::Sums(pprof::write), "For go tool pprof"),
-    binary("perfetto", Writer::Events(perfetto::write), "Calls as slices and memory as counters, for Perfetto"),
-    binary("parquet", Writer::Events(parquet::write), "Events with their stacks, for DuckDB or Spark"),
+    binary("perfetto", Writer::Events(perfetto::write), "Calls as slices and memory as counters, for Perfetto")
+        .without_false_zeros(),
+    binary("parquet", Writer::Events(parquet::write), "Events with their stacks, for DuckDB or Spark")
+        .without_false_zeros(),
 ];
 
-/// What there is to say besides a report.
+/// The result of writing a report.
 #[allow(missing_docs)]
 pub struct Outcome {
     pub warnings: Vec<String>,
     pub verdict: Verdict,
-    /// Even if this has failed, the verdict holds.
+    /// The verdict is valid even if the writing has failed.
     pub written: io::Result<()>,
 }
 
@@ -119,24 +113,35 @@ impl Format {
 
     /// Writes the report of a trace, or of what has grown in it since an `old` one.
     pub fn write(&self, view: &View, old: Option<&View>, options: &Options, out: &mut Out<'_>) -> Outcome {
-        let summary =
-            if self.needs_events() && !options.budget.is_set() { Default::default() } else { view.summary(options) };
-        let sums = Sums::new(&summary, options);
+        let needs_summary = !self.needs_events() || options.budget.is_set();
+        let summary = if needs_summary { view.summary(options) } else { Summary::default() };
+        let mut sums = Sums::new(&summary, options);
+        if self.shows_heap_as_zero {
+            let images = view.images().iter().chain(summary.processes.iter().map(|process| &process.image));
+            sums.caveats.extend(caveats::unrecorded_heap(images));
+        }
+        if self.needs_events() {
+            sums.caveats.extend(caveats::sampled_events(view.images()));
+        }
         let written = match (&self.writer, old) {
-            (_, Some(old)) => diff::write((view, &sums), old, self.name == "json", out),
+            (_, Some(old)) => diff::write(view, &sums, old, self.name == "json", out),
             (Writer::Sums(write), None) => write(&sums, out).map(|()| sums.warnings()),
-            (Writer::Events(write), None) => write(view, options, out),
+            (Writer::Events(write), None) => write(view, options, out).map(|own| [own, sums.caveats.clone()].concat()),
         };
-        let (warnings, verdict) =
-            (written.as_ref().map_or_else(|_| sums.warnings(), Clone::clone), options.budget.judge(&sums));
-        Outcome { warnings, verdict, written: written.map(drop) }
+        let warnings = match &written {
+            Ok(warnings) => warnings.clone(),
+            Err(_) if needs_summary => sums.warnings(),
+            // The replay was cut short, and with it the search for missing events.
+            Err(_) => [view.trace.check(|_| ()), sums.warnings()].concat(),
+        };
+        Outcome { warnings, verdict: options.budget.judge(&sums), written: written.map(drop) }
     }
 }
 
-/// Also escapes what JSON allows and a terminal would act on.
-struct Inert;
+/// A JSON formatter that also escapes the characters that JSON allows but a terminal would act on.
+struct TerminalSafe;
 
-impl Formatter for Inert {
+impl Formatter for TerminalSafe {
     fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
         fragment.split_inclusive(is_active).try_for_each(|part| match part.char_indices().next_back() {
             Some((at, last)) if is_active(last) => write!(out, "{}\\u{:04x}", &part[..at], u32::from(last)),
@@ -146,5 +151,5 @@ impl Formatter for Inert {
 }
 
 fn write_json(out: &mut impl Write, value: &(impl Serialize + ?Sized)) -> io::Result<()> {
-    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(out, Inert))?)
+    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(out, TerminalSafe))?)
 }

@@ -10,10 +10,10 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
-use super::jsonl::Fields;
-use super::named::{Names, each_event};
 use super::{Options, Out};
 use crate::View;
+use crate::model::events::{Names, each_event};
+use crate::model::fields::Fields;
 use crate::stacks::Stack;
 
 const NUMBERS: [&str; 12] =
@@ -21,14 +21,18 @@ const NUMBERS: [&str; 12] =
 const TEXTS: [&str; 8] = ["kind", "host", "call", "space", "path", "function", "file", "stack"];
 const GROUP_ROWS: usize = 1 << 17;
 
-/// The values that are there, and for each row 1 if it has one.
 #[derive(Default)]
-struct Column<T>(Vec<T>, Vec<i16>);
+struct Column<T> {
+    /// The values that are not null.
+    values: Vec<T>,
+    /// Parquet's definition levels: for each row, 1 if it has a value.
+    levels: Vec<i16>,
+}
 
 impl<T> Column<T> {
     fn push(&mut self, value: Option<T>) {
-        self.1.push(value.is_some().into());
-        self.0.extend(value);
+        self.levels.push(value.is_some().into());
+        self.values.extend(value);
     }
 }
 
@@ -40,12 +44,13 @@ struct Group {
 
 impl Group {
     fn write(self, file: &mut SerializedFileWriter<&mut Out<'_>>) -> parquet::errors::Result<()> {
-        let (mut group, mut texts, mut numbers) =
-            (file.next_row_group()?, self.texts.into_iter(), self.numbers.into_iter());
+        let mut group = file.next_row_group()?;
+        let mut texts = self.texts.into_iter();
+        let mut numbers = self.numbers.into_iter();
         while let Some(mut column) = group.next_column()? {
-            if let Some(Column(values, levels)) = texts.next() {
+            if let Some(Column { values, levels }) = texts.next() {
                 column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), None)?;
-            } else if let Some(Column(values, levels)) = numbers.next() {
+            } else if let Some(Column { values, levels }) = numbers.next() {
                 column.typed::<Int64Type>().write_batch(&values, Some(&levels), None)?;
             }
             column.close()?;
@@ -74,8 +79,9 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
         .set_column_dictionary_enabled("time_ns".into(), false)
         .set_column_encoding("time_ns".into(), Encoding::DELTA_BINARY_PACKED);
     let mut file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties.build()))?;
-    let (mut group, mut stacks, mut strings) =
-        (Group::default(), HashMap::default(), HashMap::<Vec<u8>, ByteArray>::default());
+    let mut group = Group::default();
+    let mut stacks = HashMap::default();
+    let mut strings = HashMap::<Vec<u8>, ByteArray>::default();
     let warnings = each_event(view, options, |image, event, names| {
         let Some(fields) = Fields::of(image, &event.what).filter(|_| view.filter.covers(event)) else { return Ok(()) };
         let stack = names.stacks.find(event.image, fields.stack);
@@ -118,7 +124,7 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
             .iter_mut()
             .zip(numbers)
             .for_each(|(column, number)| column.push(number.map(|number| number as i64)));
-        if group.numbers[0].1.len() == GROUP_ROWS {
+        if group.numbers[0].levels.len() == GROUP_ROWS {
             std::mem::take(&mut group).write(&mut file)?;
         }
         Ok(())

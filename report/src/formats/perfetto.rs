@@ -6,9 +6,9 @@ use foldhash::{HashMap, HashSet};
 use prost::Message;
 use trace::read::{Event, Image, What};
 
-use super::named::each_event;
 use super::{Options, Out};
 use crate::View;
+use crate::model::events::each_event;
 use crate::summary::{Adder, SERIES};
 
 /// Above every process ID, so that those of two hosts can be kept apart.
@@ -17,6 +17,8 @@ const SLICE_BEGIN: u64 = 1;
 const SLICE_END: u64 = 2;
 const COUNTER: u64 = 4;
 const UNIT_BYTES: u64 = 3;
+/// The index of the RSS in [`SERIES`].
+const RSS_SERIES: usize = 3;
 
 /// A trace is any number of these, one after another.
 #[derive(Message)]
@@ -76,14 +78,19 @@ struct Task {
 #[derive(Message)]
 struct Counter(#[prost(uint64, tag = "3")] u64);
 
+#[derive(Clone, Copy, Default)]
+struct Point {
+    value: u64,
+    time_ns: u64,
+}
+
 /// One of a process's counters. A value is written when it has moved by a hundredth, and at each new peak that ends.
 #[derive(Clone, Copy, Default)]
 struct Level {
     track: u64,
     written: u64,
     highest_written: u64,
-    /// The latest value, and its time.
-    latest: (u64, u64),
+    latest: Point,
 }
 
 struct Process {
@@ -125,7 +132,8 @@ impl Writer<'_, '_> {
     }
 
     fn thread(&mut self, process: &Process, tid: u32) -> io::Result<u64> {
-        let (pid, key) = (process.pid, (process.track, tid));
+        let pid = process.pid;
+        let key = (process.track, tid);
         let thread = || Some(Task { pid, tid: pid / PID_LIMIT * PID_LIMIT + u64::from(tid), name: String::new() });
         let track = self
             .threads
@@ -135,23 +143,19 @@ impl Writer<'_, '_> {
         Ok(*self.threads.entry(key).or_insert(track))
     }
 
-    fn level(
-        &mut self,
-        process: &mut Process,
-        series: usize,
-        (value, time_ns): (u64, u64),
-        is_last: bool,
-    ) -> io::Result<()> {
+    fn level(&mut self, process: &mut Process, series: usize, point: Point, is_last: bool) -> io::Result<()> {
         let level = &mut process.levels[series];
-        let before = std::mem::replace(&mut level.latest, (value, time_ns));
-        let ended_peak = (value < before.0 && before.0 > level.highest_written).then_some(before);
-        let has_moved = value.abs_diff(level.written) > if is_last { 0 } else { level.written / 100 };
-        for (value, time_ns) in ended_peak.into_iter().chain(has_moved.then_some(level.latest)) {
+        let before = std::mem::replace(&mut level.latest, point);
+        let ended_peak = (point.value < before.value && before.value > level.highest_written).then_some(before);
+        let has_moved = point.value.abs_diff(level.written) > if is_last { 0 } else { level.written / 100 };
+        for Point { value, time_ns } in ended_peak.into_iter().chain(has_moved.then_some(level.latest)) {
             if level.track == 0 {
-                let (name, counter) = (SERIES[series].into(), Some(Counter(UNIT_BYTES)));
+                let name = SERIES[series].into();
+                let counter = Some(Counter(UNIT_BYTES));
                 level.track = self.track(Track { name, parent: process.track, counter, ..Track::default() })?;
             }
-            (level.written, level.highest_written) = (value, level.highest_written.max(value));
+            level.written = value;
+            level.highest_written = level.highest_written.max(value);
             self.event(
                 time_ns,
                 TrackEvent { kind: COUNTER, track: level.track, name: String::new(), value: Some(value) },
@@ -164,12 +168,24 @@ impl Writer<'_, '_> {
         let (kind, name) = match event.what {
             What::Enter { callee, .. } => (SLICE_BEGIN, callee.function.name.clone()),
             What::Leave { .. } => (SLICE_END, String::new()),
-            What::Residency(reading) => return self.level(process, 3, (reading.resident_bytes, event.time_ns), true),
+            What::Residency(reading) => {
+                return self.level(
+                    process,
+                    RSS_SERIES,
+                    Point { value: reading.resident_bytes, time_ns: event.time_ns },
+                    true,
+                );
+            }
             _ => {
                 self.thread(process, event.tid)?;
                 let mut levels = held.into_iter().flatten().enumerate();
                 return levels.try_for_each(|(series, bytes)| {
-                    self.level(process, series, (bytes, event.time_ns), matches!(event.what, What::End))
+                    self.level(
+                        process,
+                        series,
+                        Point { value: bytes, time_ns: event.time_ns },
+                        matches!(event.what, What::End),
+                    )
                 });
             }
         };
@@ -179,8 +195,10 @@ impl Writer<'_, '_> {
 }
 
 pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Vec<String>> {
-    let (pids, processes, threads, mut adder) =
-        (HashSet::default(), HashMap::default(), HashMap::default(), Adder::new(false));
+    let pids = HashSet::default();
+    let processes = HashMap::default();
+    let threads = HashMap::default();
+    let mut adder = Adder::new(false);
     let mut writer = Writer { out, tracks: 0, pids, processes, threads };
     each_event(view, options, |image, event, _| {
         let held = |adder: &Adder| {
@@ -188,8 +206,9 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
                 .process_of(event.image)
                 .map(|process| adder.summary.spaces().map(|(_, ledger)| ledger.held_by(process)))
         };
-        // At the end, what is shown is what was still held.
-        let (key, at_end) = ((image.name.space, image.name.pid), matches!(event.what, What::End).then(|| held(&adder)));
+        // The end of an image releases everything, so read its counters before that.
+        let key = (image.name.space, image.name.pid);
+        let at_end = matches!(event.what, What::End).then(|| held(&adder));
         adder.add(view.images(), event);
         let mut process = writer.processes.remove(&key).map_or_else(|| writer.begin(image), Ok)?;
         writer.write(&mut process, event, at_end.unwrap_or_else(|| held(&adder)))?;

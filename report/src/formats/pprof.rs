@@ -69,7 +69,9 @@ const TYPES: [[&str; 2]; 6] = [
 ];
 
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
-    let (mut strings, mut functions, mut lines) = (IndexSet::from([String::new()]), IndexSet::new(), IndexSet::new());
+    let mut strings = IndexSet::from([String::new()]);
+    let mut functions = IndexSet::new();
+    let mut lines = IndexSet::new();
     let mut string = |text: &str| strings.insert_full(text.into()).0 as u64;
     let sample_types = TYPES.map(|[name, unit]| Pair(string(name), string(unit))).into();
     let mut profile = Profile {

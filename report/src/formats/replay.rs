@@ -1,19 +1,19 @@
-//! Calls as an indented story, with their durations and the memory events between them.
+//! Calls as an indented list, with their durations and the memory events between them.
 
 use std::io::{self, Write};
 
 use trace::read::{Event, Image, Leaving, What};
 
-use super::jsonl::Fields;
-use super::named::each_event;
 use super::{Options, Out};
 use crate::View;
+use crate::model::events::each_event;
+use crate::model::fields::Fields;
 use crate::words::{duration, printable};
 
 /// Deeper calls are indented no further.
 const MAX_INDENT: usize = 100;
 
-struct Story<'a, W> {
+struct Listing<'a, W> {
     out: &'a mut W,
     /// For each track, when its open calls began.
     starts: Vec<Vec<u64>>,
@@ -21,7 +21,7 @@ struct Story<'a, W> {
     unwritten: Option<(usize, u32, String)>,
 }
 
-impl<W: Write> Story<'_, W> {
+impl<W: Write> Listing<'_, W> {
     fn line(&mut self, tid: u32, depth: usize, elapsed: &str, text: impl std::fmt::Display) -> io::Result<()> {
         writeln!(self.out, "{elapsed:>10} {tid:>7} | {:indent$}{text}", "", indent = 2 * depth.min(MAX_INDENT))
     }
@@ -31,7 +31,7 @@ impl<W: Write> Story<'_, W> {
         self.line(tid, self.starts[track].len() - 1, "", format_args!("{name} {{"))
     }
 
-    fn tell(
+    fn add(
         &mut self,
         &Event { tid, track, time_ns, ref what, .. }: &Event<'_>,
         fields: Option<Fields<'_>>,
@@ -69,9 +69,9 @@ impl<W: Write> Story<'_, W> {
 
 pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Vec<String>> {
     writeln!(out, "  duration  thread |")?;
-    let mut story = Story { out, starts: Vec::new(), unwritten: None };
-    let tell = |image: &Image, event: &Event<'_>, _: &mut _| {
-        story.tell(event, Fields::of(image, &event.what).filter(|_| view.filter.covers(event)))
+    let mut listing = Listing { out, starts: Vec::new(), unwritten: None };
+    let add = |image: &Image, event: &Event<'_>, _: &mut _| {
+        listing.add(event, Fields::of(image, &event.what).filter(|_| view.filter.covers(event)))
     };
-    each_event(view, options, tell)
+    each_event(view, options, add)
 }

@@ -4,15 +4,16 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use trace::gpu::Memory;
+
 use trace::message::Ending;
 use trace::read::{Event, Image, Leaving, What};
-use trace::record::{Kind, Owner};
+use trace::record::{Kind, Owner, StackId};
 use trace::residency::Residency;
 
+use super::curve::Level;
 use super::functions::Functions;
 use super::gpu::{self, Place};
-use super::ledger::{Amount, grown};
+use super::ledger::{Amount, grow_to};
 use super::ranges::{Piece, Ranges, extent};
 use super::{Account, Block, Blocks, Failure, Ledger, Process, Resident, Summary, Usage, Weights};
 use crate::stacks::Stack;
@@ -28,7 +29,7 @@ pub struct Holdings {
     pub weights: Weights,
     pub blocks: Blocks,
     pub ranges: Ranges,
-    /// Whether the range that an `mremap` has just taken was accessible.
+    /// Whether the range that an `mremap` has just unmapped was accessible. Its new range inherits that.
     moving: Option<bool>,
     gpu: gpu::Blocks,
     usage: Vec<Usage>,
@@ -43,13 +44,15 @@ pub struct Adder {
     /// By space and process ID: the latest image, and its process.
     latest: HashMap<(u32, u32), (usize, usize)>,
     functions: Functions,
-    /// By track: the block that it allocated last.
+    /// By track: the address of the thread's latest allocation.
     last_blocks: Vec<u64>,
     keeps_accounts: bool,
-    /// When the curve was last brought up to date, and when it must be again.
-    curve_ns: (u64, u64),
-    /// The most that has been resident since then, and what is now.
-    resident_bytes: [u64; 2],
+    /// When the curve was last updated.
+    plotted_ns: u64,
+    /// When its current step ends, and it must be updated again.
+    step_end_ns: u64,
+    /// The RSS of all images together.
+    resident: Level,
 }
 
 impl Summary {
@@ -70,81 +73,86 @@ impl Summary {
     }
 
     /// Counts a range of the program's as accessible from now on, or as no longer so.
-    fn open(&mut self, process: usize, range: &Range<u64>, stack: Stack, opens: bool) {
+    fn set_accessible(&mut self, process: usize, range: &Range<u64>, stack: Stack, is_accessible: bool) {
         let bytes = range.end - range.start;
         self.charge(process, stack, |account, stack| {
-            if opens { account.gain(0, stack, Amount::one(bytes), 0) } else { account.release(0, stack, bytes, 0) }
+            if is_accessible {
+                account.gain(0, stack, Amount::one(bytes), 0)
+            } else {
+                account.release(0, stack, bytes, 0)
+            }
         });
     }
 
     fn unmap(&mut self, held: &mut Holdings, range: Range<u64>) {
         for (part, piece) in held.ranges.remove(range).into_iter().filter(|(_, piece)| piece.owner == Owner::Program) {
             self.mapped.release(held.process, piece.stack, part.end - part.start, 0);
-            if piece.is_open {
-                self.open(held.process, &part, piece.stack, false);
+            if piece.is_accessible {
+                self.set_accessible(held.process, &part, piece.stack, false);
             }
         }
     }
 
-    fn use_gpu(
-        &mut self,
-        held: &mut Holdings,
-        (kind, call, memory): (Kind, &str, &Memory),
-        stack: Stack,
-        time_ns: u64,
-    ) {
-        let (process, amount) = (&mut self.processes[held.process], Amount::one(memory.size));
+    fn use_gpu(&mut self, image: &Image, held: &mut Holdings, event: &Event<'_>) {
+        let Event { what: What::Gpu { kind, call, memory, stack }, time_ns, .. } = *event else { return };
+        let memory = &memory.get();
+        let stack = self.stacks.find(event.image, stack);
+        let process = &mut self.processes[held.process];
+        let amount = Amount::one(memory.size);
         if kind == Kind::GpuFailed {
             process.gpu_calls.failures += 1;
-            process.gpu_failures.push_back(Failure::new(&held.gpu, call, memory, stack, time_ns));
+            process.gpu_failures.push_back(Failure::new(&held.gpu, image.call_name(call), memory, stack, time_ns));
             process.gpu_failures.drain(..process.gpu_failures.len().saturating_sub(MAX_FAILURES));
         } else if kind == Kind::GpuAlloc {
-            held.gpu.insert(memory.serial, (Place::of(memory), stack, memory.size));
+            held.gpu.insert(memory.serial, gpu::Block { place: Place::of(memory), stack, size: memory.size, call });
             self.gpu
                 .ledgers(Place::of(memory))
                 .into_iter()
                 .for_each(|ledger| ledger.gain(held.process, stack, amount, time_ns));
             self.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, time_ns));
-        } else if let Some((place, stack, size)) = held.gpu.remove(&memory.serial) {
+        } else if let Some(gpu::Block { place, stack, size, .. }) = held.gpu.remove(&memory.serial) {
             process.gpu_calls.frees += 1;
             self.gpu.ledgers(place).into_iter().for_each(|ledger| ledger.release(held.process, stack, size, 0));
             self.charge(held.process, stack, |account, stack| account.release(0, stack, size, 0));
         }
     }
 
-    /// Settles what an image still holds.
-    fn end(&mut self, image: &Image, held: &Holdings, functions: &Functions) {
-        // An exec gives everything back, and the process goes on.
-        let (process, leaks, mut weights) = (held.process, image.ending != Ending::Exec, held.weights);
-        let charge = |summary: &mut Self, stack, amount| {
-            summary.charge(process, stack, |account, stack| account.close(0, stack, amount, leaks))
+    /// Releases all that an image still holds at its end.
+    fn close_holdings(&mut self, image: &Image, held: &Holdings) {
+        let process = held.process;
+        // An exec frees everything and the process goes on, so nothing has leaked.
+        let leaked_from = |call| (image.ending != Ending::Exec).then(|| image.call_name(call));
+        let close_account = |summary: &mut Self, stack, amount, call| {
+            summary.charge(process, stack, |account, stack| account.close(0, stack, amount, leaked_from(call)))
         };
-        for (_, block) in held.blocks.all() {
-            let amount = weights.amount(block.size);
-            self.heap.close(process, block.stack, amount, leaks);
-            charge(self, block.stack, amount);
+        let mut weights = held.weights;
+        for (_, Block { size, stack, call }) in held.blocks.all() {
+            let amount = weights.amount(size);
+            self.heap.close(process, stack, amount, leaked_from(call));
+            close_account(self, stack, amount, call);
         }
         let mut last = None;
         for (range, piece) in held.ranges.own() {
+            // `mprotect` splits a mapping into pieces, which still count as one.
             let is_new = last.replace((range.end, piece.serial)) != Some((range.start, piece.serial));
-            self.mapped.close(
-                process,
-                piece.stack,
-                Amount { blocks: is_new.into(), bytes: range.end - range.start },
-                leaks,
-            );
-            if piece.is_open {
-                charge(self, piece.stack, Amount::one(range.end - range.start));
+            let bytes = range.end - range.start;
+            self.mapped.close(process, piece.stack, Amount { blocks: is_new.into(), bytes }, leaked_from(piece.call));
+            if piece.is_accessible {
+                close_account(self, piece.stack, Amount::one(bytes), piece.call);
             }
         }
-        for &(place, stack, size) in held.gpu.values() {
-            self.gpu
-                .ledgers(place)
-                .into_iter()
-                .for_each(|ledger| ledger.close(process, stack, Amount::one(size), leaks));
-            charge(self, stack, Amount::one(size));
+        for &gpu::Block { place, stack, size, call } in held.gpu.values() {
+            for ledger in self.gpu.ledgers(place) {
+                ledger.close(process, stack, Amount::one(size), leaked_from(call));
+            }
+            close_account(self, stack, Amount::one(size), call);
         }
-        let process = &mut self.processes[process];
+    }
+
+    /// Adds an image that has ended to its process.
+    fn end(&mut self, image: &Image, held: &Holdings, functions: &Functions) {
+        self.close_holdings(image, held);
+        let process = &mut self.processes[held.process];
         for (function, usage) in functions.names.iter().zip(&held.usage).filter(|(_, usage)| usage.calls > 0) {
             process.usage.entry(function.clone()).or_default().add(usage);
         }
@@ -154,7 +162,8 @@ impl Summary {
             process.largest_blocks = blocks.into_iter().take(LARGEST_BLOCKS).collect();
         }
         if process.image.name == image.name {
-            (process.image.ending, process.image.sealed) = (image.ending, image.sealed);
+            process.image.ending = image.ending;
+            process.image.sealed = image.sealed;
         }
         self.lost_events = self.lost_events.saturating_add(image.lost_events);
     }
@@ -165,15 +174,17 @@ impl Adder {
         Self { keeps_accounts, ..Self::default() }
     }
 
-    /// The place of an image's process, while that image runs.
+    /// The index of an image's process, while that image runs.
     pub fn process_of(&self, image: usize) -> Option<usize> {
         Some(self.holdings.get(image)?.as_ref()?.process)
     }
 
     #[cold]
     fn begin(&mut self, images: &[Image], index: usize) -> Box<Holdings> {
-        let (mut image, processes) = (images[index].clone(), &mut self.summary.processes);
-        let (key, weights) = ((image.name.space, image.name.pid), Weights::new(image.info.sample_bytes));
+        let mut image = images[index].clone();
+        let processes = &mut self.summary.processes;
+        let key = (image.name.space, image.name.pid);
+        let weights = Weights::new(image.info.sample_bytes);
         if processes.is_empty() {
             self.summary.wall_ns = image.info.wall_ns.saturating_sub(image.start_ns);
         }
@@ -184,23 +195,7 @@ impl Adder {
                 process
             }
             _ => {
-                let (calls, gpu_calls, gpu_failures, largest_blocks, open_calls, crash, usage, peak_resident_bytes) =
-                    Default::default();
-                let (account, resident, most_resident) = (self.keeps_accounts.then(Account::default), None, None);
-                processes.push(Process {
-                    image,
-                    calls,
-                    gpu_calls,
-                    gpu_failures,
-                    largest_blocks,
-                    open_calls,
-                    crash,
-                    usage,
-                    peak_resident_bytes,
-                    resident,
-                    most_resident,
-                    account,
-                });
+                processes.push(Process::new(image, self.keeps_accounts.then(Account::default)));
                 processes.len() - 1
             }
         };
@@ -211,40 +206,41 @@ impl Adder {
     #[cold]
     fn plot(&mut self, time_ns: u64) {
         let Summary { heap, mapped, gpu, curve, .. } = &mut self.summary;
-        let series = [heap.take_high(), mapped.take_high(), gpu.all.take_high(), self.resident_bytes];
-        self.resident_bytes[0] = self.resident_bytes[1];
-        self.curve_ns =
-            (time_ns, curve.note(self.curve_ns.0, [0, 1].map(|which| series.map(|pair| pair[which])), time_ns));
+        let levels = [heap.take_level(), mapped.take_level(), gpu.all.take_level(), self.resident];
+        self.resident.high = self.resident.held;
+        self.step_end_ns = curve.extend(self.plotted_ns, levels, time_ns);
+        self.plotted_ns = time_ns;
     }
 
     #[inline(always)]
     pub fn add(&mut self, images: &[Image], event: &Event<'_>) {
-        if event.time_ns >= self.curve_ns.1 {
+        if event.time_ns >= self.step_end_ns {
             self.plot(event.time_ns);
         }
-        let (Some(Some(held)), summary) = (self.holdings.get_mut(event.image), &mut self.summary) else {
-            return self.add_rare(images, event);
-        };
+        let Some(Some(held)) = self.holdings.get_mut(event.image) else { return self.add_uncommon(images, event) };
+        let summary = &mut self.summary;
         match event.what {
-            What::Alloc { address, size, stack, .. } => {
-                let (stack, amount) = (summary.stacks.find(event.image, stack), held.weights.amount(size));
+            What::Alloc { call, address, size, stack } => {
+                let stack = summary.stacks.find(event.image, stack);
+                let amount = held.weights.amount(size);
                 // An allocator can drop a whole arena without a call for each block.
-                if let Some(old) = held.blocks.insert(address, Block { size, stack }) {
+                if let Some(old) = held.blocks.insert(address, Block { size, stack, call }) {
                     summary.free(held, old, 0);
                 }
                 summary.heap.gain(held.process, stack, amount, event.time_ns);
                 summary.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, event.time_ns));
-                *grown(&mut self.last_blocks, event.track) = address;
+                *grow_to(&mut self.last_blocks, event.track) = address;
                 self.functions.allocated(event.track, amount.bytes);
             }
             What::Free { address, .. } => match held.blocks.remove(address) {
                 Some(block) => {
-                    let (calls, blocks) =
-                        (&mut summary.processes[held.process].calls, held.weights.amount(block.size).blocks);
+                    let calls = &mut summary.processes[held.process].calls;
+                    let blocks = held.weights.amount(block.size).blocks;
                     calls.frees = calls.frees.wrapping_add(blocks);
                     let is_short_lived = self.last_blocks.get(event.track) == Some(&address) && held.weights.is_exact();
                     summary.free(held, block, is_short_lived.into());
                 }
+                // A forked child may free what it inherited.
                 None if images[event.image].info.forked => {}
                 None => summary.processes[held.process].calls.unmatched_frees += 1,
             },
@@ -256,46 +252,48 @@ impl Adder {
                     open.push((callee.function.clone(), elapsed_ns));
                 }
             }
-            _ => self.add_rare(images, event),
+            _ => self.add_uncommon(images, event),
         }
     }
 
     fn change_ranges(&mut self, image: &Image, held: &mut Holdings, event: &Event<'_>) {
-        let (summary, moving) = (&mut self.summary, held.moving.take());
+        let summary = &mut self.summary;
+        let moving = held.moving.take();
         let pages = |call, address: u64, size: u64| {
             extent(address, size, if image.call_name(call) == "brk" { 1 } else { image.info.page_size })
         };
-        let is_open_at = |held: &Holdings, address: u64| {
-            held.ranges.within(address..address.saturating_add(1)).first().is_none_or(|(_, piece)| piece.is_open)
+        let is_accessible_at = |held: &Holdings, address: u64| {
+            held.ranges.within(address..address.saturating_add(1)).first().is_none_or(|(_, piece)| piece.is_accessible)
         };
         match event.what {
             What::Map { call, address, size, stack, mapping } => {
-                let (range, stack) = (pages(call, address, size), summary.stacks.find(event.image, stack));
-                let is_open = if mapping.remapped {
-                    moving.unwrap_or_else(|| is_open_at(held, address.wrapping_sub(1)))
+                let range = pages(call, address, size);
+                let stack = summary.stacks.find(event.image, stack);
+                let is_accessible = if mapping.remapped {
+                    moving.unwrap_or_else(|| is_accessible_at(held, address.wrapping_sub(1)))
                 } else {
                     mapping.prot != 0
                 };
                 summary.unmap(held, range.clone());
                 if mapping.owner == Owner::Program {
                     summary.mapped.gain(held.process, stack, Amount::one(range.end - range.start), event.time_ns);
-                    if is_open {
-                        summary.open(held.process, &range, stack, true);
+                    if is_accessible {
+                        summary.set_accessible(held.process, &range, stack, true);
                     }
                 }
-                held.ranges.insert(range, mapping.owner, stack, is_open);
+                held.ranges.insert(range, mapping.owner, stack, call, is_accessible);
             }
             What::Unmap { call, address, size, stays_mapped } => {
-                held.moving = (image.call_name(call) == "mremap").then(|| is_open_at(held, address));
+                held.moving = (image.call_name(call) == "mremap").then(|| is_accessible_at(held, address));
                 if !stays_mapped {
                     summary.unmap(held, pages(call, address, size));
                 }
             }
             What::Protect { call, address, size, prot } => {
                 for (part, piece) in held.ranges.within(pages(call, address, size)) {
-                    if piece.owner == Owner::Program && piece.is_open != (prot != 0) {
-                        summary.open(held.process, &part, piece.stack, prot != 0);
-                        held.ranges.put(part, Piece { is_open: prot != 0, ..piece });
+                    if piece.owner == Owner::Program && piece.is_accessible != (prot != 0) {
+                        summary.set_accessible(held.process, &part, piece.stack, prot != 0);
+                        held.ranges.put(part, Piece { is_accessible: prot != 0, ..piece });
                     }
                 }
             }
@@ -304,12 +302,12 @@ impl Adder {
     }
 
     fn set_resident(&mut self, held: &mut Holdings, bytes: u64) {
-        let now = self.resident_bytes[1]
-            .saturating_sub(std::mem::replace(&mut held.resident_bytes, bytes))
-            .saturating_add(bytes);
-        self.resident_bytes = [self.resident_bytes[0].max(now), now];
+        let before = std::mem::replace(&mut held.resident_bytes, bytes);
+        self.resident.held = self.resident.held.saturating_sub(before).saturating_add(bytes);
+        self.resident.high = self.resident.high.max(self.resident.held);
     }
 
+    /// Keeps a reading of RSS, broken down by what the image holds now.
     fn explain(&mut self, image: &Image, held: &Holdings, event: &Event<'_>, reading: &Residency) {
         let Summary { processes, stacks, .. } = &mut self.summary;
         let process = &mut processes[held.process];
@@ -328,31 +326,25 @@ impl Adder {
     }
 
     #[inline(never)]
-    fn add_rare(&mut self, images: &[Image], event: &Event<'_>) {
-        let Some(mut held) = grown(&mut self.holdings, event.image).take() else {
+    fn add_uncommon(&mut self, images: &[Image], event: &Event<'_>) {
+        let Some(mut held) = grow_to(&mut self.holdings, event.image).take() else {
             self.holdings[event.image] = Some(self.begin(images, event.image));
             return self.add(images, event);
         };
-        let (image, summary) = (&images[event.image], &mut self.summary);
+        let image = &images[event.image];
+        let summary = &mut self.summary;
         summary.duration_ns = event.time_ns;
         match event.what {
             What::AllocFailed { .. } => summary.processes[held.process].calls.failures += 1,
             What::Map { .. } | What::Unmap { .. } | What::Protect { .. } => self.change_ranges(image, &mut held, event),
-            What::Gpu { kind, call, memory, stack } => {
-                summary.use_gpu(
-                    &mut held,
-                    (kind, image.call_name(call), &memory.get()),
-                    summary.stacks.find(event.image, stack),
-                    event.time_ns,
-                );
-            }
+            What::Gpu { .. } => summary.use_gpu(image, &mut held, event),
             What::Residency(reading) => {
                 self.set_resident(&mut held, reading.resident_bytes);
                 self.explain(image, &held, event, reading);
             }
             What::Crash(crash) => {
                 summary.processes[held.process].crash =
-                    Some((event.tid, summary.stacks.find(event.image, trace::record::StackId(crash.stack))))
+                    Some((event.tid, summary.stacks.find(event.image, StackId(crash.stack))))
             }
             What::Hooked(_) | What::Unhooked(_) => summary.coverage.observe(image, &event.what),
             What::End => {
@@ -365,22 +357,24 @@ impl Adder {
         self.holdings[event.image] = Some(held);
     }
 
+    /// Ends the images that are still running, and adds the warnings.
     fn settle(&self, mut summary: Summary, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
-        images
-            .iter()
-            .zip(&self.holdings)
-            .for_each(|(image, held)| _ = held.as_ref().map(|held| summary.end(image, held, &self.functions)));
+        for (image, held) in images.iter().zip(&self.holdings) {
+            if let Some(held) = held {
+                summary.end(image, held, &self.functions);
+            }
+        }
         Summary { gaps, remarks: [remarks, summary.coverage.warnings(images)].concat(), ..summary }
     }
 
     /// The summary, as if the images that are running had ended now.
     pub fn so_far(&mut self, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
-        self.plot(self.summary.duration_ns.max(self.curve_ns.0));
+        self.plot(self.summary.duration_ns.max(self.plotted_ns));
         self.settle(self.summary.clone(), images, gaps, remarks)
     }
 
     pub fn finish(mut self, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
-        self.plot(self.summary.duration_ns.max(self.curve_ns.0));
+        self.plot(self.summary.duration_ns.max(self.plotted_ns));
         let summary = std::mem::take(&mut self.summary);
         self.settle(summary, images, gaps, remarks)
     }

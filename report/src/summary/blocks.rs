@@ -1,9 +1,10 @@
 //! The live blocks of an image, by address.
 //!
-//! With millions of blocks, one hash table misses the cache on every event. So small blocks are kept
-//! in an array for each page of the program's, and have the locality that they have there.
+//! With millions of blocks, one hash table misses the cache on every event. So small blocks are kept in an array for
+//! each of the program's pages: blocks that are close in the program are close here too.
 
 use foldhash::HashMap;
+use trace::record::CallId;
 
 use crate::stacks::Stack;
 
@@ -16,16 +17,28 @@ const SMALL_BYTES: u64 = 512;
 pub struct Block {
     pub size: u64,
     pub stack: Stack,
+    /// The allocating function. The number means something only within the image, so it is not stored.
+    #[serde(skip)]
+    pub call: CallId,
 }
 
-/// A small block's size plus one, and its stack. The default is no block.
+/// A small block. The default is no block.
 #[derive(Clone, Copy, Default)]
-struct Slot(u32, Stack);
+struct Slot {
+    size_plus_one: u16,
+    call: CallId,
+    stack: Stack,
+}
 
 impl Slot {
     #[inline(always)]
+    fn of(Block { size, stack, call }: Block) -> Self {
+        Self { size_plus_one: size as u16 + 1, call, stack }
+    }
+
+    #[inline(always)]
     fn block(self) -> Option<Block> {
-        Some(Block { size: self.0.checked_sub(1)?.into(), stack: self.1 })
+        Some(Block { size: self.size_plus_one.checked_sub(1)?.into(), stack: self.stack, call: self.call })
     }
 }
 
@@ -56,7 +69,7 @@ impl Blocks {
         };
         let empty = || self.spare.take().unwrap_or_else(|| Box::new(Page { used: 0, slots: [Slot::default(); _] }));
         let page = self.pages.entry(number).or_insert_with(empty);
-        let old = std::mem::replace(&mut page.slots[index], Slot(block.size as u32 + 1, block.stack)).block();
+        let old = std::mem::replace(&mut page.slots[index], Slot::of(block)).block();
         page.used += u32::from(old.is_none());
         old.or_else(|| self.others.remove(&address))
     }
@@ -78,7 +91,7 @@ impl Blocks {
         Some(block)
     }
 
-    /// With their addresses.
+    /// Every block, with its address.
     pub fn all(&self) -> impl Iterator<Item = (u64, Block)> {
         let small = self.pages.iter().flat_map(|(number, page)| {
             (0..)
@@ -103,10 +116,11 @@ mod tests {
 
         #[test]
         fn it_behaves_as_one_map(steps in prop::collection::vec((0..24u64, prop::option::of(0..4u64)), 0..200)) {
-            let (mut blocks, mut model) = (Blocks::default(), BTreeMap::new());
+            let mut blocks = Blocks::default();
+            let mut model = BTreeMap::new();
             for (stack, (place, size)) in (0..).zip(steps) {
                 let address = place * 1032;
-                match size.map(|size| Block { size: size * 256, stack: Stack(stack) }) {
+                match size.map(|size| Block { size: size * 256, stack: Stack(stack), call: CallId(stack as u8) }) {
                     Some(block) => prop_assert_eq!(blocks.insert(address, block), model.insert(address, block)),
                     None => prop_assert_eq!(blocks.remove(address), model.remove(&address)),
                 }

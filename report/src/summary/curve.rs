@@ -5,10 +5,19 @@ use serde::{Deserialize, Serialize};
 const MAX_POINTS: usize = 512;
 const FIRST_STEP_NS: u64 = 10_000;
 
-/// What a point has a figure for.
+/// The names of the figures in a point.
 pub const SERIES: [&str; 4] = ["heap", "mapped", "gpu", "rss"];
 
 type Figures = [u64; SERIES.len()];
+
+/// One series over a span of time.
+#[derive(Clone, Copy, Default)]
+pub struct Level {
+    /// The most that was held.
+    pub high: u64,
+    /// What was held at the end.
+    pub held: u64,
+}
 
 /// Point `n` has the most that was held in step `n`. When there are too many, neighbours merge.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,20 +35,20 @@ impl Curve {
         FIRST_STEP_NS << self.doublings.min(48)
     }
 
-    /// Adds that `high` was reached in the step of `since_ns`, and `held` then stayed until `time_ns`. Returns when the step
-    /// of that time ends.
-    pub fn note(&mut self, since_ns: u64, [high, held]: [Figures; 2], time_ns: u64) -> u64 {
+    /// Extends the curve to `time_ns`, and returns when the step of that time ends. Each level's high was reached in the
+    /// step of `since_ns`, and what it held then has stayed the same.
+    pub fn extend(&mut self, since_ns: u64, levels: [Level; SERIES.len()], time_ns: u64) -> u64 {
         while time_ns / self.step_ns() >= MAX_POINTS as u64 {
             self.points = self.points.chunks(2).map(|pair| higher(pair[0], pair[pair.len() - 1])).collect();
             self.doublings += 1;
         }
         let [first, last] = [since_ns.min(time_ns), time_ns].map(|time_ns| (time_ns / self.step_ns()) as usize);
-        self.points.resize(self.points.len().max(last + 1), held);
-        self.points[first] = higher(self.points[first], high);
+        self.points.resize(self.points.len().max(last + 1), levels.map(|level| level.held));
+        self.points[first] = higher(self.points[first], levels.map(|level| level.high));
         (last as u64 + 1).saturating_mul(self.step_ns())
     }
 
-    /// Each with the time at which its step begins.
+    /// The points, each with the time at which its step begins.
     pub fn points(&self) -> impl Iterator<Item = (u64, Figures)> {
         (0u64..).zip(&self.points).map(|(index, &figures)| (index.saturating_mul(self.step_ns()), figures))
     }
@@ -49,7 +58,7 @@ impl Curve {
         let end_ns =
             parts.iter().filter_map(|(start_ns, part)| Some(start_ns.saturating_add(part.points().last()?.0))).max();
         let mut sum = Self::default();
-        sum.note(0, Default::default(), end_ns.unwrap_or(0));
+        sum.extend(0, Default::default(), end_ns.unwrap_or(0));
         for (start_ns, part) in parts {
             let mut own = vec![Figures::default(); sum.points.len()];
             for (time_ns, figures) in part.points() {

@@ -3,7 +3,7 @@
 use trace::message::Function;
 use trace::read::{Callee, Event};
 
-use super::ledger::grown;
+use super::ledger::grow_to;
 
 /// The sums for a function. Within a recursion, only the outermost call adds to the total time and the bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -12,7 +12,7 @@ pub struct Usage {
     pub calls: u64,
     pub total_ns: u64,
     pub self_ns: u64,
-    /// On the heap, by it and all that it called.
+    /// The heap bytes that it and its callees allocated.
     pub bytes_allocated: u64,
 }
 
@@ -34,7 +34,7 @@ struct Open {
 #[derive(Default)]
 struct Thread {
     open: Vec<Open>,
-    /// How many of those are of each callee.
+    /// For each callee, how many of the open calls are of it.
     depths: Vec<u32>,
     /// When its innermost call last changed.
     changed_ns: u64,
@@ -61,18 +61,19 @@ impl Functions {
 
     #[inline(always)]
     pub fn enter(&mut self, usage: &mut Vec<Usage>, event: &Event<'_>, callee: &Callee, resumed: bool) {
-        let own = grown(usage, callee.index);
+        let own = grow_to(usage, callee.index);
         if own.calls == 0 {
-            grown(&mut self.names, callee.index).clone_from(&callee.function);
+            grow_to(&mut self.names, callee.index).clone_from(&callee.function);
         }
         own.calls += u64::from(!resumed);
-        let thread = grown(&mut self.threads, event.track).get_or_insert_with(|| self.spare.take().unwrap_or_default());
+        let thread =
+            grow_to(&mut self.threads, event.track).get_or_insert_with(|| self.spare.take().unwrap_or_default());
         if let Some(caller) = thread.open.last() {
             let caller = &mut usage[caller.callee];
             caller.self_ns = caller.self_ns.saturating_add(event.time_ns - thread.changed_ns);
         }
         thread.changed_ns = event.time_ns;
-        *grown(&mut thread.depths, callee.index) += 1;
+        *grow_to(&mut thread.depths, callee.index) += 1;
         thread.open.push(Open { callee: callee.index, since_ns: event.time_ns, bytes_before: thread.bytes });
     }
 
@@ -85,8 +86,8 @@ impl Functions {
         thread.changed_ns = event.time_ns;
         thread.depths[callee] -= 1;
         if thread.depths[callee] == 0 {
-            (spent.total_ns, spent.bytes_allocated) =
-                (event.time_ns - since_ns, thread.bytes.wrapping_sub(bytes_before));
+            spent.total_ns = event.time_ns - since_ns;
+            spent.bytes_allocated = thread.bytes.wrapping_sub(bytes_before);
         }
         usage[callee].add(&spent);
         if thread.open.is_empty() {

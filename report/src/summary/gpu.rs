@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use trace::gpu::{Memory, Space};
+use trace::record::CallId;
 
 use super::Ledger;
 use crate::stacks::Stack;
@@ -46,16 +47,26 @@ pub struct Failure {
     pub holders: Vec<(Stack, u64)>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub place: Place,
+    pub stack: Stack,
+    pub size: u64,
+    pub call: CallId,
+}
+
 /// An image's blocks, by serial number.
-pub type Blocks = HashMap<u64, (Place, Stack, u64)>;
+pub type Blocks = HashMap<u64, Block>;
 
 impl Failure {
     pub fn new(blocks: &Blocks, call: &str, memory: &Memory, stack: Stack, time_ns: u64) -> Self {
-        let (place, mut held) = (Place::of(memory), HashMap::<Stack, u64>::default());
-        for &(_, stack, size) in blocks.values().filter(|block| block.0 == place) {
+        let place = Place::of(memory);
+        let mut held = HashMap::<Stack, u64>::default();
+        for &Block { stack, size, .. } in blocks.values().filter(|block| block.place == place) {
             held.entry(stack).and_modify(|sum| *sum = sum.saturating_add(size)).or_insert(size);
         }
-        let (held_bytes, mut holders) = (held.values().copied().fold(0, u64::saturating_add), Vec::from_iter(held));
+        let held_bytes = held.values().copied().fold(0, u64::saturating_add);
+        let mut holders = Vec::from_iter(held);
         holders.sort_by_key(|&(stack, bytes)| (Reverse(bytes), stack));
         holders.truncate(MAX_HOLDERS);
         Self {
@@ -78,7 +89,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Those that count a block in this place.
+    /// The two ledgers that count a block in this place.
     pub fn ledgers(&mut self, place: Place) -> [&mut Ledger; 2] {
         [&mut self.all, self.places.entry(place).or_default()]
     }

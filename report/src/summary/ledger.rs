@@ -1,10 +1,11 @@
 //! Adds up one kind of memory by call stack, over all processes.
 //!
-//! What each stack held at the peak is not copied at every new peak. A stack saves it at its own first
-//! change after one.
+//! Copying every stack's share at each new peak would be too slow. Instead a stack saves its share when it first changes
+//! after a new peak; until then, its share is what it holds.
 
 use serde::{Deserialize, Serialize};
 
+use super::curve::Level;
 use crate::stacks::Stack;
 
 /// The sums for a call stack, a process or a trace. They saturate, whatever sizes a trace claims.
@@ -37,18 +38,30 @@ impl Amount {
 
 impl Totals {
     pub fn add(&mut self, other: &Self) {
-        let Self { allocations, bytes_allocated, peak_bytes, leaked_bytes, leaked_blocks, short_lived } = self;
-        let own = [allocations, bytes_allocated, peak_bytes, leaked_bytes, leaked_blocks, short_lived];
-        let theirs = [
-            other.allocations,
-            other.bytes_allocated,
-            other.peak_bytes,
-            other.leaked_bytes,
-            other.leaked_blocks,
-            other.short_lived,
-        ];
-        own.into_iter().zip(theirs).for_each(|(sum, part)| *sum = sum.saturating_add(part));
+        self.allocations = self.allocations.saturating_add(other.allocations);
+        self.bytes_allocated = self.bytes_allocated.saturating_add(other.bytes_allocated);
+        self.peak_bytes = self.peak_bytes.saturating_add(other.peak_bytes);
+        self.leaked_bytes = self.leaked_bytes.saturating_add(other.leaked_bytes);
+        self.leaked_blocks = self.leaked_blocks.saturating_add(other.leaked_blocks);
+        self.short_lived = self.short_lived.saturating_add(other.short_lived);
     }
+}
+
+/// The part of a stack's leak that one allocating function returned. A suppression may name that function, which is
+/// not on the stack itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CallLeak {
+    pub call: String,
+    pub bytes: u64,
+    pub blocks: u64,
+}
+
+/// What a ledger knows about one stack.
+#[derive(Clone, Copy)]
+pub struct StackRow<'a> {
+    pub stack: Stack,
+    pub totals: Totals,
+    pub leaks: &'a [CallLeak],
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -72,15 +85,18 @@ pub struct Ledger {
     peak_bytes: u64,
     held: u64,
     processes: Vec<Row>,
-    /// Each with the whole peak that its `peak_bytes` is a part of.
+    /// By stack: its row, and the ledger's peak when the row's `peak_bytes` was saved.
     stacks: Vec<(Row, u64)>,
+    /// By stack.
+    leaks_by_call: Vec<Vec<CallLeak>>,
     pub peak_time_ns: u64,
-    /// The most that has been held since [`Ledger::take_high`].
+    /// The most that has been held since [`Ledger::take_level`].
     high: u64,
 }
 
+/// The item at an index, after growing the list with defaults if it is too short.
 #[inline(always)]
-pub fn grown<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
+pub fn grow_to<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
     #[cold]
     fn grow<T: Default>(list: &mut Vec<T>, index: usize) {
         list.resize_with(index + 1, T::default);
@@ -94,11 +110,12 @@ pub fn grown<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
 impl Ledger {
     #[inline(always)]
     fn rows_to_change(&mut self, process: usize, stack: Stack) -> [&mut Row; 2] {
-        let (row, part_of) = grown(&mut self.stacks, stack.0 as usize);
+        let (row, part_of) = grow_to(&mut self.stacks, stack.index());
         if *part_of != self.peak_bytes {
-            (row.totals.peak_bytes, *part_of) = (row.held, self.peak_bytes);
+            row.totals.peak_bytes = row.held;
+            *part_of = self.peak_bytes;
         }
-        [row, grown(&mut self.processes, process)]
+        [row, grow_to(&mut self.processes, process)]
     }
 
     #[inline(always)]
@@ -111,34 +128,49 @@ impl Ledger {
         if self.held > self.high {
             self.high = self.held;
             if self.held > self.peak_bytes {
-                (self.peak_bytes, self.peak_time_ns) = (self.held, time_ns);
+                self.peak_bytes = self.held;
+                self.peak_time_ns = time_ns;
             }
         }
     }
 
-    /// `short_lived` is how many of the blocks were that.
+    /// Counts freed bytes, and how many of their blocks were short-lived.
     #[inline(always)]
     pub fn release(&mut self, process: usize, stack: Stack, bytes: u64, short_lived: u64) {
         for row in self.rows_to_change(process, stack) {
-            (row.held, row.totals.short_lived) =
-                (row.held.saturating_sub(bytes), row.totals.short_lived.wrapping_add(short_lived));
+            row.held = row.held.saturating_sub(bytes);
+            row.totals.short_lived = row.totals.short_lived.wrapping_add(short_lived);
         }
         self.held = self.held.saturating_sub(bytes);
     }
 
-    /// Releases what is still held when its image ends. That is a leak, unless the process goes on.
-    pub fn close(&mut self, process: usize, stack: Stack, amount: Amount, leaks: bool) {
+    /// Releases what is still held when its image ends. If that is a leak, `leaked_from` names the allocating function.
+    pub fn close(&mut self, process: usize, stack: Stack, amount: Amount, leaked_from: Option<&str>) {
         self.release(process, stack, amount.bytes, 0);
-        let leak = Totals { leaked_blocks: amount.blocks, leaked_bytes: amount.bytes, ..Totals::default() };
-        self.rows_to_change(process, stack).into_iter().filter(|_| leaks).for_each(|row| row.totals.add(&leak));
+        if let Some(call) = leaked_from {
+            let leak = Totals { leaked_blocks: amount.blocks, leaked_bytes: amount.bytes, ..Totals::default() };
+            self.rows_to_change(process, stack).into_iter().for_each(|row| row.totals.add(&leak));
+            self.add_leak(stack, call, amount);
+        }
+    }
+
+    fn add_leak(&mut self, stack: Stack, call: &str, Amount { blocks, bytes }: Amount) {
+        let leaks = grow_to(&mut self.leaks_by_call, stack.index());
+        match leaks.iter_mut().find(|leak| leak.call == call) {
+            Some(leak) => {
+                leak.bytes = leak.bytes.saturating_add(bytes);
+                leak.blocks = leak.blocks.saturating_add(blocks);
+            }
+            None => leaks.push(CallLeak { call: call.into(), bytes, blocks }),
+        }
     }
 
     /// The most that has been held since the last call, and what is held now.
-    pub fn take_high(&mut self) -> [u64; 2] {
-        [std::mem::replace(&mut self.high, self.held), self.held]
+    pub fn take_level(&mut self) -> Level {
+        Level { high: std::mem::replace(&mut self.high, self.held), held: self.held }
     }
 
-    /// The peak is the most that all processes held at one time.
+    /// The totals of all processes. Their peak is the most that all processes held at one time.
     pub fn whole(&self) -> Totals {
         let mut sum = Totals::default();
         self.processes.iter().for_each(|row| sum.add(&row.totals));
@@ -162,18 +194,33 @@ impl Ledger {
         })
     }
 
-    /// Adds a finished ledger, whose processes come after `processes` others. Their peaks are taken to coincide.
+    /// As [`Ledger::stacks`], with each stack's leaks by allocating function.
+    pub fn rows(&self) -> impl Iterator<Item = StackRow<'_>> {
+        self.stacks().map(|(stack, totals)| StackRow {
+            stack,
+            totals,
+            leaks: self.leaks_by_call.get(stack.index()).map_or(&[], Vec::as_slice),
+        })
+    }
+
+    /// Adds a finished ledger, whose processes come after `processes` others. The two peaks are assumed to coincide.
     pub fn absorb(&mut self, other: &Self, processes: usize, renumbered: impl Fn(Stack) -> Stack) {
         let rows =
             Vec::from_iter(self.stacks().chain(other.stacks().map(|(stack, totals)| (renumbered(stack), totals))));
         self.processes.resize(processes, Row::default());
         self.processes.extend(&other.processes);
-        (self.peak_bytes, self.stacks) = (self.peak_bytes.saturating_add(other.peak_bytes), Vec::new());
+        self.peak_bytes = self.peak_bytes.saturating_add(other.peak_bytes);
+        self.stacks = Vec::new();
         self.peak_time_ns = self.peak_time_ns.max(other.peak_time_ns);
         for (stack, totals) in rows {
-            let (row, part_of) = grown(&mut self.stacks, stack.0 as usize);
+            let (row, part_of) = grow_to(&mut self.stacks, stack.index());
             row.totals.add(&totals);
             *part_of = self.peak_bytes;
+        }
+        for StackRow { stack, leaks, .. } in other.rows() {
+            for CallLeak { call, bytes, blocks } in leaks {
+                self.add_leak(renumbered(stack), call, Amount { blocks: *blocks, bytes: *bytes });
+            }
         }
     }
 }
@@ -182,12 +229,12 @@ impl Ledger {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Account {
     pub ledger: Ledger,
-    /// The ledger numbers them by their place here, so that its size is not that of a whole job's.
+    /// The ledger numbers stacks by their index here, so that it does not grow with the stacks of a whole job.
     stacks: indexmap::IndexSet<Stack, foldhash::fast::RandomState>,
 }
 
 impl Account {
-    /// Its own number for a stack.
+    /// The account's own number for a stack.
     pub fn number(&mut self, stack: Stack) -> Stack {
         Stack(self.stacks.insert_full(stack).0 as u32)
     }
@@ -196,8 +243,8 @@ impl Account {
         self.ledger.whole()
     }
 
-    pub fn stacks(&self) -> impl Iterator<Item = (Stack, Totals)> {
-        self.ledger.stacks().filter_map(|(own, totals)| Some((*self.stacks.get_index(own.0 as usize)?, totals)))
+    pub fn rows(&self) -> impl Iterator<Item = StackRow<'_>> {
+        self.ledger.rows().filter_map(|row| Some(StackRow { stack: *self.stacks.get_index(row.stack.index())?, ..row }))
     }
 
     pub fn renumber(&mut self, renumbered: impl Fn(Stack) -> Stack) {
@@ -219,7 +266,9 @@ mod tests {
         fn each_stacks_part_of_the_peak_is_what_a_snapshot_shows(
             steps in prop::collection::vec((0..5usize, 0..100u64, any::<bool>()), 0..200),
         ) {
-            let (mut ledger, mut held, mut snapshot) = (Ledger::default(), [0u64; 5], [0u64; 5]);
+            let mut ledger = Ledger::default();
+            let mut held = [0u64; 5];
+            let mut snapshot = [0u64; 5];
             for (index, bytes, gains) in steps {
                 if gains {
                     ledger.gain(0, Stack(index as u32), Amount::one(bytes), 0);
@@ -234,7 +283,7 @@ mod tests {
             }
             prop_assert_eq!(ledger.whole().peak_bytes, snapshot.iter().sum::<u64>());
             for (stack, totals) in ledger.stacks() {
-                prop_assert_eq!(totals.peak_bytes, snapshot[stack.0 as usize]);
+                prop_assert_eq!(totals.peak_bytes, snapshot[stack.index()]);
             }
         }
     }

@@ -1,7 +1,7 @@
-//! A trace, added up. The `adder` makes that in one pass, with memory that follows the live blocks and the distinct stacks.
+//! A trace's totals. `adder` computes them in one pass, in memory proportional to the live blocks and distinct stacks.
 //!
-//! It keeps each image's `blocks`, `ranges` and `functions`, and counts them, by their `weights`, in a `ledger` for each
-//! kind of memory and on a `curve`. A launcher that aggregates has it `stored` in the trace.
+//! It tracks each image's `blocks`, `ranges` and `functions`, scales sampled blocks by their `weights`, and counts them
+//! in a `ledger` for each kind of memory and on a `curve` over time. `stored` is the file that `--aggregate` writes.
 
 mod adder;
 mod blocks;
@@ -20,13 +20,14 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 use trace::message::Function;
 use trace::read::Image;
+use trace::record::Events;
 
 pub use self::adder::Adder;
 pub use self::blocks::{Block, Blocks};
 pub use self::curve::{Curve, SERIES};
 pub use self::functions::Usage;
 pub use self::gpu::{Failure, Gpu};
-pub use self::ledger::{Account, Ledger, Totals};
+pub use self::ledger::{Account, Ledger, StackRow, Totals};
 pub use self::resident::Resident;
 pub use self::weights::Weights;
 use crate::coverage::Coverage;
@@ -55,25 +56,45 @@ impl Calls {
 /// A process, through all the programs that it ran.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Process {
-    /// The last of them.
+    /// The last of its images.
     pub image: Image,
     pub calls: Calls,
     pub gpu_calls: Calls,
-    /// The last few.
+    /// Only the last few failures are kept.
     pub gpu_failures: VecDeque<Failure>,
-    /// What it held, if it was killed.
+    /// The largest blocks that it held, if it was killed.
     pub largest_blocks: Vec<Block>,
-    /// And then each thread's open calls, innermost first, with how long they had run.
+    /// If it was killed: each thread's open calls, innermost first, with how long they had run.
     pub open_calls: BTreeMap<u32, Vec<(Function, u64)>>,
     /// The thread that got a fatal signal, and where.
     pub crash: Option<(u32, Stack)>,
     pub usage: BTreeMap<Function, Usage>,
     pub peak_resident_bytes: u64,
-    /// Its last reading, and its largest if that is another.
+    /// Its last reading of RSS.
     pub resident: Option<Resident>,
+    /// Its largest reading, if that is larger than the last.
     pub most_resident: Option<Resident>,
-    /// Only if a budget may need it.
+    /// Its memory of all kinds together. It is kept only if a budget may need it.
     pub account: Option<Account>,
+}
+
+impl Process {
+    fn new(image: Image, account: Option<Account>) -> Self {
+        Self {
+            image,
+            calls: Calls::default(),
+            gpu_calls: Calls::default(),
+            gpu_failures: VecDeque::new(),
+            largest_blocks: Vec::new(),
+            open_calls: BTreeMap::new(),
+            crash: None,
+            usage: BTreeMap::new(),
+            peak_resident_bytes: 0,
+            resident: None,
+            most_resident: None,
+            account,
+        }
+    }
 }
 
 impl std::fmt::Display for Process {
@@ -83,11 +104,11 @@ impl std::fmt::Display for Process {
     }
 }
 
-/// Its fields, and theirs, are part of the trace format: see `stored`.
+/// A trace's totals. The names of its fields, and of theirs, are part of the trace format: see `stored`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Summary {
-    /// In the order in which they began. A ledger knows a process by its place here.
+    /// In the order in which they began. A ledger refers to a process by its index here.
     pub processes: Vec<Process>,
     pub heap: Ledger,
     /// The program's own mappings.
@@ -98,10 +119,10 @@ pub struct Summary {
     pub coverage: Coverage,
     /// Why events may be missing.
     pub gaps: Vec<String>,
-    /// What else the user should know.
+    /// Warnings that do not mean missing events.
     pub remarks: Vec<String>,
     pub lost_events: u64,
-    /// When it began, since 1970.
+    /// When the trace began, in nanoseconds since 1970.
     wall_ns: u64,
     pub duration_ns: u64,
 }
@@ -124,9 +145,14 @@ impl Summary {
         Calls::sum(self.processes.iter().map(|process| process.calls))
     }
 
-    /// The three kinds of memory, by what JSON calls them.
+    /// The three kinds of memory, with their names in JSON.
     pub fn spaces(&self) -> [(&'static str, &Ledger); 3] {
         [("heap", &self.heap), ("mapped", &self.mapped), ("gpu", &self.gpu.all)]
+    }
+
+    /// Whether any process recorded this family of events.
+    pub fn has_recorded(&self, family: Events) -> bool {
+        self.processes.iter().any(|process| process.image.info.has_recorded(family))
     }
 
     pub fn uses_gpu(&self) -> bool {

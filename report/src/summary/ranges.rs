@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-use trace::record::Owner;
+use trace::record::{CallId, Owner};
 
 use crate::stacks::Stack;
 
@@ -18,9 +18,11 @@ pub fn extent(address: u64, size: u64, grain: u64) -> Range<u64> {
 pub struct Piece {
     pub owner: Owner,
     pub stack: Stack,
+    /// The system call that mapped it.
+    pub call: CallId,
     /// Whether it can be read, written or run.
-    pub is_open: bool,
-    /// That of the call which mapped it. It keeps neighbours from one stack apart.
+    pub is_accessible: bool,
+    /// Numbers the call that mapped it, so that adjacent mappings from one stack do not merge.
     pub serial: u64,
 }
 
@@ -32,9 +34,9 @@ pub struct Ranges {
 
 impl Ranges {
     /// Adds a range that overlaps no other.
-    pub fn insert(&mut self, range: Range<u64>, owner: Owner, stack: Stack, is_open: bool) {
+    pub fn insert(&mut self, range: Range<u64>, owner: Owner, stack: Stack, call: CallId, is_accessible: bool) {
         self.serial += 1;
-        self.put(range, Piece { owner, stack, is_open, serial: self.serial });
+        self.put(range, Piece { owner, stack, call, is_accessible, serial: self.serial });
     }
 
     pub fn put(&mut self, range: Range<u64>, piece: Piece) {
@@ -61,7 +63,7 @@ impl Ranges {
         lost
     }
 
-    /// Those that the program has mapped for itself.
+    /// The ranges that the program has mapped for itself.
     pub fn own(&self) -> impl Iterator<Item = (&Range<u64>, &Piece)> {
         self.pieces.iter().filter(|(_, piece)| piece.owner == Owner::Program)
     }
@@ -77,31 +79,33 @@ mod tests {
     const PAGE: u64 = 4096;
 
     proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-            #[test]
-            fn ranges_agree_with_a_table_of_pages(
-                steps in prop::collection::vec((0..48u64, 0..16 * PAGE, prop::option::of(0..4u32)), 0..60),
-            ) {
-                let (mut ranges, mut pages, mut held) = (Ranges::default(), [None; 64], [0; 4]);
-                for (first, size, owner) in steps {
-                    let range = extent(first * PAGE, size, PAGE);
-                    for (part, piece) in ranges.remove(range.clone()) {
-    held[piece.stack.0 as usize] -= part.end - part.start;
-    }
-                    if let Some(owner) = owner {
-                        held[owner as usize] += range.end - range.start;
-                        ranges.insert(range, Owner::Program, Stack(owner), true);
-                    }
-                    pages[first as usize..][..size.div_ceil(PAGE) as usize].fill(owner);
+        #[test]
+        fn ranges_agree_with_a_table_of_pages(
+            steps in prop::collection::vec((0..48u64, 0..16 * PAGE, prop::option::of(0..4u32)), 0..60),
+        ) {
+            let mut ranges = Ranges::default();
+            let mut pages = [None; 64];
+            let mut held = [0; 4];
+            for (first, size, owner) in steps {
+                let range = extent(first * PAGE, size, PAGE);
+                for (part, piece) in ranges.remove(range.clone()) {
+                    held[piece.stack.index()] -= part.end - part.start;
                 }
-                for owner in 0..4 {
-                    let expected = pages.iter().filter(|&&page| page == Some(owner)).count() as u64 * PAGE;
-                    let left: u64 = ranges.own().filter(|(_, piece)| piece.stack == Stack(owner)).map(|(part, _)| part.end - part.start).sum();
-                    prop_assert_eq!((held[owner as usize], left), (expected, expected));
+                if let Some(owner) = owner {
+                    held[owner as usize] += range.end - range.start;
+                    ranges.insert(range, Owner::Program, Stack(owner), CallId(0), true);
                 }
+                pages[first as usize..][..size.div_ceil(PAGE) as usize].fill(owner);
+            }
+            for owner in 0..4 {
+                let expected = pages.iter().filter(|&&page| page == Some(owner)).count() as u64 * PAGE;
+                let left: u64 = ranges.own().filter(|(_, piece)| piece.stack == Stack(owner)).map(|(part, _)| part.end - part.start).sum();
+                prop_assert_eq!((held[owner as usize], left), (expected, expected));
             }
         }
+    }
 
     #[test]
     fn an_extent_stops_at_the_last_address() {

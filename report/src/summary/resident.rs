@@ -1,4 +1,4 @@
-//! Explains a reading of the kernel's with what the trace knows to be at each address.
+//! Breaks a process's RSS down, by matching the kernel's resident pages with what the trace has at each address.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -20,24 +20,35 @@ pub struct Resident {
     pub time_ns: u64,
     pub total: u64,
     pub live_heap: u64,
-    /// With the allocator's own bookkeeping.
+    /// What the allocator holds free, and its own bookkeeping.
     pub free_heap: u64,
     /// The program's own mappings, largest first.
     pub mappings: Vec<(Stack, u64)>,
-    /// With the data of programs and libraries.
+    /// Mapped files, and the static data of programs and libraries.
     pub files: u64,
     pub stacks: u64,
     pub agent: u64,
     /// What a forked child has from its parent.
     pub inherited: u64,
     pub unexplained: u64,
-    /// These two are not resident, and no part of the total.
+    /// Live heap that is not resident, and so no part of the total.
     pub untouched_heap: u64,
+    /// The parts of the program's own mappings that are not resident, largest first.
     pub untouched: Vec<(Stack, u64)>,
 }
 
-/// Resident ranges in order, each with the share of it that counts, and what backs it.
-struct Present(Vec<(Range<u64>, f64, Backing)>);
+/// A range of pages that are present.
+struct Run {
+    range: Range<u64>,
+    /// The share of it that counts as resident.
+    share: f64,
+    backing: Backing,
+}
+
+/// All present pages, in the order of their addresses.
+struct Present {
+    runs: Vec<Run>,
+}
 
 fn length(range: &Range<u64>) -> f64 {
     range.end.saturating_sub(range.start) as f64
@@ -49,28 +60,28 @@ fn overlap(one: &Range<u64>, other: &Range<u64>) -> f64 {
 
 impl Present {
     fn of(reading: &Residency, page_size: u64) -> Self {
-        let mut all = Vec::new();
+        let mut runs = Vec::new();
         for area in &reading.areas {
             let ranges = area.present(page_size);
-            // A page that has only been read is present, and not resident.
+            // A page that has only been read maps the shared zero page: it is present, and not counted as resident.
             let share = area.resident_bytes as f64 / ranges.iter().map(length).sum::<f64>();
-            all.extend(ranges.into_iter().map(|range| (range, share, area.backing())));
+            runs.extend(ranges.into_iter().map(|range| Run { range, share, backing: area.backing() }));
         }
-        Self(all)
+        Self { runs }
     }
 
     fn bytes_in(&self, range: &Range<u64>) -> f64 {
-        let from = &self.0[self.0.partition_point(|(present, ..)| present.end <= range.start)..];
+        let from = &self.runs[self.runs.partition_point(|run| run.range.end <= range.start)..];
         from.iter()
-            .take_while(|(present, ..)| present.start < range.end)
-            .map(|(present, share, _)| overlap(present, range) * share)
+            .take_while(|run| run.range.start < range.end)
+            .map(|run| overlap(&run.range, range) * run.share)
             .sum()
     }
 }
 
 fn largest_first(by_stack: BTreeMap<Stack, f64>) -> Vec<(Stack, u64)> {
     let mut rows = Vec::from_iter(
-        by_stack.into_iter().map(|(stack, bytes)| (stack, bytes.round() as u64)).filter(|row| row.1 > 0),
+        by_stack.into_iter().map(|(stack, bytes)| (stack, bytes.round() as u64)).filter(|&(_, bytes)| bytes > 0),
     );
     rows.sort_by_key(|&(_, bytes)| Reverse(bytes));
     rows
@@ -84,7 +95,8 @@ impl Resident {
         modules: impl Iterator<Item = (Range<u64>, &'a Module)>,
         time_ns: u64,
     ) -> Self {
-        let (present, page_size) = (Present::of(reading, info.page_size), info.page_size.max(1));
+        let present = Present::of(reading, info.page_size);
+        let page_size = info.page_size.max(1);
         let modules = modules.map(|(range, module)| {
             (
                 range.start..range.end.saturating_add(page_size - 1) / page_size * page_size,
@@ -92,9 +104,10 @@ impl Resident {
             )
         });
         let modules = RangeMap::from_iter(modules.filter(|(range, _)| !range.is_empty()));
-        let (mut mappings, mut untouched) = (BTreeMap::new(), BTreeMap::new());
+        let mut mappings = BTreeMap::new();
+        let mut untouched = BTreeMap::new();
         let [mut heap, mut files, mut stacks, mut agent, mut inherited] = [0.0; 5];
-        for (range, share, backing) in &present.0 {
+        for Run { range, share, backing } in &present.runs {
             let mut rest = length(range);
             for (part, piece) in held.ranges.within(range.clone()) {
                 rest -= length(&part);
@@ -122,19 +135,22 @@ impl Resident {
         for (range, piece) in held.ranges.own() {
             *untouched.entry(piece.stack).or_default() += length(range) - present.bytes_in(range);
         }
-        let (mut live, mut all) = (0.0, 0.0);
+        let mut live = 0.0;
+        let mut all = 0.0;
         for (address, block) in held.blocks.all().filter(|(_, block)| block.size > 0) {
             let bytes = held.weights.bytes(block.size) as f64;
-            (live, all) = (
-                live + bytes * present.bytes_in(&(address..address.saturating_add(block.size))) / block.size as f64,
-                all + bytes,
-            );
+            live += bytes * present.bytes_in(&(address..address.saturating_add(block.size))) / block.size as f64;
+            all += bytes;
         }
-        let (untouched_heap, live) = (all - live, f64::min(live, heap + inherited));
+        let untouched_heap = all - live;
+        let live = f64::min(live, heap + inherited);
         let parts = [live, heap - live, files, stacks, agent, inherited - (live - heap).max(0.0)];
         let parts @ [live_heap, free_heap, files, stacks, agent, inherited] = parts.map(|bytes| bytes.round() as u64);
-        let (total, mappings, untouched) = (reading.resident_bytes, largest_first(mappings), largest_first(untouched));
-        let unexplained = parts.into_iter().chain(mappings.iter().map(|row| row.1)).fold(total, u64::saturating_sub);
+        let total = reading.resident_bytes;
+        let mappings = largest_first(mappings);
+        let untouched = largest_first(untouched);
+        let unexplained =
+            parts.into_iter().chain(mappings.iter().map(|&(_, bytes)| bytes)).fold(total, u64::saturating_sub);
         Self {
             time_ns,
             total,
@@ -159,7 +175,7 @@ impl Resident {
             (
                 "the program's own mappings",
                 "mapped_bytes",
-                self.mappings.iter().fold(0, |sum, row| row.1.saturating_add(sum)),
+                self.mappings.iter().fold(0, |sum, (_, bytes)| bytes.saturating_add(sum)),
             ),
             ("files, with code and static data", "file_bytes", self.files),
             ("thread stacks", "stack_bytes", self.stacks),

@@ -1,6 +1,6 @@
 //! A summary as a file of the trace: a signature, a checksum, and CBOR.
 //!
-//! Fields go by their names, so none may be renamed, and a new one needs a default.
+//! Fields are stored by name, and a missing one reads as zero. So none may be renamed, and a new one needs a default.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -10,10 +10,22 @@ use crate::stacks::Stack;
 
 const SIGNATURE: &[u8] = b"inject totals 1\n";
 
+/// The parts of a summary that are relative to its own start.
+struct Timeline {
+    wall_ns: u64,
+    duration_ns: u64,
+    curve: Curve,
+}
+
 impl Summary {
-    /// Replaces a file whole, so that a reader never sees a part.
+    fn timeline(&self) -> Timeline {
+        Timeline { wall_ns: self.wall_ns, duration_ns: self.duration_ns, curve: self.curve.clone() }
+    }
+
+    /// Writes the file by renaming a new one over it, so that a reader never sees a part.
     pub fn store(&self, path: &Path) -> io::Result<()> {
-        let (mut body, mut file) = (Vec::new(), tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?);
+        let mut body = Vec::new();
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         ciborium::into_writer(self, &mut body).map_err(io::Error::other)?;
         file.write_all(&[SIGNATURE, &crc32fast::hash(&body).to_le_bytes(), &body].concat())?;
         Ok(file.persist(path).map(drop)?)
@@ -25,9 +37,11 @@ impl Summary {
         (crc32fast::hash(body).to_le_bytes() == *checksum).then(|| ciborium::from_reader(body).ok())?
     }
 
+    /// Adds everything of `other` but its timeline. Fails if its stacks are damaged.
     fn absorb(&mut self, mut other: Self) -> Option<()> {
-        let (numbers, first) = (self.stacks.absorb(&other.stacks)?, self.processes.len());
-        let renumbered = |stack: Stack| numbers.get(stack.0 as usize).copied().unwrap_or_default();
+        let numbers = self.stacks.absorb(&other.stacks)?;
+        let first = self.processes.len();
+        let renumbered = |stack: Stack| numbers.get(stack.index()).copied().unwrap_or_default();
         self.heap.absorb(&other.heap, first, renumbered);
         self.mapped.absorb(&other.mapped, first, renumbered);
         self.gpu.all.absorb(&other.gpu.all, first, renumbered);
@@ -64,27 +78,28 @@ impl Summary {
 
     /// Adds the summaries that launchers have stored.
     pub fn add_files(&mut self, paths: &[PathBuf]) {
-        let mut curves =
-            Vec::from_iter((!self.processes.is_empty()).then(|| (self.wall_ns, self.duration_ns, self.curve.clone())));
+        if paths.is_empty() {
+            return;
+        }
+        let mut timelines = Vec::from_iter((!self.processes.is_empty()).then(|| self.timeline()));
         for path in paths {
-            let add =
-                |other: Self| Some((other.wall_ns, other.duration_ns, other.curve.clone())).zip(self.absorb(other));
-            match Self::load(path).and_then(add) {
-                Some((curve, ())) => curves.push(curve),
+            let absorbed = Self::load(path).and_then(|other| {
+                let timeline = other.timeline();
+                self.absorb(other).map(|()| timeline)
+            });
+            match absorbed {
+                Some(timeline) => timelines.push(timeline),
                 None => self.gaps.push(format!("the totals in {} are damaged", path.display())),
             }
         }
-        let Some(wall_ns) = curves.iter().map(|&(wall_ns, ..)| wall_ns).min().filter(|_| !paths.is_empty()) else {
-            return;
-        };
-        self.curve = Curve::sum(&Vec::from_iter(curves.iter().map(|(own_ns, _, curve)| (own_ns - wall_ns, curve))));
-        self.duration_ns = curves
-            .iter()
-            .map(|(own_ns, duration_ns, _)| duration_ns.saturating_add(own_ns - wall_ns))
-            .max()
-            .unwrap_or(0);
-        self.remarks.extend(
-            (curves.len() > 1).then(|| "with --aggregate, the peak of a job is the sum of its ranks' peaks".into()),
-        );
+        let Some(first_ns) = timelines.iter().map(|timeline| timeline.wall_ns).min() else { return };
+        let start_ns = |timeline: &Timeline| timeline.wall_ns - first_ns;
+        self.curve =
+            Curve::sum(&Vec::from_iter(timelines.iter().map(|timeline| (start_ns(timeline), &timeline.curve))));
+        let ends = timelines.iter().map(|timeline| start_ns(timeline).saturating_add(timeline.duration_ns));
+        self.duration_ns = ends.max().unwrap_or(0);
+        if timelines.len() > 1 {
+            self.remarks.push("with --aggregate, the peak of a job is the sum of its ranks' peaks".into());
+        }
     }
 }

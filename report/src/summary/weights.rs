@@ -1,8 +1,8 @@
-//! What a sampled block stands for: itself, divided by its chance to be sampled.
+//! Scales a sampled block up to the blocks that it stands for, by dividing by its chance of being sampled.
 
 use super::ledger::Amount;
 
-/// An image's way to weigh its blocks.
+/// The scaling for one image's sampling interval.
 #[derive(Clone, Copy, Default)]
 pub struct Weights {
     /// 0 if every block is recorded.

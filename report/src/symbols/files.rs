@@ -15,7 +15,7 @@ use trace::message::Module;
 const DEBUG_ROOT: &str = "/usr/lib/debug";
 
 /// What an ELF file says about itself and its debug files.
-pub(super) struct Facts {
+pub(super) struct ElfFacts {
     build_id: Vec<u8>,
     has_debug_info: bool,
     /// The name and checksum of its debug file.
@@ -29,11 +29,11 @@ pub(super) fn map(path: &Path) -> io::Result<Mmap> {
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is not a file"));
     }
-    // SAFETY: linkers and package managers replace a file; they do not write into it.
+    // SAFETY: the mapped bytes do not change, because linkers and package managers replace a file and do not write into it.
     unsafe { Mmap::map(&File::open(path)?) }
 }
 
-impl Facts {
+impl ElfFacts {
     fn of(path: &Path) -> io::Result<Self> {
         let bytes = map(path)?;
         let file = object::File::parse(&*bytes).map_err(io::Error::other)?;
@@ -48,12 +48,12 @@ impl Facts {
 }
 
 fn has_build_id(path: &Path, id: &[u8]) -> bool {
-    !id.is_empty() && Facts::of(path).is_ok_and(|facts| facts.build_id == id)
+    !id.is_empty() && ElfFacts::of(path).is_ok_and(|facts| facts.build_id == id)
 }
 
-/// The file at a path, if it is still the one that ran.
-pub(super) fn original(module: &Module, path: &Path) -> Result<Facts, String> {
-    let facts = Facts::of(path).map_err(|error| error.to_string())?;
+/// Reads the file at a path, or says why it is not the module that ran.
+pub(super) fn original(module: &Module, path: &Path) -> Result<ElfFacts, String> {
+    let facts = ElfFacts::of(path).map_err(|error| error.to_string())?;
     if facts.build_id != module.build_id {
         return Err("it has been rebuilt since the run, and its build ID differs".into());
     }
@@ -74,7 +74,7 @@ pub struct Search {
 }
 
 impl Search {
-    /// A path on each machine, this one last.
+    /// The path under each sysroot, and then on this machine.
     fn rooted<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = PathBuf> + 'a {
         self.sysroots.iter().map(move |root| root.join(path.strip_prefix("/").unwrap_or(path))).chain([path.to_owned()])
     }
@@ -93,7 +93,8 @@ impl Search {
     /// Looks where gdb does for the debug file that the module at `path` names.
     fn by_link(&self, module: &Module, path: &Path, (name, crc): (PathBuf, u32)) -> Option<PathBuf> {
         let real = fs::canonicalize(path).ok()?;
-        let (folder, own) = (real.parent()?, fs::canonicalize(module.path()).unwrap_or_else(|_| module.path().into()));
+        let folder = real.parent()?;
+        let own = fs::canonicalize(module.path()).unwrap_or_else(|_| module.path().into());
         let central = Path::new(DEBUG_ROOT).join(own.parent()?.strip_prefix("/").ok()?);
         let matches = |path: &PathBuf| {
             has_build_id(path, &module.build_id) || map(path).is_ok_and(|file| crc32fast::hash(&file) == crc)
@@ -103,7 +104,7 @@ impl Search {
     }
 
     fn shared_part(&self, debug_file: &Path) -> Option<PathBuf> {
-        let (name, id) = Facts::of(debug_file).ok()?.shared?;
+        let (name, id) = ElfFacts::of(debug_file).ok()?.shared?;
         let beside = fs::canonicalize(debug_file).ok()?.parent()?.join(name);
         Some(beside).filter(|path| has_build_id(path, &id)).or_else(|| self.by_build_id(&id))
     }

@@ -1,6 +1,7 @@
-//! Names the functions at an address. `files` finds what to read them from, a few are `kept` in the trace, and
-//! `runtime` tells the
-//! user's code from the language's.
+//! Names the functions at an address.
+//!
+//! `files` finds the files that have the names, `kept` saves a few names in the trace, and `runtime` tells the user's
+//! code from the language's.
 
 mod files;
 pub mod kept;
@@ -15,13 +16,13 @@ use serde::Serialize;
 use trace::message::Module;
 
 pub use self::files::Search;
-pub use self::runtime::is_runtimes_own;
-use crate::stacks::{Address, Spot, Stack, Stacks};
+pub use self::runtime::is_kept_by_runtime;
+use crate::stacks::{Address, CallSite, Stack, Stacks};
 
 /// One function on a stack, inlined or not.
 #[derive(Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Frame {
-    /// Demangled. Without a symbol it is `MODULE+0xOFFSET`, or the address.
+    /// The demangled name. Without a symbol it is `MODULE+0xOFFSET`, or the address.
     pub function: String,
     pub file: Option<String>,
     pub line: Option<u32>,
@@ -40,13 +41,13 @@ fn demangle(symbol: &str) -> String {
     addr2line::demangle_auto(symbol.trim_start_matches("__GI_").into(), None).into_owned()
 }
 
-/// Reads each module when it is first asked about.
+/// A cache of frames. It reads a module's file when an address in it is first looked up.
 #[derive(Default)]
 pub struct Symbols {
     search: Search,
     pub kept: kept::Names,
     loaders: HashMap<Module, Option<Loader>>,
-    frames: HashMap<Spot, Vec<Rc<Frame>>>,
+    frames: HashMap<CallSite, Vec<Rc<Frame>>>,
     /// Why some modules have no names.
     pub warnings: Vec<String>,
 }
@@ -56,27 +57,27 @@ impl Symbols {
         Self { search: search.clone(), ..Self::default() }
     }
 
-    /// The frames at a spot, innermost first. There is at least one.
-    pub fn frames(&mut self, stacks: &Stacks, spot: Spot) -> &[Rc<Frame>] {
-        if !self.frames.contains_key(&spot) {
-            let Address { module, offset } = stacks.address(spot);
+    /// The frames at a call site, innermost first. There is at least one.
+    pub fn frames(&mut self, stacks: &Stacks, site: CallSite) -> &[Rc<Frame>] {
+        if !self.frames.contains_key(&site) {
+            let Address { module, offset } = stacks.address(site);
             let frames = self.look_up(module.map(|index| stacks.module(index)), offset);
-            self.frames.insert(spot, frames.into_iter().map(Rc::new).collect());
+            self.frames.insert(site, frames.into_iter().map(Rc::new).collect());
         }
-        &self.frames[&spot]
+        &self.frames[&site]
     }
 
     /// All the frames of a stack, innermost first.
     pub fn of_stack(&mut self, stacks: &Stacks, stack: Stack) -> Vec<Rc<Frame>> {
         let mut frames = Vec::new();
-        stacks.spots(stack).iter().for_each(|&spot| frames.extend_from_slice(self.frames(stacks, spot)));
+        stacks.sites(stack).iter().for_each(|&site| frames.extend_from_slice(self.frames(stacks, site)));
         frames
     }
 
-    /// Whether the user's own code is at a spot. This does not read the runtime's libraries.
-    pub fn is_own(&mut self, stacks: &Stacks, spot: Spot) -> bool {
-        let in_runtime = stacks.address(spot).module.is_some_and(|index| runtime::has_module(stacks.module(index)));
-        !in_runtime && self.frames(stacks, spot).iter().any(|frame| !frame.is_runtime)
+    /// Whether the user's own code is at a call site. This does not read the runtime's libraries.
+    pub fn is_own(&mut self, stacks: &Stacks, site: CallSite) -> bool {
+        let in_runtime = stacks.address(site).module.is_some_and(|index| runtime::has_module(stacks.module(index)));
+        !in_runtime && self.frames(stacks, site).iter().any(|frame| !frame.is_runtime)
     }
 
     /// The frames at an address in a module's file, or at a bare one.

@@ -49,7 +49,7 @@ pub fn has_function(symbol: &str, demangled: &str, file: Option<&str>) -> bool {
 }
 
 /// Parts of the names of the functions within which libc and libstdc++ allocate what they keep to the end.
-const KEEPERS: &[&str] = &[
+const RUNTIME_CACHES: &[&str] = &[
     "_doallocate",
     "doallocbuf",
     "setlocale",
@@ -83,7 +83,7 @@ const KEEPERS: &[&str] = &[
 ];
 
 /// Whether a block is one that the runtime keeps for itself, and that the program has no way to free.
-pub fn is_runtimes_own(frames: &[std::rc::Rc<super::Frame>]) -> bool {
+pub fn is_kept_by_runtime(frames: &[std::rc::Rc<super::Frame>]) -> bool {
     let is_in = |frame: &super::Frame, names: &[&str]| {
         frame.module.as_ref().is_some_and(|module| names.iter().any(|name| module.starts_with(name)))
     };
@@ -91,5 +91,5 @@ pub fn is_runtimes_own(frames: &[std::rc::Rc<super::Frame>]) -> bool {
         is_in(frame, &["libc.so", "libc-2", "libpthread", "libdl", "libnss_", "libstdc++.so", "ld-linux", "ld-2"])
     });
     // The loader allocates for its modules and threads, and runs the constructor that sets aside memory for exceptions.
-    inner.any(|frame| is_in(frame, &["ld-"]) || KEEPERS.iter().any(|part| frame.function.contains(part)))
+    inner.any(|frame| is_in(frame, &["ld-"]) || RUNTIME_CACHES.iter().any(|part| frame.function.contains(part)))
 }

@@ -2,6 +2,7 @@
 
 mod allocators;
 mod bad_input;
+mod caveats;
 mod ctrl_c;
 mod daemons;
 mod damage;

@@ -1,7 +1,7 @@
 //! Pairs each exit with its entry, by stack pointer, and turns them into events that nest.
 //!
-//! The agent records the exit of a call that is unwound. So one that is only passed over here is on a
-//! coroutine's stack: it is suspended, and resumed when it or a call within it ends, on whichever thread.
+//! The agent records an exit even for a call that is unwound. So a call that is skipped without an exit must be on a
+//! coroutine's stack. It counts as suspended, and as resumed when it or a call within it ends, on any thread.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,7 +11,7 @@ use crate::message::{Definition, Function};
 /// Calls whose frames are further apart are not known to be on one stack. Being wrong only moves time
 /// between a call and its caller.
 const SAME_STACK_BYTES: u64 = 16 << 10;
-/// A damaged trace may lack this many definitions in a row, and the later ones still count.
+/// How many definitions in a row a damaged trace may lack. The bound keeps a bad number from costing memory.
 const MAX_MISSING: usize = 1 << 12;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,6 +27,7 @@ impl Frame {
     }
 }
 
+/// One thread's open calls, outermost first.
 struct Track {
     image: usize,
     tid: u32,
@@ -52,13 +53,16 @@ pub struct Calls {
     suspended: BTreeMap<(usize, u64), Suspended>,
 }
 
-/// What events are shown to.
+/// A consumer of events.
 pub trait Visit<E>: FnMut(&Event<'_>) -> Result<(), E> {}
 
 impl<E, V: FnMut(&Event<'_>) -> Result<(), E>> Visit<E> for V {}
 
-/// Where events go, and their time.
-struct Out<'a, V>(&'a mut V, u64);
+/// Where events go, and the time that they get.
+struct Out<'a, V> {
+    visit: &'a mut V,
+    time_ns: u64,
+}
 
 impl Calls {
     pub fn track(&mut self, image: usize, tid: u32) -> usize {
@@ -81,10 +85,11 @@ impl Calls {
         }
     }
 
-    /// Shows `visit` the events that a record comes to.
+    /// Shows `visit` the events for one entry or exit record.
     #[inline(always)]
     pub fn apply<E>(&mut self, track: usize, mark: Mark, time_ns: u64, visit: &mut impl Visit<E>) -> Result<(), E> {
-        let (Track { image, frames, .. }, out) = (&self.tracks[track], &mut Out(visit, time_ns));
+        let Track { image, frames, .. } = &self.tracks[track];
+        let out = &mut Out { visit, time_ns };
         let Some(&Some(callee)) = self.numbers[*image].get(mark.number as usize) else { return Ok(()) };
         let frame = Frame { stack_pointer: mark.stack_pointer, callee };
         match (mark.exit, frames.last()) {
@@ -94,7 +99,7 @@ impl Calls {
                 if !self.suspended.is_empty()
                     || innermost.is_some_and(|outer| outer.stack_pointer < frame.stack_pointer)
                 {
-                    self.make_way(track, frame, out)?;
+                    self.enter_out_of_turn(track, frame, out)?;
                 }
                 self.push(track, frame, false, out)
             }
@@ -103,7 +108,7 @@ impl Calls {
 
     /// Ends the calls that are open in an image.
     pub fn end<E>(&mut self, image: usize, time_ns: u64, visit: &mut impl Visit<E>) -> Result<(), E> {
-        let out = &mut Out(visit, time_ns);
+        let out = &mut Out { visit, time_ns };
         let dropped = Vec::from_iter(self.suspended.extract_if((image, 0)..(image + 1, 0), |_, _| true));
         dropped.into_iter().try_for_each(|(_, call)| self.drop_suspended(call, out))?;
         for (_, track) in Vec::from_iter(self.by_thread.extract_if((image, 0)..(image + 1, 0), |_, _| true)) {
@@ -126,18 +131,18 @@ impl Calls {
         let Track { image, tid, ref mut frames } = self.tracks[track];
         frames.push(frame);
         let what = What::Enter { callee: &self.callees[frame.callee], resumed };
-        out.0(&Event { image, tid, track, time_ns: out.1, what })
+        (out.visit)(&Event { image, tid, track, time_ns: out.time_ns, what })
     }
 
     #[inline(always)]
     fn pop<E>(&mut self, track: usize, how: Leaving, out: &mut Out<'_, impl Visit<E>>) -> Result<(), E> {
         let Track { image, tid, ref mut frames } = self.tracks[track];
         let Some(frame) = frames.pop() else { return Ok(()) };
-        out.0(&Event {
+        (out.visit)(&Event {
             image,
             tid,
             track,
-            time_ns: out.1,
+            time_ns: out.time_ns,
             what: What::Leave { callee: &self.callees[frame.callee], how },
         })
     }
@@ -148,7 +153,7 @@ impl Calls {
     }
 
     /// Suspends all but the first `keep` calls of a track, and then ends the innermost if `ending` says how.
-    /// Regions are put back, and so is everything if what ends is a region.
+    /// Regions are resumed at once, because they stay on their thread. So are all the calls if a region is what ends.
     fn cut<E>(
         &mut self,
         track: usize,
@@ -157,7 +162,8 @@ impl Calls {
         out: &mut Out<'_, impl Visit<E>>,
     ) -> Result<(), E> {
         let Track { image, ref frames, .. } = self.tracks[track];
-        let (cut, all_stay) = (frames[keep..].to_vec(), ending.is_some() && frames[keep - 1].stack_pointer == 0);
+        let cut = frames[keep..].to_vec();
+        let all_stay = ending.is_some() && frames[keep - 1].stack_pointer == 0;
         cut.iter().try_for_each(|_| self.pop(track, Leaving::Suspended, out))?;
         ending.map_or(Ok(()), |how| self.pop(track, how, out))?;
         let mut outer = None;
@@ -175,7 +181,7 @@ impl Calls {
 
     /// Deals with an entry that is not simply within the innermost call.
     #[inline(never)]
-    fn make_way<E>(&mut self, track: usize, frame: Frame, out: &mut Out<'_, impl Visit<E>>) -> Result<(), E> {
+    fn enter_out_of_turn<E>(&mut self, track: usize, frame: Frame, out: &mut Out<'_, impl Visit<E>>) -> Result<(), E> {
         let Track { image, ref frames, .. } = self.tracks[track];
         let innermost = frames.iter().rfind(|outer| outer.stack_pointer != 0);
         if innermost.is_some_and(|outer| outer.stack_pointer < frame.stack_pointer)
@@ -183,11 +189,11 @@ impl Calls {
         {
             self.cut(track, caller + 1, None, out)?;
         }
-        // A call that had the same place on a stack will never return.
+        // A suspended call with the same stack pointer has been overwritten, and will never return.
         self.suspended.remove(&(image, frame.stack_pointer)).map_or(Ok(()), |dead| self.drop_suspended(dead, out))
     }
 
-    /// Deals with the exit of a call that is not its thread's innermost. One that has no entry is no event.
+    /// Deals with the exit of a call that is not its thread's innermost. An exit with no entry is dropped.
     #[inline(never)]
     fn leave_out_of_turn<E>(
         &mut self,
@@ -201,7 +207,7 @@ impl Calls {
         if let Some(place) = place(track) {
             return self.cut(track, place + 1, Some(how), out);
         }
-        // The thread that a coroutine has left may have had no event since.
+        // The call may still be open on the thread that its coroutine has left, if that thread has had no event since.
         let mut others = self.by_thread.range((image, 0)..(image + 1, 0)).map(|(_, &other)| other);
         if frame.stack_pointer != 0
             && !self.suspended.contains_key(&(image, frame.stack_pointer))
@@ -211,7 +217,8 @@ impl Calls {
                 self.tracks[other].frames[..=place].windows(2).rev().take_while(|pair| pair[1].is_within(pair[0]));
             self.cut(other, place - callers.count(), None, out)?;
         }
-        let (mut chain, mut next) = (Vec::new(), Some(frame));
+        let mut chain = Vec::new();
+        let mut next = Some(frame);
         while let Some(frame) = next
             && let Some(call) = self.suspended.get(&(image, frame.stack_pointer)).filter(|call| call.frame == frame)
         {
@@ -240,7 +247,9 @@ mod tests {
         fn any_records_come_to_events_that_nest_and_to_one_exit_for_each_entry(
             records in prop::collection::vec((0..3u32, 1..4u32, 0..6u64, any::<bool>()), 0..200),
         ) {
-            let (mut calls, mut stacks, mut open) = (Calls::default(), vec![Vec::new(); 3], [0; 3]);
+            let mut calls = Calls::default();
+            let mut stacks = vec![Vec::new(); 3];
+            let mut open = [0; 3];
             let mut visit = |event: &Event<'_>| {
                 match event.what {
                     What::Enter { callee, resumed } => {
@@ -260,7 +269,8 @@ mod tests {
                 calls.define(0, Definition { number, function: Function { name: number.to_string(), module: String::new() } });
             }
             for (tid, number, place, enters) in records {
-                let (track, exit) = (calls.track(0, tid), (!enters).then_some(Leaving::Returned));
+                let track = calls.track(0, tid);
+                let exit = (!enters).then_some(Leaving::Returned);
                 let Ok(()) = calls.apply(track, Mark { number, stack_pointer: place * 10_000, exit }, 0, &mut visit);
             }
             let Ok(()) = calls.end(0, 0, &mut visit);

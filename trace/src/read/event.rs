@@ -10,13 +10,13 @@ use crate::residency::Residency;
 pub struct Event<'a> {
     /// Which of the trace's images it happened in.
     pub image: usize,
-    /// In which thread.
+    /// The thread that it happened in.
     pub tid: u32,
     /// A small number for that thread, which no other thread of the trace has.
     pub track: usize,
     /// When, since the trace began.
     pub time_ns: u64,
-    /// What it was.
+    /// What happened.
     pub what: What<'a>,
 }
 
@@ -59,7 +59,7 @@ pub enum What<'a> {
         prot: u8,
     },
     Gpu {
-        /// One of the three for GPUs.
+        /// `GpuAlloc`, `GpuFree` or `GpuFailed`.
         kind: Kind,
         call: CallId,
         memory: Operands<'a>,
@@ -85,7 +85,7 @@ pub enum What<'a> {
     Hooked(&'a Hooked),
     Unhooked(&'a Unhooked),
     Crash(&'a Crash),
-    /// The kernel has been asked what is in memory.
+    /// A reading of the process's RSS.
     Residency(&'a Residency),
     /// The image has no more events.
     End,
@@ -96,7 +96,7 @@ pub enum What<'a> {
 pub struct Operands<'a>(&'a [u64]);
 
 impl Operands<'_> {
-    /// Reads it.
+    /// Decodes the operands.
     pub fn get(self) -> Memory {
         Memory::from_words(self.0).expect("`parse` has checked them")
     }
@@ -107,7 +107,7 @@ impl Operands<'_> {
 pub struct Callee {
     /// A small number, which is the same in every image.
     pub index: usize,
-    /// What it is.
+    /// Its name and module.
     pub function: Function,
 }
 
@@ -134,7 +134,7 @@ pub struct Mark {
     pub exit: Option<Leaving>,
 }
 
-/// A record, understood.
+/// A decoded record.
 #[allow(missing_docs)]
 pub enum Parsed<'a> {
     Thread(u32),
@@ -143,10 +143,11 @@ pub enum Parsed<'a> {
     Message { tid: u32, message: Box<Message> },
 }
 
-/// Understands a record, unless it is damaged.
+/// Decodes a record, unless it is damaged.
 #[inline(always)]
 pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
-    let (call, stack) = (head.call(), StackId(head.reference()));
+    let call = head.call();
+    let stack = StackId(head.reference());
     Some(Parsed::Event(match (head.kind()?, operands) {
         (Kind::Alloc, &[address, size]) => What::Alloc { call, address, size, stack },
         (Kind::Free, &[address]) => What::Free { call, address },
@@ -175,7 +176,7 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
 }
 
 impl Message {
-    /// The event that it tells of, if it is one.
+    /// The message as an event, unless it is only for the reader's own use.
     pub(super) fn what(&self) -> Option<What<'_>> {
         Some(match self {
             Self::Load(module) => What::Load(module),
@@ -188,11 +189,13 @@ impl Message {
     }
 }
 
-/// The whole records at the end of `words`, which may start within one. Only a true start leads through known kinds,
-/// with stamps in order, to the very end.
+/// The whole records at the end of `words`, which may start within a record. A boundary is recognised by trying each
+/// word: only from a real one do known kinds, with stamps in order, lead to the very end.
 pub fn last_records(words: &[u64]) -> Vec<Parsed<'_>> {
     let from = |start: usize| {
-        let (mut rest, mut records, mut last_stamp) = (&words[start..], Vec::new(), 1);
+        let mut rest = &words[start..];
+        let mut records = Vec::new();
+        let mut last_stamp = 1;
         while !rest.is_empty() {
             let (head, stamp, operands) = split_record(&mut rest)?;
             records.push(

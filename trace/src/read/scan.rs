@@ -1,4 +1,4 @@
-//! Finds the sound chunks of an events file, and steps over whatever lies between them.
+//! Finds the valid chunks of an events file, and steps over whatever lies between them.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -11,7 +11,7 @@ use crate::chunk::{Flaw, HEADER_BYTES, Header, MAGIC};
 
 /// What lies at an offset.
 pub enum Found {
-    /// A sound chunk, whose payload is in [`Scanner::payload`].
+    /// A valid chunk, whose payload is in [`Scanner::payload`].
     Chunk(Header),
     /// A chunk of this later format version.
     Newer(u16),
@@ -49,7 +49,7 @@ impl Scanner {
             Ok(header) => {
                 self.payload.resize(header.payload_bytes as usize, 0);
                 self.file.read_exact_at(&mut self.payload, *offset + HEADER_BYTES as u64)?;
-                if header.vouches_for(&self.payload) {
+                if header.matches(&self.payload) {
                     *offset += (HEADER_BYTES + self.payload.len()) as u64;
                     return Ok(Found::Chunk(header));
                 }

@@ -70,21 +70,33 @@ pub fn scale_for(info: &Info, first: Sample, last: Sample, first_ns: u64, remark
     }
     measured
 }
+/// The earliest and latest samples of one clock on one boot.
+#[derive(Clone, Copy)]
+struct Samples {
+    first: Sample,
+    first_wall_ns: u64,
+    last: Sample,
+}
+
 /// Gives each image its scale and start, and returns remarks on the rates that they state.
 pub fn calibrate(images: &mut [Image], sources: &mut [Source]) -> BTreeSet<String> {
     let mut remarks = BTreeSet::new();
-    let mut clocks: HashMap<_, (Sample, u64, Sample)> = HashMap::new();
+    let mut clocks = HashMap::new();
     // An image whose `Info` is lost has no sample of its clock.
     for (Image { info, .. }, source) in images.iter().zip(&*sources).filter(|(image, _)| image.info.wall_ns != 0) {
-        let (first, wall_ns, last) =
-            clocks.entry((info.boot, info.counter)).or_insert((info.start, info.wall_ns, source.latest));
-        (*first, *wall_ns) = (*first, *wall_ns).min((info.start, info.wall_ns));
-        *last = source.latest.max(*last);
+        let own = Samples { first: info.start, first_wall_ns: info.wall_ns, last: source.latest };
+        let all = clocks.entry((info.boot, info.counter)).or_insert(own);
+        if (own.first, own.first_wall_ns) < (all.first, all.first_wall_ns) {
+            *all = Samples { last: all.last, ..own };
+        }
+        all.last = all.last.max(own.last);
     }
-    let origin = clocks.values().map(|&(_, wall_ns, _)| wall_ns).min().unwrap_or(0);
+    let origin = clocks.values().map(|samples| samples.first_wall_ns).min().unwrap_or(0);
     for (image, source) in images.iter_mut().zip(sources) {
         source.scale = match clocks.get(&(image.info.boot, image.info.counter)) {
-            Some(&(first, wall_ns, last)) => scale_for(&image.info, first, last, wall_ns - origin, &mut remarks),
+            Some(&Samples { first, first_wall_ns, last }) => {
+                scale_for(&image.info, first, last, first_wall_ns - origin, &mut remarks)
+            }
             // Without a sample, the image's events at least keep their order.
             None => Scale { first_stamp: source.first_stamp(), first: 0, rate: 1 << RATE_BITS },
         };

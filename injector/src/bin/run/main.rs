@@ -89,6 +89,7 @@ fn run(options: &Options) -> anyhow::Result<u8> {
         io::stdout().write_all(&[library::unpack(&settings)?.as_os_str().as_bytes(), b"\n"].concat())?;
         return Ok(0);
     }
+    judging.budget.check_settings(&settings).map_err(anyhow::Error::msg)?;
     let is_first_rank = job.rank.unwrap_or(0) == 0;
     if is_first_rank {
         warn(&settings, &[environment.strangers(), settings.remarks()].concat());

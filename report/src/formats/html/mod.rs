@@ -5,12 +5,13 @@ use std::io::{self, Write};
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
-use super::text::describe;
-use super::{Out, json};
+use super::Out;
+use crate::model::document;
+use crate::model::prose::describe;
 use crate::summary::Ledger;
 use crate::sums::{Measure, Sums};
 
-/// For each measure. The rest are one row.
+/// The most stacks in a flame graph, for each measure. The rest become one row.
 const MAX_STACKS: usize = 5000;
 const PAGE: &str = include_str!("page.html");
 const STYLES: [&str; 2] = [include_str!("vendor/uPlot.min.css"), include_str!("page.css")];
@@ -25,7 +26,8 @@ const SCRIPTS: [&str; 4] = [
 fn flames(sums: &Sums<'_>, ledger: &Ledger, frames: &mut IndexSet<(String, String, bool)>) -> Value {
     let tops =
         Measure::ALL.into_iter().flat_map(|(_, measure)| sums.rows(ledger, measure).into_iter().take(MAX_STACKS));
-    let (mut rest, mut rows) = (Measure::ALL.map(|(_, measure)| measure.of(&ledger.whole())), Vec::new());
+    let mut rest = Measure::ALL.map(|(_, measure)| measure.of(&ledger.whole()));
+    let mut rows = Vec::new();
     for (stack, totals) in IndexMap::<_, _>::from_iter(tops) {
         let amounts = Measure::ALL.map(|(_, measure)| measure.of(&totals));
         let all = sums.frames(stack);
@@ -46,8 +48,8 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     let flames =
         Value::from_iter(sums.summary.spaces().map(|(space, ledger)| (space, flames(sums, ledger, &mut frames))));
     let parts = crate::summary::Resident::default().parts().map(|(heading, key, _)| [heading, key]);
-    let data = json!({"flames": flames, "frames": frames, "rssParts": parts, "rankFigures": crate::ranks::FIGURES, "summary": json::object(sums)});
-    // Without that character, no name can end the element or begin a comment in it.
+    let data = json!({"flames": flames, "frames": frames, "rssParts": parts, "rankFigures": crate::ranks::FIGURES, "summary": document::of(sums)});
+    // With `<` escaped, no name can end the script element or begin a comment in it.
     let data = data.to_string().replace('<', "\\u003c");
     let scripts = SCRIPTS.map(|script| format!("<script>{script}</script>\n")).concat();
     write!(

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 
 use trace::record::Events;
 
-use super::{MAX_WIDTH, Page, command, describe};
+use super::{Page, command};
+use crate::model::prose::{MAX_WIDTH, describe};
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
 use crate::summary::{Process, Resident, Summary};
@@ -19,8 +20,8 @@ impl Page<'_, '_> {
 
     fn by_stack(&mut self, rows: &[(Stack, u64)], what: &str) -> io::Result<()> {
         for &(stack, bytes) in rows.iter().take(self.sums.options.top) {
-            let frame = self.sums.culprit(stack).map_or("(no call stack)".into(), |frame| describe(&frame));
-            // The first is often only a wrapper.
+            let frame = self.sums.blamed_frame(stack).map_or("(no call stack)".into(), |frame| describe(&frame));
+            // Name the caller too, because the innermost function is often only a wrapper.
             let caller = self.sums.frames(stack).into_iter().filter(|frame| !frame.is_runtime).nth(1);
             let from = caller
                 .map(|caller| format!(", from {}", shortened(&caller.function, MAX_WIDTH / 2)))
@@ -31,12 +32,13 @@ impl Page<'_, '_> {
     }
 
     fn reading(&mut self, process: &Process, resident: &Resident, when: &str) -> io::Result<()> {
-        let (name, seconds) = (printable(process.to_string()), resident.time_ns as f64 / 1e9);
+        let name = printable(process.to_string());
+        let seconds = resident.time_ns as f64 / 1e9;
         writeln!(self.out, "\nRSS of {name}: {} {when}, after {seconds:.3} s\n", size(resident.total))?;
         for (heading, key, bytes) in
             resident.parts().into_iter().filter(|&(_, key, bytes)| bytes > 0 || key == "unexplained_bytes")
         {
-            let is_unknown = key == "free_heap_bytes" && !Events(process.image.info.events).contains(Events::HEAP);
+            let is_unknown = key == "free_heap_bytes" && !process.image.info.has_recorded(Events::HEAP);
             let share = 100.0 * bytes as f64 / resident.total as f64;
             writeln!(
                 self.out,
@@ -59,7 +61,7 @@ impl Page<'_, '_> {
         Ok(())
     }
 
-    /// Explains the process that had the most.
+    /// Breaks down the RSS of the process that had the most.
     pub(super) fn resident(&mut self) -> io::Result<()> {
         let all = self.summary.processes.iter().filter_map(|process| Some((process, process.resident.as_ref()?)));
         let Some((process, last)) = all.max_by_key(|(process, _)| process.peak_resident_bytes) else { return Ok(()) };
@@ -69,7 +71,8 @@ impl Page<'_, '_> {
     }
 
     pub(super) fn ranks(&mut self) -> io::Result<()> {
-        let (all, most) = (ranks::of(self.summary), self.most_rows());
+        let all = ranks::of(self.summary);
+        let most = self.most_rows();
         let spreads = (0..FIGURES.len()).filter_map(|figure| Some((figure, ranks::spread(&all, figure)?)));
         let spreads = Vec::from_iter(spreads.filter(|(figure, spread)| *figure == 0 || spread.most > 0));
         if all.is_empty() {
@@ -114,9 +117,10 @@ impl Page<'_, '_> {
         };
         row(["pid", "ended", "heap peak", "still held", "allocations", "command"])?;
         for (index, process) in shown {
-            let (image, heap) = (&process.image, self.summary.heap.process(index));
+            let image = &process.image;
+            let heap = self.summary.heap.process(index);
             let figures = [size(heap.peak_bytes), size(heap.leaked_bytes), number(heap.allocations)];
-            let recorded = Events(image.info.events).contains(Events::HEAP);
+            let recorded = image.info.has_recorded(Events::HEAP);
             let [peak, held, allocations] = figures.each_ref().map(|figure| if recorded { figure } else { "-" });
             let rank = image.info.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
             let ended = words::ending(image.ending, image.sealed);
@@ -131,7 +135,7 @@ impl Page<'_, '_> {
     pub(super) fn open_calls(&mut self, Process { open_calls, .. }: &Process) -> io::Result<()> {
         for (tid, calls) in open_calls {
             writeln!(self.out, "\n  thread {tid}")?;
-            for run in calls.chunk_by(|inner, outer| inner.0 == outer.0) {
+            for run in calls.chunk_by(|(inner, _), (outer, _)| inner == outer) {
                 let (function, elapsed_ns) = &run[run.len() - 1];
                 let times = if run.len() > 1 { format!(", {} deep", number(run.len() as u64)) } else { String::new() };
                 writeln!(
@@ -146,7 +150,8 @@ impl Page<'_, '_> {
     }
 
     pub(super) fn functions(&mut self) -> io::Result<()> {
-        let (rows, most) = (Summary::functions(&self.summary.processes), self.sums.options.top.saturating_mul(4));
+        let rows = Summary::functions(&self.summary.processes);
+        let most = self.sums.options.top.saturating_mul(4);
         if rows.is_empty() {
             return Ok(());
         }
@@ -156,8 +161,9 @@ impl Page<'_, '_> {
         };
         row(["calls", "total", "self", "allocated", "function"].map(Into::into))?;
         for (function, usage) in rows.iter().take(most) {
-            let (total, own, name) =
-                (duration(usage.total_ns), duration(usage.self_ns), shortened(&function.name, MAX_WIDTH));
+            let total = duration(usage.total_ns);
+            let own = duration(usage.self_ns);
+            let name = shortened(&function.name, MAX_WIDTH);
             row([number(usage.calls), total, own, size(usage.bytes_allocated), name])?;
         }
         if rows.len() > most {

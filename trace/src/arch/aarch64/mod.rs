@@ -16,11 +16,11 @@ pub fn counter() -> u64 {
     value
 }
 
-/// Reads it without waiting for them.
+/// Reads the counter without waiting for earlier instructions.
 #[inline(always)]
 pub fn counter_unordered() -> u64 {
     let value;
-    // SAFETY: as above.
+    // SAFETY: the instruction touches no memory, and the kernel lets programs read the register.
     unsafe { asm!("mrs {}, cntvct_el0", out(reg) value, options(nostack, preserves_flags)) };
     value
 }

@@ -14,10 +14,10 @@ pub fn counter() -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
-/// Reads it without waiting for them.
+/// Reads the counter without waiting for earlier instructions.
 #[inline(always)]
 pub fn counter_unordered() -> u64 {
-    // SAFETY: every such CPU has the instruction.
+    // SAFETY: every x86-64 has `rdtsc`, which touches no memory.
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
@@ -37,11 +37,13 @@ pub fn kernel_time(clock: ClockId) -> Timespec {
 /// Copies one byte of each value into `plane`, which is as long.
 pub fn byte_plane(values: &[u64], byte: usize, plane: &mut [u8]) {
     use std::arch::x86_64::*;
-    let ((blocks, rest), (planes, last)) = (values.as_chunks::<16>(), plane.as_chunks_mut::<16>());
+    let (blocks, rest) = values.as_chunks::<16>();
+    let (planes, last) = plane.as_chunks_mut::<16>();
     for (block, plane) in blocks.iter().zip(planes) {
         // SAFETY: every x86-64 has these instructions, and each load and the store is within its array.
         unsafe {
-            let (shift, mask) = (_mm_cvtsi64_si128(8 * byte as i64), _mm_set1_epi64x(0xff));
+            let shift = _mm_cvtsi64_si128(8 * byte as i64);
+            let mask = _mm_set1_epi64x(0xff);
             let two =
                 |at: usize| _mm_and_si128(_mm_srl_epi64(_mm_loadu_si128(block[at..].as_ptr().cast()), shift), mask);
             let four = |at: usize| _mm_packs_epi32(two(at), two(at + 2));

@@ -1,23 +1,25 @@
-//! Goes through a trace's events with their stacks at hand, for the formats that write each event.
+//! Replays a trace's events with their call stacks, for the formats that write each event.
 
 use std::io;
 use std::rc::Rc;
 
 use trace::read::{Event, Image};
 
-use super::Options;
 use crate::View;
 use crate::coverage::Coverage;
+use crate::options::Options;
 use crate::stacks::{Stack, Stacks};
 use crate::symbols::{Frame, Symbols};
+use crate::view::Warnings;
 
+/// The stacks so far, and their symbols.
 pub struct Names {
     pub stacks: Stacks,
     pub symbols: Symbols,
 }
 
 impl Names {
-    /// Innermost first.
+    /// A stack's frames, innermost first.
     pub fn frames(&mut self, stack: Stack) -> Vec<Rc<Frame>> {
         self.symbols.of_stack(&self.stacks, stack)
     }
@@ -29,9 +31,9 @@ pub fn each_event(
     options: &Options,
     mut visit: impl FnMut(&Image, &Event<'_>, &mut Names) -> io::Result<()>,
 ) -> io::Result<Vec<String>> {
-    let (mut names, mut coverage) =
-        (Names { stacks: Stacks::default(), symbols: Symbols::new(&options.search) }, Coverage::default());
-    let [gaps, remarks] = view.replay(&options.search, &mut |event| {
+    let mut names = Names { stacks: Stacks::default(), symbols: Symbols::new(&options.search) };
+    let mut coverage = Coverage::default();
+    let Warnings { gaps, remarks } = view.replay(&options.search, &mut |event| {
         let image = &view.images()[event.image];
         names.stacks.observe(event);
         coverage.observe(image, &event.what);

@@ -1,0 +1,198 @@
+//! The summary as a JSON value. `docs/formats.md` describes the fields.
+
+use serde_json::{Value, json};
+use trace::message::{Ending, Function, Unhooked};
+
+use crate::caveats::MEMORY_FAMILIES;
+use crate::ranks::{self, FIGURES};
+use crate::stacks::Stack;
+use crate::summary::{Calls, Failure, Ledger, Resident, Summary, Totals, Usage};
+use crate::sums::{Measure, Sums};
+use crate::words;
+
+fn blocks(totals: Totals, calls: Calls) -> Value {
+    json!({
+        "allocations": totals.allocations,
+        "frees": calls.frees,
+        "bytes_allocated": totals.bytes_allocated,
+        "peak_bytes": totals.peak_bytes,
+        "leaked_bytes": totals.leaked_bytes,
+        "leaked_blocks": totals.leaked_blocks,
+        "short_lived": totals.short_lived,
+        "failures": calls.failures,
+        "unmatched_frees": calls.unmatched_frees,
+    })
+}
+
+fn ranges(totals: Totals) -> Value {
+    json!({"peak_bytes": totals.peak_bytes, "leaked_bytes": totals.leaked_bytes})
+}
+
+/// The GPU totals of one process, or of all.
+fn gpu(Summary { gpu, processes, .. }: &Summary, process: Option<usize>) -> Value {
+    let totals = |ledger: &Ledger| process.map_or(ledger.whole(), |index| ledger.process(index));
+    let places =
+        gpu.places.iter().map(|(place, ledger)| (place, totals(ledger))).filter(|(_, totals)| totals.allocations > 0);
+    let mut object = blocks(
+        totals(&gpu.all),
+        process.map_or_else(
+            || Calls::sum(processes.iter().map(|process| process.gpu_calls)),
+            |index| processes[index].gpu_calls,
+        ),
+    );
+    object["devices"] = Value::from_iter(places.map(|(place, totals)| {
+        json!({
+            "space": place.space.name(),
+            "device": place.device,
+            "allocations": totals.allocations,
+            "bytes_allocated": totals.bytes_allocated,
+            "peak_bytes": totals.peak_bytes,
+            "leaked_bytes": totals.leaked_bytes,
+        })
+    }));
+    object
+}
+
+fn by_stack(sums: &Sums<'_>, rows: &[(Stack, u64)], most: usize) -> Value {
+    rows.iter().take(most).map(|&(stack, bytes)| json!({"bytes": bytes, "stack": sums.frames(stack)})).collect()
+}
+
+fn failure(sums: &Sums<'_>, failure: &Failure) -> Value {
+    json!({
+        "call": failure.call,
+        "error": failure.error,
+        "size": failure.size,
+        "space": failure.place.space.name(),
+        "device": failure.place.device,
+        "time_ns": failure.time_ns,
+        "stack": sums.frames(failure.stack),
+        "held_bytes": failure.held_bytes,
+        "holders": by_stack(sums, &failure.holders, usize::MAX),
+    })
+}
+
+fn resident(sums: &Sums<'_>, resident: &Resident) -> Value {
+    let mut object = json!({"time_ns": resident.time_ns, "bytes": resident.total});
+    resident.parts().into_iter().for_each(|(_, key, bytes)| object[key] = bytes.into());
+    object["mappings"] = by_stack(sums, &resident.mappings, sums.options.top);
+    object["untouched_mappings"] = by_stack(sums, &resident.untouched, sums.options.top);
+    object["untouched_heap_bytes"] = resident.untouched_heap.into();
+    object
+}
+
+fn job(summary: &Summary) -> Option<Value> {
+    let all = ranks::of(summary);
+    let mut spreads = json!({});
+    for (figure, (_, key)) in FIGURES.into_iter().enumerate() {
+        let ranks::Spread { least, median, most, outlier } = ranks::spread(&all, figure)?;
+        spreads[key] = json!({"minimum": least, "median": median, "maximum": most, "outlier_rank": outlier});
+    }
+    let describe = |rank: &ranks::Rank| {
+        let mut object = json!({"rank": rank.number, "host": rank.host});
+        FIGURES.into_iter().zip(rank.figures).for_each(|((_, key), value)| object[key] = value.into());
+        object
+    };
+    Some(json!({"ranks": Value::from_iter(all.iter().map(describe)), "spreads": spreads}))
+}
+
+fn function((function, usage): (&Function, Usage)) -> Value {
+    json!({
+        "name": function.name,
+        "module": (!function.module.is_empty()).then_some(&function.module),
+        "calls": usage.calls,
+        "total_ns": usage.total_ns,
+        "self_ns": usage.self_ns,
+        "bytes_allocated": usage.bytes_allocated,
+    })
+}
+
+fn unhooked(Unhooked { function, reason }: &Unhooked) -> Value {
+    json!({"name": function.name, "module": function.module, "reason": reason})
+}
+
+fn open_calls((tid, calls): (&u32, &Vec<(Function, u64)>)) -> Value {
+    let calls = calls.iter().map(|(function, elapsed_ns)| json!({"name": function.name, "elapsed_ns": elapsed_ns}));
+    json!({"tid": tid, "calls": Value::from_iter(calls)})
+}
+
+fn process(sums: &Sums<'_>, index: usize) -> Value {
+    let summary = sums.summary;
+    let process = &summary.processes[index];
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let info = &process.image.info;
+    let ending = process.image.ending;
+    let largest = process.largest_blocks.iter();
+    json!({
+        "pid": info.pid,
+        "parent_pid": info.parent_pid,
+        "host": text(&info.host),
+        "rank": info.rank,
+        "command": Value::from_iter(info.command.iter().map(|word| text(word))),
+        "ending": words::ending(ending, process.image.sealed),
+        "exit_code": if let Ending::Exit(code) = ending { Some(code) } else { None },
+        "signal": if let Ending::Signal(signal) = ending { Some(signal) } else { None },
+        "heap": blocks(summary.heap.process(index), process.calls),
+        "mapped": ranges(summary.mapped.process(index)),
+        "gpu": gpu(summary, Some(index)),
+        "gpu_failures": Value::from_iter(process.gpu_failures.iter().map(|one| failure(sums, one))),
+        "rss_peak_bytes": process.peak_resident_bytes,
+        "rss": process.resident.as_ref().map(|last| resident(sums, last)),
+        "rss_highest": process.most_resident.as_ref().map(|most| resident(sums, most)),
+        "functions": Value::from_iter(Summary::functions(std::slice::from_ref(process)).into_iter().map(function)),
+        "crash": process.crash.map(|(tid, stack)| json!({"tid": tid, "stack": sums.frames(stack)})),
+        "largest_blocks": Value::from_iter(largest.map(|block| json!({"size": block.size, "stack": sums.frames(block.stack)}))),
+        "open_calls": Value::from_iter(process.open_calls.iter().map(open_calls)),
+    })
+}
+
+/// The kinds of memory that were recorded, as `--events` names them.
+fn recorded(summary: &Summary) -> Value {
+    MEMORY_FAMILIES.iter().filter(|&&(family, ..)| summary.has_recorded(family)).map(|&(.., name)| name).collect()
+}
+
+/// The stacks that are among the top by any measure.
+fn top_stacks(sums: &Sums<'_>, space: &str, ledger: &Ledger) -> Vec<Value> {
+    let usual = [Measure::Leaked, Measure::Peak, Measure::Allocations];
+    let measures = sums.options.by.as_ref().map_or(&usual[..], std::slice::from_ref).iter();
+    let chosen: indexmap::IndexMap<_, _> =
+        measures.flat_map(|&measure| sums.rows(ledger, measure).into_iter().take(sums.options.top)).collect();
+    let describe = |(stack, totals): (_, Totals)| {
+        json!({
+            "space": space,
+            "allocations": totals.allocations,
+            "bytes_allocated": totals.bytes_allocated,
+            "peak_bytes": totals.peak_bytes,
+            "leaked_bytes": totals.leaked_bytes,
+            "leaked_blocks": totals.leaked_blocks,
+            "short_lived": totals.short_lived,
+            "stack": sums.frames(stack),
+        })
+    };
+    chosen.into_iter().map(describe).collect()
+}
+
+pub fn of(sums: &Sums<'_>) -> Value {
+    let summary = sums.summary;
+    json!({
+        "complete": summary.gaps.is_empty(),
+        "lost_events": summary.lost_events,
+        "recorded": recorded(summary),
+        "sample_bytes": summary.sample_bytes(),
+        "duration_ns": summary.duration_ns,
+        "heap": blocks(summary.heap.whole(), summary.calls()),
+        "mapped": ranges(summary.mapped.whole()),
+        "gpu": gpu(summary, None),
+        "suppressed_bytes": sums.suppressed_bytes(),
+        "processes": Value::from_iter((0..summary.processes.len()).map(|index| process(sums, index))),
+        "job": job(summary),
+        "stacks": summary.spaces().map(|(space, ledger)| top_stacks(sums, space, ledger)).concat(),
+        "functions": Value::from_iter(Summary::functions(&summary.processes).into_iter().map(function)),
+        "hooked_functions": summary.coverage.hooked(),
+        "unhooked_functions": Value::from_iter(summary.coverage.unhooked.iter().map(unhooked)),
+        "timeline": {
+            "columns": Vec::from_iter(["time_ns".into()].into_iter().chain(crate::summary::SERIES.map(|series| format!("{series}_bytes")))),
+            "rows": Value::from_iter(summary.curve.points().map(|(time_ns, figures)| [&[time_ns][..], &figures].concat())),
+        },
+        "warnings": sums.warnings(),
+    })
+}

@@ -1,0 +1,10 @@
+//! What the output formats share. No format imports another: whatever two of them need is here.
+//!
+//! - `events` replays a trace with its call stacks, and `fields` is one event as the formats list it.
+//! - `document` is the summary as a JSON value.
+//! - `prose` puts totals and call stacks into lines for people.
+
+pub mod document;
+pub mod events;
+pub mod fields;
+pub mod prose;

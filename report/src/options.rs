@@ -1,0 +1,35 @@
+//! What the user has asked of a report.
+
+use crate::{Budget, Direction, Measure, Search, Suppressions};
+
+/// The options of a report. A format uses those that apply to it.
+pub struct Options {
+    /// How many call stacks to list for each measure. Four times as many functions are listed.
+    pub top: usize,
+    /// Whether events carry their stacks.
+    pub stacks: bool,
+    /// The one measure to show.
+    pub by: Option<Measure>,
+    /// Whether to show stacks as a tree.
+    pub tree: Option<Direction>,
+    /// The limits to check.
+    pub budget: Budget,
+    /// The leaks to ignore.
+    pub suppressions: Suppressions,
+    /// Where to find symbols.
+    pub search: Search,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            top: 5,
+            stacks: false,
+            by: None,
+            tree: None,
+            budget: Budget::default(),
+            suppressions: Suppressions::default(),
+            search: Search::default(),
+        }
+    }
+}
