@@ -12,29 +12,31 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use report::formats::Options;
 use report::{Budget, Suppressions};
 
-/// The exit status for a budget that is passed.
+/// The exit status when a budget is exceeded, or cannot be judged.
 pub const OVER_BUDGET: u8 = 23;
 const MAX_SUPPRESSION_BYTES: u64 = 16 << 20;
 
-/// The process's variables. Of two with one name the later counts, as for the loader.
-pub struct Environment(HashMap<OsString, OsString>);
+/// The process's environment. Of two variables with one name the later counts, as it does for the loader.
+pub struct Environment {
+    variables: HashMap<OsString, OsString>,
+}
 
 impl Environment {
     pub fn current() -> Self {
-        Self(std::env::vars_os().collect())
+        Self { variables: std::env::vars_os().collect() }
     }
 
     pub fn get(&self, name: &str) -> Option<&[u8]> {
-        self.0.get(OsStr::new(name)).map(|value| value.as_bytes())
+        self.variables.get(OsStr::new(name)).map(|value| value.as_bytes())
     }
 
-    /// A warning for each that looks like a setting, and is none.
-    pub fn strangers(&self) -> Vec<String> {
-        protocol::settings::strangers(self.0.keys().map(|name| name.as_bytes()))
+    /// A warning for each variable that starts with `INJECT_` and is no setting.
+    pub fn unknown_settings(&self) -> Vec<String> {
+        protocol::settings::strangers(self.variables.keys().map(|name| name.as_bytes()))
     }
 }
 
-/// Takes one of some names, in any case and with spaces around it, and gives its place among them.
+/// Parses one of these names, in any case and with any spaces around it, into its index.
 #[derive(Clone)]
 pub struct OneOf(pub Vec<PossibleValue>);
 
@@ -47,19 +49,22 @@ impl TypedValueParser for OneOf {
         argument: Option<&clap::Arg>,
         value: &OsStr,
     ) -> Result<usize, clap::Error> {
-        let name = PossibleValuesParser::new(self.0.clone()).parse_ref(
+        let Self(names) = self;
+        let name = PossibleValuesParser::new(names.clone()).parse_ref(
             command,
             argument,
             value.to_string_lossy().trim().to_lowercase().as_ref(),
         )?;
-        Ok(self.0.iter().take_while(|known| known.get_name() != name).count())
+        Ok(names.iter().take_while(|known| known.get_name() != name).count())
     }
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
-        Some(Box::new(self.0.iter().cloned()))
+        let Self(names) = self;
+        Some(Box::new(names.iter().cloned()))
     }
 }
 
+// The flags that print a command's completions or manual page. Clap would show a doc comment in `--help`.
 #[derive(clap::Args)]
 pub struct Manuals {
     /// Print completions for this shell, and exit
@@ -71,7 +76,7 @@ pub struct Manuals {
 }
 
 impl Manuals {
-    /// Prints what is asked for about a command, if anything is.
+    /// Prints the completions or the manual page of command `C`. Returns `None` if neither was asked for.
     pub fn print<C: clap::CommandFactory>(&self) -> Option<io::Result<()>> {
         let mut text = Vec::new();
         match self.completions {
@@ -87,7 +92,7 @@ fn size(text: &str) -> Result<u64, &'static str> {
 }
 
 #[derive(clap::Args)]
-pub struct Gate {
+pub struct BudgetFlags {
     /// Exit 23 if a process holds more than this at once, in its heap, its accessible mappings and on GPUs
     #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
     max_peak: Option<u64>,
@@ -103,16 +108,16 @@ fn read_into(suppressions: &mut Suppressions, path: &Path) -> anyhow::Result<()>
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(MAX_SUPPRESSION_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_SUPPRESSION_BYTES, "it is larger than 16 MiB");
-    // Windows' own editors can save UTF-16.
-    let wide = bytes
+    // Editors on Windows may save the file as UTF-16.
+    let utf16 = bytes
         .strip_prefix(b"\xff\xfe")
         .map(|rest| Vec::from_iter(rest.as_chunks().0.iter().copied().map(u16::from_le_bytes)));
     suppressions
-        .add(&wide.map_or_else(|| String::from_utf8_lossy(&bytes).into(), |units| String::from_utf16_lossy(&units)))
+        .add(&utf16.map_or_else(|| String::from_utf8_lossy(&bytes).into(), |units| String::from_utf16_lossy(&units)))
         .map_err(|why| anyhow!(why))
 }
 
-impl Gate {
+impl BudgetFlags {
     pub fn options(&self) -> anyhow::Result<Options> {
         let mut options =
             Options { budget: Budget { peak: self.max_peak, leaked: self.max_leaked }, ..Options::default() };

@@ -16,6 +16,7 @@ use crate::child::Child;
 use crate::launch::exec::{Exec, Injection};
 use crate::launch::library;
 use crate::launch::program::Program;
+use crate::records::Delivery;
 use crate::run::{Outcome, Run};
 
 /// A program to run under the agent. It is built up as a [`std::process::Command`] is.
@@ -40,7 +41,7 @@ pub struct Command {
     stdin: Option<Stdio>,
     stdout: Option<Stdio>,
     stderr: Option<Stdio>,
-    events: Events,
+    delivery: Delivery,
     trace: Option<PathBuf>,
 }
 
@@ -54,7 +55,7 @@ impl Command {
             stdin: None,
             stdout: None,
             stderr: None,
-            events: Events::HEAP | Events::MAPPINGS | Events::MODULES | Events::FUNCTIONS | Events::GPU,
+            delivery: Delivery::default(),
             trace: None,
         }
     }
@@ -115,7 +116,16 @@ impl Command {
     /// Sets the events that the callback gets. The default is all of them. The variable `INJECT_FUNCTION` chooses
     /// the functions.
     pub fn events(&mut self, events: Events) -> &mut Self {
-        self.events = events;
+        self.delivery.events = events;
+        self
+    }
+
+    /// Sets whether allocations and mappings come with their call stack, in [`Record::stack`]. The default is no.
+    ///
+    /// Each frame has its function, and its file and line where there is debug information. The variable
+    /// `INJECT_STACK_DEPTH` limits their number.
+    pub fn stacks(&mut self, wanted: bool) -> &mut Self {
+        self.delivery.with_stacks = wanted;
         self
     }
 
@@ -128,15 +138,20 @@ impl Command {
     fn settings(&self) -> io::Result<Settings> {
         let families =
             [(Events::HEAP, "heap"), (Events::MAPPINGS, "map"), (Events::MODULES, "module"), (Events::GPU, "gpu")];
-        let wanted: Vec<_> =
-            families.iter().filter(|(family, _)| family.intersects(self.events)).map(|&(_, name)| name).collect();
+        let wanted: Vec<_> = families
+            .iter()
+            .filter(|(family, _)| family.intersects(self.delivery.events))
+            .map(|&(_, name)| name)
+            .collect();
         let mut settings = Settings::default();
         settings.set("AGGREGATE", b"no").map_err(io::Error::other)?;
         if self.trace.is_none() {
-            settings
-                .set("EVENTS", if wanted.is_empty() { "none".into() } else { wanted.join(",") }.as_bytes())
-                .and(settings.set("STACK_DEPTH", b"0"))
-                .map_err(io::Error::other)?;
+            // Nobody else will read the trace, so it needs only what the callback gets.
+            let list = if wanted.is_empty() { "none".into() } else { wanted.join(",") };
+            settings.set("EVENTS", list.as_bytes()).map_err(io::Error::other)?;
+            if !self.delivery.with_stacks {
+                settings.set("STACK_DEPTH", b"0").map_err(io::Error::other)?;
+            }
         }
         match settings.fill_from(|name| Some(self.variables.get(OsStr::new(name))?.as_bytes())).pop() {
             Some(error) => Err(io::Error::new(io::ErrorKind::InvalidInput, error)),
@@ -174,7 +189,7 @@ impl Command {
 
     fn start(&mut self) -> io::Result<(Run, process::Child)> {
         let settings = self.settings()?;
-        let run = Run::prepare(self.find_program()?, settings, self.events, self.trace.as_deref())?;
+        let run = Run::prepare(self.find_program()?, settings, self.delivery, self.trace.as_deref())?;
         let process = self.start_process(&run).inspect_err(|_| run.folder.abandon())?;
         Ok((run, process))
     }

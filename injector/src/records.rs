@@ -7,16 +7,19 @@ use std::sync::mpsc::{self, SendError};
 use std::sync::{Mutex, PoisonError};
 use std::thread::JoinHandle;
 
-use agent::Record;
+use agent::{Event, Record};
+use report::Symbols;
 use trace::folder::ImageName;
 use trace::read::{Callee, Image, OpenError, Trace, What};
 use trace::record::Events;
 
+use crate::stacks::ImageStacks;
+
 /// Records cross to the iterator's thread this many at a time.
 const BATCH: usize = 1024;
 
-/// Events name their calls by strings that last for ever, so each distinct name is kept once.
-fn keep(name: &str) -> &'static str {
+/// Events name their calls by `&'static str`, so each distinct name is leaked once.
+fn intern(name: &str) -> &'static str {
     static KEPT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
     kept.get(name).copied().unwrap_or_else(|| {
@@ -26,24 +29,75 @@ fn keep(name: &str) -> &'static str {
     })
 }
 
-#[derive(Default)]
+/// What is remembered of an image until it ends.
+struct ImageState {
+    /// The names that its records' call numbers stand for.
+    calls: Vec<&'static str>,
+    /// By [`Callee::index`].
+    functions: HashMap<usize, &'static str>,
+    /// The size of each heap block that it holds, by address.
+    block_sizes: HashMap<usize, usize>,
+    stacks: ImageStacks,
+}
+
+/// What the caller wants to get.
+#[derive(Clone, Copy, Debug)]
+pub struct Delivery {
+    pub events: agent::Events,
+    pub with_stacks: bool,
+}
+
+impl Default for Delivery {
+    /// Every event, without stacks.
+    fn default() -> Self {
+        use agent::Events;
+        let events = Events::HEAP | Events::MAPPINGS | Events::MODULES | Events::FUNCTIONS | Events::GPU;
+        Self { events, with_stacks: false }
+    }
+}
+
+/// Turns events into records. It must see every event, in order.
 pub struct Translator {
-    calls: HashMap<ImageName, Vec<&'static str>>,
-    functions: HashMap<(ImageName, usize), &'static str>,
+    wanted: agent::Events,
+    /// Present if records are to have stacks.
+    symbols: Option<Symbols>,
+    images: HashMap<ImageName, ImageState>,
 }
 
 impl Translator {
-    pub fn record(&mut self, image: &Image, tid: u32, time_ns: u64, what: &What<'_>) -> Option<Record> {
-        // Modules are always in a trace, for the sake of its stacks.
-        if matches!(what, What::Load(_) | What::Unload(_)) && !Events(image.info.events).contains(Events::MODULE) {
+    pub fn new(Delivery { events, with_stacks }: Delivery) -> Self {
+        Self { wanted: events, symbols: with_stacks.then(Symbols::default), images: HashMap::new() }
+    }
+
+    pub fn record(&mut self, image: &Image, event: &trace::read::Event<'_>) -> Option<Record> {
+        let what = &event.what;
+        if matches!(what, What::End) {
+            self.images.remove(&image.name);
             return None;
         }
-        let calls =
-            self.calls.entry(image.name).or_insert_with(|| image.info.calls.iter().map(|name| keep(name)).collect());
-        let function = |callee: &Callee| {
-            *self.functions.entry((image.name, callee.index)).or_insert_with(|| keep(&callee.function.name))
-        };
-        Record::from_trace(image.info.pid, tid, time_ns, what, calls, function)
+        let state = self.images.entry(image.name).or_insert_with(|| ImageState {
+            calls: image.info.calls.iter().map(|name| intern(name)).collect(),
+            functions: HashMap::new(),
+            block_sizes: HashMap::new(),
+            stacks: ImageStacks::default(),
+        });
+        let stack = self.symbols.as_mut().map(|symbols| state.stacks.observe(what, symbols));
+        // A trace has modules even if they were not asked for, since its stacks need them.
+        if matches!(what, What::Load(_) | What::Unload(_)) && !image.info.has_recorded(Events::MODULE) {
+            return None;
+        }
+        let function =
+            |callee: &Callee| *state.functions.entry(callee.index).or_insert_with(|| intern(&callee.function.name));
+        let mut record = Record::from_trace(image.info.pid, event.tid, event.time_ns, what, &state.calls, function)?;
+        match &mut record.event {
+            Event::Alloc { address, size, .. } if self.wanted.intersects(agent::Events::FREE) => {
+                state.block_sizes.insert(*address, *size);
+            }
+            Event::Free { address, size, .. } => *size = state.block_sizes.remove(address),
+            _ => {}
+        }
+        record.stack = stack.unwrap_or_default();
+        record.event.kind().intersects(self.wanted).then_some(record)
     }
 }
 
@@ -71,7 +125,7 @@ impl Iterator for Records {
     }
 }
 
-/// Opens the trace in a folder.
+/// Opens the trace in a folder. Its records have no call stacks; [`read_with_stacks`] gives those.
 ///
 /// ```
 /// # let folder = tempfile::tempdir()?;
@@ -84,7 +138,17 @@ impl Iterator for Records {
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub fn read(folder: impl AsRef<Path>) -> io::Result<Records> {
-    let trace = Trace::open(folder.as_ref()).map_err(|error| match error {
+    open(folder.as_ref(), false)
+}
+
+/// Opens a trace as [`read`] does, and fills in [`Record::stack`]. The names come from the files of the program and its
+/// libraries, which must still be where they were.
+pub fn read_with_stacks(folder: impl AsRef<Path>) -> io::Result<Records> {
+    open(folder.as_ref(), true)
+}
+
+fn open(folder: &Path, with_stacks: bool) -> io::Result<Records> {
+    let trace = Trace::open(folder).map_err(|error| match error {
         OpenError::System(errno) => errno.into(),
         other => io::Error::new(io::ErrorKind::InvalidData, other),
     })?;
@@ -93,9 +157,10 @@ pub fn read(folder: impl AsRef<Path>) -> io::Result<Records> {
     }
     let (sender, batches) = mpsc::sync_channel(2);
     let reader = std::thread::Builder::new().spawn(move || {
-        let (mut translator, mut batch) = (Translator::default(), Vec::new());
+        let mut translator = Translator::new(Delivery { with_stacks, ..Delivery::default() });
+        let mut batch = Vec::new();
         let warnings: Result<_, SendError<_>> = trace.replay(|event| {
-            batch.extend(translator.record(&trace.images()[event.image], event.tid, event.time_ns, &event.what));
+            batch.extend(translator.record(&trace.images()[event.image], event));
             if batch.len() < BATCH { Ok(()) } else { sender.send(std::mem::take(&mut batch)) }
         });
         let _ = sender.send(batch);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::ExitStatus;
 use std::{io, thread};
 
-use agent::{Events, Record};
+use agent::Record;
 use protocol::claim::claim_and_lock;
 use protocol::job::Job;
 use protocol::settings::Settings;
@@ -19,7 +19,7 @@ use crate::launch::drainer::Drainer;
 use crate::launch::library;
 use crate::launch::program::Program;
 use crate::launch::watch::Watch;
-use crate::records::Translator;
+use crate::records::{Delivery, Translator};
 
 /// How a run went.
 #[derive(Clone, Debug)]
@@ -40,8 +40,7 @@ pub struct Run {
     pub program: Program,
     pub settings: Settings,
     pub folder: Folder,
-    /// The events that the callback gets.
-    events: Events,
+    delivery: Delivery,
     drainer: Drainer,
     /// Keeps other runs from overwriting the trace.
     lock: File,
@@ -51,7 +50,12 @@ pub struct Run {
 
 impl Run {
     /// Claims a folder for a program that is about to start: `keep_in`, or else a temporary one.
-    pub fn prepare(program: Program, settings: Settings, events: Events, keep_in: Option<&Path>) -> io::Result<Self> {
+    pub fn prepare(
+        program: Program,
+        settings: Settings,
+        delivery: Delivery,
+        keep_in: Option<&Path>,
+    ) -> io::Result<Self> {
         let (folder, temporary) = match keep_in {
             Some(path) => (Folder::new(path)?, None),
             None => {
@@ -62,7 +66,7 @@ impl Run {
         let lock = claim_and_lock(&folder, Job::of(|_| None), settings.overwrite)
             .map_err(|error| io::Error::other(format!("cannot record into {:?}: {error}", folder.path())))?;
         let drainer = Drainer::new(&folder, &settings, None);
-        Ok(Self { program, settings, folder, events, drainer, lock, temporary })
+        Ok(Self { program, settings, folder, delivery, drainer, lock, temporary })
     }
 
     /// Passes events to `callback` until `try_wait` says that the program, process `pid`, has ended.
@@ -72,12 +76,11 @@ impl Run {
         mut try_wait: impl FnMut() -> io::Result<Option<ExitStatus>>,
         mut callback: impl FnMut(Record),
     ) -> io::Result<Outcome> {
-        let Self { program, settings, folder, events, drainer, lock, temporary } = self;
-        let mut translator = Translator::default();
+        let Self { program, settings, folder, delivery, drainer, lock, temporary } = self;
+        let mut translator = Translator::new(delivery);
         let mut watch = Watch::new(drainer, &settings, None);
         watch.set_viewer(|image, event| {
-            let record = translator.record(image, event.tid, event.time_ns, &event.what);
-            if let Some(record) = record.filter(|record| record.event.kind().intersects(events)) {
+            if let Some(record) = translator.record(image, event) {
                 callback(record);
             }
         });

@@ -9,17 +9,17 @@ use std::os::unix::ffi::OsStrExt;
 use crate::settings::Settings;
 use trace::folder::Folder;
 
-/// The start of the first entry.
+/// The start of the first variable.
 pub const PRELOAD: &[u8] = b"LD_PRELOAD=";
-/// The start of the second.
+/// The start of the second variable.
 pub const SETTINGS: &[u8] = b"INJECT_HANDOFF=";
 
-/// Whether the loader reads a path as one name.
+/// Whether `LD_PRELOAD` can hold a path. The loader splits at spaces and colons, and expands what follows a `$`.
 pub fn can_preload(path: &[u8]) -> bool {
     !path.iter().any(|byte| b" :$".contains(byte))
 }
 
-/// The first entry: the agent, ahead of whatever the program preloads itself.
+/// The first variable: the agent, ahead of `theirs`, which is the program's own value of `LD_PRELOAD`.
 pub fn preload_entry(agent: &[u8], theirs: Option<&[u8]>) -> CString {
     let separator: &[u8] = if theirs.is_some() { b":" } else { b"" };
     CString::new([PRELOAD, agent, separator, theirs.unwrap_or_default()].concat()).unwrap_or_default()
@@ -32,24 +32,25 @@ pub enum Sender {
     Launcher = b'L' as isize,
     /// A recorded process of a run with a bare preload. Its trace announces the exec.
     Agent = b'A' as isize,
-    /// The same, in a run that a launcher began.
+    /// A recorded process of a run that a launcher began. Its trace announces the exec.
     LaunchedAgent = b'B' as isize,
 }
 
-/// The second entry: the sender's letter, then `NAME=LENGTH:VALUE` for each setting that was set and
+/// The second variable: the sender's letter, then `NAME=LENGTH:VALUE` for each setting that was set and
 /// for the claimed folder.
 pub fn settings_entry(sender: Sender, settings: &Settings, folder: &Folder) -> CString {
     let mut entry = [SETTINGS, &[sender as u8]].concat();
-    let output = ("OUTPUT", folder.path().as_os_str().as_bytes());
-    for (name, value) in settings.given().filter(|&(name, _)| name != output.0).chain([output]) {
+    let output = folder.path().as_os_str().as_bytes();
+    for (name, value) in settings.given().filter(|&(name, _)| name != "OUTPUT").chain([("OUTPUT", output)]) {
         entry.extend(format!("{name}={}:", value.len()).bytes().chain(value.iter().copied()));
     }
     CString::new(entry).unwrap_or_default()
 }
 
-/// The settings in the second entry.
+/// Reads the second variable. Returns `None` for any other.
 pub fn parse_settings(entry: &[u8]) -> Option<(Sender, Settings)> {
-    let (mut rest, mut settings) = (entry.strip_prefix(SETTINGS)?, Settings::default());
+    let mut rest = entry.strip_prefix(SETTINGS)?;
+    let mut settings = Settings::default();
     let letter = *rest.split_off_first()?;
     let sender =
         [Sender::Launcher, Sender::Agent, Sender::LaunchedAgent].into_iter().find(|&sender| sender as u8 == letter)?;

@@ -1,24 +1,24 @@
-//! What the variables of MPI and Slurm say about the run that a process belongs to.
+//! Works out from MPI's and Slurm's environment variables which run a process belongs to.
 
 use trace::folder::random;
 
-/// A run, and a process's place in it.
+/// A run, and a process's rank in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Job {
-    /// Tells it from other runs. All the ranks have the same.
+    /// Identifies the run. It is the same in all its ranks.
     pub id: u64,
-    /// Whether other runs may have that too: MPICH's own launcher gives a job no name.
+    /// Whether other runs may have the same ID. MPICH's own launcher gives a job no name.
     pub is_nameless: bool,
     /// The process's rank.
     pub rank: Option<u32>,
 }
 
 impl Job {
-    /// The one that the environment describes, or else a new run.
+    /// The job that the environment describes, or else a new run with a random ID.
     pub fn of<'a>(variable: impl Fn(&str) -> Option<&'a [u8]>) -> Self {
         let rank = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"].into_iter().find_map(&variable);
         let rank = rank.and_then(|value| str::from_utf8(value).ok()?.trim().parse().ok());
-        // A batch job's ID alone would join all the runs in its script.
+        // These name one launch. `SLURM_JOB_ID` alone would make one run of all the launches in a batch script.
         let launch = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME", "PMI_JOBID", "SLURM_STEP_ID"];
         let is_nameless = launch.iter().all(|name| variable(name).is_none());
         let mut hasher = crc32fast::Hasher::new();

@@ -10,6 +10,8 @@ use trace::file::{File, each_line, list};
 use trace::folder::{ImageName, Place};
 use trace::message::Ending;
 
+use crate::spares;
+
 /// What `/proc/PID/stat` says of a process.
 struct Stat {
     /// Whether all its threads have exited, and it only waits to be reaped.
@@ -87,14 +89,17 @@ impl ProcessTable {
         }
     }
 
-    /// Whether a process has an image's rings mapped, as the image's own does until it exits or execs.
+    /// Whether a process has an image's rings mapped, as the image's own does until it exits or execs. A
+    /// spare is not mapped under its image's name, so any process that holds the spares counts.
     ///
     /// Returns `None` if the kernel does not tell: the process is another user's, or its first thread has exited.
     pub fn maps_rings(&self, pid: u32, image: ImageName) -> Option<bool> {
         let file_name = format!("/{image}.rings");
         let mut verdict = None;
         let inspect = |line: &[u8]| {
-            let is_match = memchr::memmem::find(line, file_name.as_bytes()).is_some();
+            let is_match = [&file_name, spares::TABLE_FILE]
+                .iter()
+                .any(|name| memchr::memmem::find(line, name.as_bytes()).is_some());
             verdict = Some(is_match || verdict == Some(true));
         };
         self.has_proc.then(|| each_line(format!("/proc/{pid}/maps"), inspect))?.ok()?;

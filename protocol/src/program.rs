@@ -13,7 +13,7 @@ use rustix::process::{getegid, geteuid, getgid, getuid};
 
 use trace::file::File;
 
-/// The kernel follows this many scripts that name each other.
+/// The kernel follows a chain of this many scripts, each the interpreter of the one before.
 const MAX_SCRIPTS: usize = 5;
 const MAX_PROGRAM_HEADERS: usize = 256;
 const MACHINE: Machine = if cfg!(target_arch = "x86_64") { EM_X86_64 } else { EM_AARCH64 };
@@ -34,8 +34,10 @@ pub enum Obstacle {
     NoInterpreter(CString),
 }
 
-/// What keeps the agent out of the program at `path`, or of `folder` itself if that is empty. Fails
-/// if there is no such file. One that cannot be read gets the benefit of the doubt.
+/// What keeps the agent out of the program at `path`, relative to `folder`. With an empty path, `folder` is the program
+/// itself, as for `execveat`.
+///
+/// Fails if there is no such file. A file that cannot be read is assumed to have no obstacle.
 pub fn obstacle(folder: BorrowedFd<'_>, path: &CStr) -> io::Result<Option<Obstacle>> {
     inspect(folder, path, MAX_SCRIPTS)
 }

@@ -9,7 +9,7 @@ use trace::residency::{Area, Backing, Residency};
 
 /// Larger areas, such as a sanitizer's shadow, take too long to look at page by page.
 const MAX_DETAILED_BYTES: u64 = 64 << 30;
-/// These keep a reading within one chunk.
+/// With at most this many areas and runs, a reading fits in one chunk of the trace.
 const MAX_AREAS: usize = 1 << 14;
 const MAX_RUNS: usize = 1 << 16;
 
@@ -17,8 +17,8 @@ fn words(line: &[u8]) -> impl Iterator<Item = &str> {
     line.split(|&byte| byte == b' ').filter(|word| !word.is_empty()).map(|word| str::from_utf8(word).unwrap_or("?"))
 }
 
-/// The area that a line of `smaps` begins, if it begins one.
-fn heading(line: &[u8]) -> Option<Area> {
+/// Parses the line of `smaps` that begins an area.
+fn parse_heading(line: &[u8]) -> Option<Area> {
     let mut words = words(line);
     let (start, end) = words.next()?.split_once('-')?;
     let backing = match words.nth(4) {
@@ -34,8 +34,10 @@ fn heading(line: &[u8]) -> Option<Area> {
     Some(Area { start: start?, end: end?, backing: backing.into(), ..Area::default() })
 }
 
+/// The lengths of the runs of absent and present pages, in turn. Returns `None` if there are more than `most`.
 fn runs(pagemap: &File, pages: Range<u64>, most: usize) -> Option<Vec<u64>> {
-    let (mut runs, mut entries) = (vec![0], [[0u8; 8]; 2048]);
+    let mut runs = vec![0];
+    let mut entries = [[0u8; 8]; 2048];
     for first in pages.clone().step_by(entries.len()) {
         let entries = &mut entries[..(pages.end - first).min(2048) as usize];
         (io::pread(pagemap, entries.as_flattened_mut(), first * 8).ok()? == entries.len() * 8).then_some(())?;
@@ -51,21 +53,22 @@ fn runs(pagemap: &File, pages: Range<u64>, most: usize) -> Option<Vec<u64>> {
     Some(runs)
 }
 
-/// The total alone, which is quick. `process` is a name in `/proc`.
+/// Reads only the RSS, which is quick. `process` is a name in `/proc`.
 pub fn total(process: &str, page_size: u64) -> Option<Residency> {
     let mut buffer = [0; 128];
     let pages: u64 = words(read_small(format!("/proc/{process}/statm"), &mut buffer).ok()?).nth(1)?.parse().ok()?;
     (pages > 0).then(|| Residency { resident_bytes: pages * page_size, areas: Vec::new() })
 }
 
-/// The total and the areas.
+/// Reads the RSS and each area's share of it. `process` is a name in `/proc`.
 pub fn detailed(process: &str, page_size: u64) -> Option<Residency> {
-    let (mut areas, mut current) = (Vec::new(), Area::default());
+    let mut areas = Vec::new();
+    let mut current = Area::default();
     let read = |line: &[u8]| {
         if let Some(rest) = line.strip_prefix(b"Rss:") {
             current.resident_bytes = words(rest).next().and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024;
         } else if line.starts_with(b"VmFlags:") && current.resident_bytes > 0 {
-            // The agent marks its memory with advice that hardly a program combines.
+            // The agent marks its own memory with both MADV_RANDOM and MADV_DONTDUMP, which programs rarely combine.
             if current.backing() == Backing::Anonymous
                 && words(line).filter(|flag| ["rr", "dd"].contains(flag)).count() == 2
             {
@@ -73,7 +76,7 @@ pub fn detailed(process: &str, page_size: u64) -> Option<Residency> {
             }
             areas.push(std::mem::take(&mut current));
         } else if line.first().is_some_and(|first| !first.is_ascii_uppercase()) {
-            current = heading(line).unwrap_or_default();
+            current = parse_heading(line).unwrap_or_default();
         }
     };
     each_line(format!("/proc/{process}/smaps"), read).ok()?;
@@ -98,32 +101,43 @@ pub fn detailed(process: &str, page_size: u64) -> Option<Residency> {
 pub struct Schedule {
     start_ns: u64,
     next_ns: u64,
-    /// The areas are not read before the first of these, and after the second even if the total has not grown.
-    detail_ns: (u64, u64),
+    /// The areas are not read before this time.
+    earliest_detail_ns: u64,
+    /// After this time, the areas are read even if the RSS has not grown.
+    latest_detail_ns: u64,
     highest_bytes: u64,
 }
 
 impl Schedule {
-    const SHORTEST_NS: u64 = 20_000_000;
+    const SHORTEST_INTERVAL_NS: u64 = 20_000_000;
 
     /// For a process that is seen now for the first time.
     pub fn starting_now() -> Self {
         let start_ns = trace::clock::monotonic_ns();
-        Self { start_ns, next_ns: start_ns, detail_ns: (start_ns + Self::SHORTEST_NS, 0), highest_bytes: 0 }
+        Self {
+            start_ns,
+            next_ns: start_ns,
+            earliest_detail_ns: start_ns + Self::SHORTEST_INTERVAL_NS,
+            latest_detail_ns: 0,
+            highest_bytes: 0,
+        }
     }
 
     /// The reading that is due, if one is.
     pub fn read(&mut self, process: impl FnOnce() -> String, page_size: u64) -> Option<Residency> {
         let now = Some(trace::clock::monotonic_ns()).filter(|&now| now >= self.next_ns)?;
-        let (process, age) = (process(), now - self.start_ns);
-        self.next_ns = now + Self::SHORTEST_NS.max(age / 256);
+        let process = process();
+        let age = now - self.start_ns;
+        self.next_ns = now + Self::SHORTEST_INTERVAL_NS.max(age / 256);
         let total = total(&process, page_size)?;
         let has_grown = total.resident_bytes > self.highest_bytes + self.highest_bytes / 10;
-        if now < self.detail_ns.0 || !has_grown && now < self.detail_ns.1 {
+        if now < self.earliest_detail_ns || !has_grown && now < self.latest_detail_ns {
             return Some(total);
         }
         let detailed = detailed(&process, page_size);
-        self.detail_ns = (now + 100 * (trace::clock::monotonic_ns() - now), now + age / 4);
+        // This keeps detailed readings to a hundredth of the time.
+        self.earliest_detail_ns = now + 100 * (trace::clock::monotonic_ns() - now);
+        self.latest_detail_ns = now + age / 4;
         self.highest_bytes = self.highest_bytes.max(total.resident_bytes);
         detailed.or(Some(total))
     }

@@ -12,7 +12,7 @@ use anyhow::{Context, bail};
 use clap::builder::PossibleValue;
 use clap::{CommandFactory, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
-use inject_run::cli::{Gate, Manuals, OVER_BUDGET, OneOf};
+use inject_run::cli::{BudgetFlags, Manuals, OVER_BUDGET, OneOf};
 use protocol::settings::Glob;
 use report::formats::{FORMATS, Options, Out};
 use report::words::printable;
@@ -75,7 +75,7 @@ struct Arguments {
     #[arg(short = 'F', long, value_name = "GLOB", value_parser = |text: &str| Glob::parse(text).ok_or("it is not a glob"))]
     function: Vec<Glob>,
     #[command(flatten)]
-    gate: Gate,
+    budgets: BudgetFlags,
     /// Look for programs and libraries under this copy of another machine's root; repeatable
     #[arg(long, value_name = "DIR")]
     sysroot: Vec<PathBuf>,
@@ -170,7 +170,7 @@ impl Arguments {
             by: self.by.map(|index| Measure::ALL[index].1),
             tree: self.tree.map(|index| DIRECTIONS[index].1),
             search: Search { sysroots: self.sysroot.clone(), debug_folders: self.debug_dir.clone() },
-            ..self.gate.options().unwrap_or_else(|error| wrong_call(format_args!("{error:#}")))
+            ..self.budgets.options().unwrap_or_else(|error| wrong_call(format_args!("{error:#}")))
         }
     }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use protocol::processes::ProcessTable;
 use protocol::residency::Schedule;
 use protocol::settings::Settings;
+use protocol::spares;
 use trace::clock::monotonic_ns;
 use trace::drain::{self, Scratch};
 use trace::folder::{Folder, ImageFiles, ImageName};
@@ -117,6 +118,8 @@ pub struct Drainer {
     remote: BTreeSet<ImageName>,
     /// Whether the last survey met a rings file that was still being set up.
     met_unfinished_file: bool,
+    /// Present once a process has prepared to change its user or root.
+    spares: Option<spares::Server>,
     scratch: Box<Scratch>,
 }
 
@@ -132,6 +135,7 @@ impl Drainer {
             images: BTreeMap::new(),
             remote: BTreeSet::new(),
             met_unfinished_file: false,
+            spares: None,
             scratch: Scratch::boxed(),
         }
     }
@@ -155,6 +159,20 @@ impl Drainer {
         ours.fold(false, |busy, image| image.drain(&mut self.scratch) | busy)
     }
 
+    /// Answers the processes that cannot create files for their children and threads. Says whether one had asked.
+    pub fn serve_spares(&mut self) -> bool {
+        let Some(spares) = &mut self.spares else { return false };
+        let has_adopted = spares.serve(&mut self.scratch);
+        self.images.values().fold(has_adopted, |busy, image| spares.grow(&image.files.rings, &image.slots[0]) | busy)
+    }
+
+    /// Deletes the spares, when no process is left to use them.
+    pub fn remove_spares(&mut self) {
+        if self.spares.take().is_some() {
+            spares::remove(&self.folder);
+        }
+    }
+
     /// The IDs that an image's process may have in the launcher's PID namespace.
     fn find_pids(&mut self, name: ImageName) -> Option<Vec<u32>> {
         if name.space == self.space() {
@@ -162,8 +180,8 @@ impl Drainer {
         }
         let mut pids = self.processes.with_inner_pid(name.pid)?;
         pids.retain(|&pid| {
-            let may_be_descendant = || !self.is_shared && self.descendants.is_young_enough(&self.processes, pid);
-            self.processes.maps_rings(pid, name).unwrap_or_else(may_be_descendant)
+            self.descendants.is_young_enough(&self.processes, pid)
+                && self.processes.maps_rings(pid, name).unwrap_or(!self.is_shared)
         });
         Some(pids)
     }
@@ -191,6 +209,12 @@ impl Drainer {
 
     /// Takes on new images, and seals those whose process has ended. If it is not known how, that waits for `grace`.
     pub fn survey(&mut self, grace: Duration) {
+        if self.spares.is_none() && !self.is_shared {
+            self.spares = spares::Server::open(&self.folder);
+        }
+        self.serve_spares();
+        // Of the images that this finds sealed, none is in `live` below, so their mappings go before their spares are reused.
+        self.spares.iter_mut().for_each(spares::Server::reclaim);
         let live = self.folder.live_images().unwrap_or_default();
         self.processes.refresh();
         self.met_unfinished_file = false;
@@ -205,7 +229,10 @@ impl Drainer {
         }
         for (&name, image) in &mut self.images {
             image.check_process(name, &self.processes);
-            image.is_ours_to_drain = image.is_ours_to_drain || !image.status().set_watched(true);
+            if !image.is_ours_to_drain {
+                // In a folder of its own, only the process itself can have set the flag.
+                image.is_ours_to_drain = !image.status().set_watched(true) || !self.is_shared;
+            }
             if !image.is_ours_to_drain {
                 continue;
             }
@@ -239,6 +266,7 @@ impl Drainer {
         if self.is_recording() {
             Activity::Recording
         } else if self.met_unfinished_file
+            || self.spares.as_ref().is_some_and(spares::Server::expects_child)
             || self.descendants.exist(&self.processes)
             || count_images(self) != images_before
         {

@@ -18,29 +18,33 @@ use super::embedded::{AGENT, build_id};
 #[error("refusing the cache folder {0:?}: someone else owns it or can write to it; XDG_CACHE_HOME names another")]
 struct NotPrivate(PathBuf);
 
-/// The folder that ours is made in may be root's, or shared if its entries are their owners' alone.
+/// Checks that no other user can replace the entries of `parent`. It may be root's, and shared if it has the sticky bit.
 fn check_parent(parent: &Path) -> anyhow::Result<()> {
     let status = fs::metadata(parent)?;
-    let writers = if status.gid() == getegid().as_raw() { libc::S_IWOTH } else { libc::S_IWOTH | libc::S_IWGRP };
-    let is_guarded = status.mode() & writers == 0 || status.mode() & libc::S_ISVTX != 0;
+    let other_writers = if status.gid() == getegid().as_raw() { libc::S_IWOTH } else { libc::S_IWOTH | libc::S_IWGRP };
+    let is_guarded = status.mode() & other_writers == 0 || status.mode() & libc::S_ISVTX != 0;
     ensure!([0, geteuid().as_raw()].contains(&status.uid()) && is_guarded, NotPrivate(parent.into()));
     Ok(())
 }
 
 fn make_private(folder: &Path) -> anyhow::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let (entry, status) = (fs::symlink_metadata(folder)?, fs::metadata(folder)?);
+    let entry = fs::symlink_metadata(folder)?;
+    let status = fs::metadata(folder)?;
     let is_ours = [entry.uid(), status.uid()] == [geteuid().as_raw(); 2];
     ensure!(is_ours && status.mode() & (libc::S_IWGRP | libc::S_IWOTH) == 0, NotPrivate(folder.into()));
     Ok(())
 }
 
-/// It reads in pieces: getting memory for the whole file takes longer than the agent's start.
+/// Whether the file is the embedded library. It is read in pieces, since allocating memory for all of it would take
+/// longer than starting the agent does.
 fn holds_agent(path: &Path) -> io::Result<bool> {
-    let (mut file, mut piece) = (File::open(path)?, [0; 32 << 10]);
+    const PIECE_BYTES: usize = 32 << 10;
+    let mut file = File::open(path)?;
+    let mut piece = [0; PIECE_BYTES];
     let is_next =
         |expected: &[u8]| file.read_exact(&mut piece[..expected.len()]).is_ok() && piece.starts_with(expected);
-    Ok(AGENT.chunks(32 << 10).all(is_next) && file.read(&mut piece)? == 0)
+    Ok(AGENT.chunks(PIECE_BYTES).all(is_next) && file.read(&mut piece)? == 0)
 }
 
 fn unpack_in(parent: &Path, name: &str) -> anyhow::Result<PathBuf> {
@@ -69,15 +73,15 @@ pub fn temporary_folder(settings: &Settings) -> PathBuf {
 /// The library's path: in the user's cache, or among temporary files if the loader could not use that.
 pub fn unpack(settings: &Settings) -> anyhow::Result<PathBuf> {
     let cached = dirs::cache_dir().context("there is no home folder").and_then(|cache| unpack_in(&cache, "inject"));
-    let other = temporary_folder(settings);
+    let fallback = temporary_folder(settings);
     match cached {
-        Err(error) if !error.is::<NotPrivate>() => match unpack_in(&other, &format!("inject-{}", geteuid())) {
+        Err(error) if !error.is::<NotPrivate>() => match unpack_in(&fallback, &format!("inject-{}", geteuid())) {
             Err(last) => bail!(
                 "cannot unpack libagent.so in the cache ({error:#}) or in {} ({last:#}); INJECT_TMPDIR names another",
-                other.display()
+                fallback.display()
             ),
             unpacked => unpacked,
         },
-        settled => settled,
+        result => result,
     }
 }

@@ -20,7 +20,7 @@ pub struct CannotRun {
 }
 
 impl CannotRun {
-    /// The exit status that `env` would have.
+    /// The launcher's exit status, which is what `env` uses for the same failure.
     pub fn status(&self) -> u8 {
         if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
     }
@@ -28,20 +28,21 @@ impl CannotRun {
 
 pub struct Program {
     pub path: CString,
+    /// Why the agent cannot be preloaded into it, if it cannot.
     pub obstacle: Option<Obstacle>,
 }
 
 impl Program {
-    /// Searches a `PATH` as `execvp` does.
+    /// Finds a program as `execvp` does, with `search` as the value of `PATH`.
     pub fn find(name: &OsStr, search: Option<&OsStr>) -> Result<Self, CannotRun> {
         let found = if name.as_bytes().contains(&b'/') { Self::at(name.as_ref()) } else { Self::in_path(name, search) };
         found.map_err(|cause| CannotRun { name: name.into(), cause })
     }
 
     fn in_path(name: &OsStr, search: Option<&OsStr>) -> io::Result<Self> {
-        let here =
+        let hint =
             if Path::new(name).is_file() { format!("; the one here is ./{}", name.display()) } else { String::new() };
-        let mut failure = io::Error::new(io::ErrorKind::NotFound, format!("not found in PATH{here}"));
+        let mut failure = io::Error::new(io::ErrorKind::NotFound, format!("not found in PATH{hint}"));
         for folder in env::split_paths(search.unwrap_or(DEFAULT_PATH.as_ref())) {
             let path = Path::new(".").join(folder).join(name);
             match Self::at(&path) {

@@ -70,7 +70,8 @@ impl<'a> Watch<'a> {
     /// Does what is due, and says how long to sleep.
     pub fn step(&mut self) -> Duration {
         let interval = (self.start.elapsed() / 32).clamp(SHORTEST_SURVEY_INTERVAL, LONGEST_SURVEY_INTERVAL);
-        if self.last_survey.is_none_or(|time| time.elapsed() >= interval) {
+        let was_asked = self.drainer.serve_spares();
+        if was_asked || self.last_survey.is_none_or(|time| time.elapsed() >= interval) {
             self.drainer.survey(PARENTS_GRACE);
             self.last_survey = Some(Instant::now());
             self.print_backtraces();
@@ -81,7 +82,7 @@ impl<'a> Watch<'a> {
         // With an aggregator, reading the events is what empties the rings.
         let has_drained = self.aggregator.is_none() && self.drainer.drain();
         let records = self.deliver(false);
-        if has_drained || records > DRAIN_THRESHOLD_WORDS as usize / 16 {
+        if was_asked || has_drained || records > DRAIN_THRESHOLD_WORDS as usize / 16 {
             self.last_busy = Instant::now();
         }
         // If a thread fills its ring during a long sleep, it drains the ring itself, or waits.
@@ -161,6 +162,9 @@ impl<'a> Watch<'a> {
     fn flush(&mut self, more_may_come: bool) -> io::Result<()> {
         self.drainer.survey(Duration::ZERO);
         self.deliver(true);
+        if !more_may_come {
+            self.drainer.remove_spares();
+        }
         if let Some(aggregator) = &mut self.aggregator {
             aggregator.store(&self.tail, true)?;
             if !more_may_come {

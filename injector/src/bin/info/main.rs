@@ -1,5 +1,6 @@
-//! `inject-info`: says what this build is, what works on this machine (`system`, `probes`), what it can be told (`params`),
-//! and what could be traced in a `program`. Each makes a tree of facts, which is printed in one of three ways.
+//! `inject-info`: describes this build and what works on this machine (`system`, `probes`), lists the settings
+//! (`params`), or says what could be traced in a `program`. Each module gives a JSON tree, which is printed as JSON, as
+//! `key:value` lines, or as indented text.
 
 mod params;
 mod probes;
@@ -46,11 +47,11 @@ struct Arguments {
     manuals: Manuals,
 }
 
-fn in_words(value: &Value) -> String {
+fn value_text(value: &Value) -> String {
     match value {
         Value::String(text) => printable(text),
-        Value::Bool(is_so) => if *is_so { "yes" } else { "no" }.into(),
-        Value::Array(items) if !items.is_empty() => Vec::from_iter(items.iter().map(in_words)).join(", "),
+        Value::Bool(flag) => if *flag { "yes" } else { "no" }.into(),
+        Value::Array(items) if !items.is_empty() => Vec::from_iter(items.iter().map(value_text)).join(", "),
         Value::Array(_) | Value::Null => "none".into(),
         other => other.to_string(),
     }
@@ -59,11 +60,11 @@ fn in_words(value: &Value) -> String {
 fn parsable(path: &str, facts: &Value) -> String {
     match facts.as_object() {
         Some(parts) => parts.iter().map(|(key, part)| parsable(&format!("{path}{}:", printable(key)), part)).collect(),
-        None => format!("{path}{}\n", in_words(facts)),
+        None => format!("{path}{}\n", value_text(facts)),
     }
 }
 
-fn for_people(depth: usize, facts: &Value) -> String {
+fn indented_text(depth: usize, facts: &Value) -> String {
     let part = |(key, part): (&String, &Value)| {
         let name = format!(
             "{}{}",
@@ -75,8 +76,8 @@ fn for_people(depth: usize, facts: &Value) -> String {
                 "{name:26} {}\n",
                 part["reason"].as_str().map_or("works".into(), |why| format!("no: {}", printable(why)))
             ),
-            Some(_) => format!("{name}\n{}", for_people(depth + 1, part)),
-            None => format!("{name:26} {}", in_words(part)).trim_end().to_owned() + "\n",
+            Some(_) => format!("{name}\n{}", indented_text(depth + 1, part)),
+            None => format!("{name:26} {}", value_text(part)).trim_end().to_owned() + "\n",
         }
     };
     facts.as_object().into_iter().flatten().map(part).collect()
@@ -90,12 +91,14 @@ fn run(arguments: &Arguments) -> anyhow::Result<bool> {
     } else if arguments.markdown {
         return Ok(io::stdout().write_all(params::markdown().as_bytes()).map(|()| true)?);
     }
-    let (environment, mut settings) = (Environment::current(), Settings::default());
+    let environment = Environment::current();
+    let mut settings = Settings::default();
     let errors = settings.fill_from(|name| environment.get(name));
     if let Some(error) = errors.first().filter(|_| arguments.self_test) {
         anyhow::bail!("in the environment: {error}");
     }
-    let warnings = errors.iter().map(ToString::to_string).chain(environment.strangers()).chain(settings.remarks());
+    let warnings =
+        errors.iter().map(ToString::to_string).chain(environment.unknown_settings()).chain(settings.remarks());
     warnings.for_each(|warning| eprintln!("inject-info: warning: {}", printable(warning)));
     let mut facts = match &arguments.program {
         Some(path) => json!({"program": program::facts(path).with_context(|| format!("cannot read {path:?}"))?}),
@@ -106,17 +109,17 @@ fn run(arguments: &Arguments) -> anyhow::Result<bool> {
         facts["params"] = params::facts(&settings);
     }
     let outcomes = if arguments.self_test { probes::self_test(&settings) } else { Vec::new() };
-    let is_for_people = !arguments.json && !arguments.parsable;
-    if arguments.self_test && !is_for_people {
+    let is_text = !arguments.json && !arguments.parsable;
+    if arguments.self_test && !is_text {
         facts["self_test"] = outcomes.iter().cloned().collect();
     }
-    let text = match () {
-        () if arguments.json => format!("{facts:#}\n"),
-        () if arguments.parsable => parsable("", &facts),
-        () => {
-            for_people(0, &facts)
-                + &String::from_iter(outcomes.iter().map(|(name, outcome)| format!("{name}: {outcome}\n")))
-        }
+    let text = if arguments.json {
+        format!("{facts:#}\n")
+    } else if arguments.parsable {
+        parsable("", &facts)
+    } else {
+        indented_text(0, &facts)
+            + &String::from_iter(outcomes.iter().map(|(name, outcome)| format!("{name}: {outcome}\n")))
     };
     io::stdout()
         .write_all(text.as_bytes())

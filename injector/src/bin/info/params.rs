@@ -1,4 +1,4 @@
-//! The table of settings, as facts and for the manual.
+//! The table of settings, as JSON and as the Markdown table in the manual.
 
 use protocol::settings::{Flag, PREFIX, Setting, Settings, TABLE};
 use serde_json::{Value, json};
@@ -18,10 +18,8 @@ pub fn markdown() -> String {
         } else {
             format!(", `--{}`", row.name.to_lowercase().replace('_', "-"))
         };
-        let (default, allowed) = (
-            if row.default.is_empty() { String::new() } else { format!("`{}`", row.default) },
-            row.allowed.replace('\\', "\\\\").replace('*', "\\*"),
-        );
+        let default = if row.default.is_empty() { String::new() } else { format!("`{}`", row.default) };
+        let allowed = row.allowed.replace('\\', "\\\\").replace('*', "\\*");
         format!("| `{PREFIX}{}`{flag} | {default} | {allowed} | {} |\n", row.name, row.help)
     };
     format!(

@@ -17,12 +17,12 @@ const FAMILIES: [(&str, trace::record::Events, Events); 4] = [
 ];
 
 fn find_driver() -> Result<(), String> {
-    // SAFETY: it is only loaded.
+    // SAFETY: the name is a C string, and the driver's constructors are safe to run in any process.
     let is_there = !unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }.is_null();
     is_there.then_some(()).ok_or("there is no CUDA driver, libcuda.so.1".into())
 }
 
-/// Each family that the settings ask for, and how it has fared.
+/// Tests each family of events that the settings ask for. Returns its name, and "ok" or what went wrong.
 pub fn self_test(settings: &Settings) -> Vec<(&'static str, String)> {
     let applies = |&(_, family, events): &(_, _, Events)| {
         settings.events.contains(family) && (events != Events::GPU || find_driver().is_ok())
@@ -32,12 +32,12 @@ pub fn self_test(settings: &Settings) -> Vec<(&'static str, String)> {
 }
 
 fn trace_a_call() -> Result<(), String> {
-    static HEARD: AtomicU32 = AtomicU32::new(0);
+    static EVENTS_SEEN: AtomicU32 = AtomicU32::new(0);
     let _attached =
-        agent::attach("libc!getppid", |_| _ = HEARD.fetch_add(1, Relaxed)).map_err(|error| error.to_string())?;
-    // SAFETY: it only asks a question.
+        agent::attach("libc!getppid", |_| _ = EVENTS_SEEN.fetch_add(1, Relaxed)).map_err(|error| error.to_string())?;
+    // SAFETY: `getppid` has no precondition.
     unsafe { libc::getppid() };
-    (HEARD.load(Relaxed) == 2).then_some(()).ok_or("a call's entry and exit did not both arrive".into())
+    (EVENTS_SEEN.load(Relaxed) == 2).then_some(()).ok_or("a call's entry and exit did not both arrive".into())
 }
 
 /// Tries a family of events, or function calls, in this process.
@@ -47,8 +47,9 @@ pub fn try_here(name: &str) -> Result<(), String> {
     agent::self_test(events).map_err(|error| error.to_string())
 }
 
-/// The same in a new process, with only these settings. If it is `strict`, a fall-back counts as a failure.
-fn try_apart(name: &str, settings: &[(&str, &str)], strict: bool) -> Result<(), String> {
+/// Runs [`try_here`] in a new process, with only these settings. If `strict`, falling back to another mechanism counts
+/// as a failure.
+fn try_in_subprocess(name: &str, settings: &[(&str, &str)], strict: bool) -> Result<(), String> {
     let mut command = Command::new(std::env::current_exe().map_err(|error| error.to_string())?);
     let others = std::env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(PREFIX.as_bytes()));
     let own = settings.iter().chain(&[("LOG_LEVEL", "info")]).map(|(name, value)| (format!("{PREFIX}{name}"), value));
@@ -59,8 +60,8 @@ fn try_apart(name: &str, settings: &[(&str, &str)], strict: bool) -> Result<(), 
         .envs(own)
         .output()
         .map_err(|error| error.to_string())?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    let mut lines = said.lines().filter_map(|line| line.strip_prefix("inject: "));
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let mut lines = stderr.lines().filter_map(|line| line.strip_prefix("inject: "));
     match if strict { lines.next() } else { lines.next_back() } {
         reason if output.status.success() && !(strict && reason.is_some()) => Ok(()),
         reason => Err(reason.map_or_else(|| output.status.to_string(), Into::into)),
@@ -74,19 +75,19 @@ fn fact((name, outcome): (&'static str, Result<(), String>)) -> (&'static str, V
 pub fn mechanisms() -> Value {
     let live = membarrier(MembarrierCommand::RegisterPrivateExpeditedSyncCore)
         .map_err(|error| format!("membarrier fails: {error}"));
-    let inline = try_apart("heap", &[("MALLOC_RELOC", "no"), ("MMAP_HOOK_MODE", "none")], false);
+    let inline = try_in_subprocess("heap", &[("MALLOC_RELOC", "no"), ("MMAP_HOOK_MODE", "none")], false);
     let all = [
         ("inline_patch", inline.clone()),
         ("patch_under_threads", inline.and(live)),
-        ("system_call_patch", try_apart("map", &[("MALLOC_HOOKS", "no")], true)),
-        ("relocation", try_apart("heap", &[("MALLOC_HOOKS", "no"), ("MMAP_HOOK_MODE", "reloc")], false)),
+        ("system_call_patch", try_in_subprocess("map", &[("MALLOC_HOOKS", "no")], true)),
+        ("relocation", try_in_subprocess("heap", &[("MALLOC_HOOKS", "no"), ("MMAP_HOOK_MODE", "reloc")], false)),
     ];
     all.map(fact).into_iter().collect()
 }
 
 pub fn events() -> Value {
     ["heap", "map", "module", "function", "gpu"]
-        .map(|name| fact((name, try_apart(name, &[], false))))
+        .map(|name| fact((name, try_in_subprocess(name, &[], false))))
         .into_iter()
         .collect()
 }

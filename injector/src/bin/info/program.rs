@@ -11,7 +11,7 @@ use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use protocol::program::{Obstacle, obstacle};
 use serde_json::{Value, json};
 
-/// Parts of the names that give an allocator away, in a library or in a symbol.
+/// Each allocator's name, the start of its library's file name, and a symbol that only it defines.
 const ALLOCATORS: [(&str, &str, &str); 4] = [
     ("jemalloc", "libjemalloc", "mallctl"),
     ("mimalloc", "libmimalloc", "mi_malloc"),
@@ -28,10 +28,11 @@ fn find(path: &Path) -> PathBuf {
         .map_or(path.into(), |found| std::ffi::OsStr::from_bytes(found.path.as_bytes()).into())
 }
 
+/// The libraries that the file's `DT_NEEDED` entries name.
 fn needed(bytes: &[u8]) -> Option<Vec<String>> {
     use object::read::elf::{Dyn, FileHeader};
-    let (header, endian) =
-        (object::elf::FileHeader64::<object::NativeEndian>::parse(bytes).ok()?, object::NativeEndian);
+    let header = object::elf::FileHeader64::<object::NativeEndian>::parse(bytes).ok()?;
+    let endian = object::NativeEndian;
     let sections = header.sections(endian, bytes).ok()?;
     let (entries, link) = sections.dynamic(endian, bytes).ok()??;
     let strings = sections.strings(endian, bytes, link).ok()?;
@@ -73,10 +74,10 @@ fn functions(file: &object::File<'_>) -> Value {
 pub fn facts(path: &Path) -> anyhow::Result<Value> {
     let path = find(path);
     ensure!(path.metadata()?.is_file(), "it is not a file");
-    let (bytes, obstacle) =
-        (std::fs::read(&path)?, obstacle(rustix::fs::CWD, &CString::new(path.as_os_str().as_bytes())?)?);
+    let bytes = std::fs::read(&path)?;
+    let obstacle = obstacle(rustix::fs::CWD, &CString::new(path.as_os_str().as_bytes())?)?;
     let libraries = needed(&bytes).unwrap_or_default();
-    // A library has no loader of its own.
+    // A shared library names no interpreter, and so looks like a static program.
     let obstacle = obstacle.filter(|obstacle| *obstacle != Obstacle::Static || libraries.is_empty());
     let mut facts = json!({"path": path.to_string_lossy(), "tracing": {"works": obstacle.is_none(), "reason": obstacle.as_ref().map(ToString::to_string)}});
     if let Some(line) = bytes.strip_prefix(b"#!").and_then(|rest| rest.split(|&byte| byte == b'\n').next()) {

@@ -13,10 +13,15 @@ fn clock_facts() -> Value {
     const READS: u32 = 100_000;
     let clock = if clock::counter_is_reliable() { Clock::Counter } else { Clock::System };
     let first = clock.sample();
-    let step = (0..READS).fold((clock.now(), u64::MAX), |(before, least), _| {
+    let mut previous = clock.now();
+    let mut least_step = u64::MAX;
+    for _ in 0..READS {
         let now = black_box(clock.now());
-        (now, if now > before { least.min(now - before) } else { least })
-    });
+        if now > previous {
+            least_step = least_step.min(now - previous);
+        }
+        previous = now;
+    }
     let cost_ns = (clock::monotonic_ns() - first.monotonic_ns) as f64 / f64::from(READS);
     std::thread::sleep(Duration::from_millis(10));
     let last = clock.sample();
@@ -26,14 +31,15 @@ fn clock_facts() -> Value {
         "source": if clock == Clock::Counter { "the CPU's counter" } else { "CLOCK_MONOTONIC: the kernel does not keep time by the CPU's counter" },
         "rate_hz": hertz as u64,
         "resolution_ns": rounded(1e9 / hertz),
-        "least_step_ns": rounded(step.1 as f64 * 1e9 / hertz),
+        "least_step_ns": rounded(least_step as f64 * 1e9 / hertz),
         "cost_ns": rounded(cost_ns),
     })
 }
 
 pub fn facts() -> Value {
-    let (names, memory) = (rustix::system::uname(), rustix::system::sysinfo());
-    // SAFETY: it returns a constant string.
+    let names = rustix::system::uname();
+    let memory = rustix::system::sysinfo();
+    // SAFETY: `gnu_get_libc_version` returns a static C string.
     let libc = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) };
     json!({
         "build": {

@@ -46,7 +46,7 @@ fn sum_up(
     folder: &Folder,
     job: Job,
     own_totals: Option<&Path>,
-    judging: &report::formats::Options,
+    report_options: &report::formats::Options,
     quiet: bool,
 ) -> Epilogue {
     let space = Place::here().space;
@@ -56,10 +56,10 @@ fn sum_up(
             let ranks = job.rank.into_iter().filter(|_| own_totals.is_none()).collect();
             let view = View::of(trace, folder.path(), Filter { ranks, ..Filter::default() });
             let keep_names_in = job.rank.is_none().then_some(folder.path());
-            report::live::epilogue(&view, judging, quiet || job.rank.is_some(), keep_names_in)
+            report::live::epilogue(&view, report_options, quiet || job.rank.is_some(), keep_names_in)
         }
         Err(error) => {
-            let verdict = Verdict { fails: judging.budget.is_set(), lines: Vec::new() };
+            let verdict = Verdict { fails: report_options.budget.is_set(), lines: Vec::new() };
             Epilogue {
                 warnings: vec![format!("cannot read {:?}: {error}", folder.path())],
                 verdict,
@@ -83,16 +83,16 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     }
     let environment = Environment::current();
     let settings = options.settings(&environment)?;
-    let judging = options.gate.options()?;
+    let report_options = options.budgets.options()?;
     let job = Job::of(|name| environment.get(name));
     if options.agent_path {
         io::stdout().write_all(&[library::unpack(&settings)?.as_os_str().as_bytes(), b"\n"].concat())?;
         return Ok(0);
     }
-    judging.budget.check_settings(&settings).map_err(anyhow::Error::msg)?;
+    report_options.budget.check_settings(&settings).map_err(anyhow::Error::msg)?;
     let is_first_rank = job.rank.unwrap_or(0) == 0;
     if is_first_rank {
-        warn(&settings, &[environment.strangers(), settings.remarks()].concat());
+        warn(&settings, &[environment.unknown_settings(), settings.remarks()].concat());
     }
     settings.listing(job.rank).iter().for_each(|line| say(line));
     let path = settings.output.clone().unwrap_or_else(|| default_name(&options.command[0], job));
@@ -100,10 +100,11 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     let recording = recording::record(options, &settings, job, &path, &folder)?;
 
     let quiet = options.quiet || !recording.is_traced;
-    let totals = (settings.aggregate && recording.is_traced).then(|| folder.for_totals().1);
-    let has_to_read = job.rank.is_none() || judging.budget.is_set();
+    let (_spool, totals) = folder.for_totals();
+    let totals = (settings.aggregate && recording.is_traced).then_some(totals);
+    let has_to_read = job.rank.is_none() || report_options.budget.is_set();
     let epilogue =
-        if has_to_read { sum_up(&folder, job, totals.as_deref(), &judging, quiet) } else { Epilogue::default() };
+        if has_to_read { sum_up(&folder, job, totals.as_deref(), &report_options, quiet) } else { Epilogue::default() };
     epilogue.lines.iter().for_each(|line| say(line));
     warn(&settings, &epilogue.warnings);
     epilogue.verdict.lines.iter().for_each(|line| say(line));

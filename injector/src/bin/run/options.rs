@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::{Arg, ArgAction, ArgMatches};
-use inject_run::cli::{Environment, Gate, Manuals};
+use inject_run::cli::{BudgetFlags, Environment, Manuals};
 use object::{Object, ObjectSymbol};
 use protocol::settings::{self, Flag, Setting, Settings, TABLE, VT_HOOK_NAMES};
 
@@ -26,7 +26,7 @@ pub struct Options {
     #[arg(long)]
     pub print: bool,
     #[command(flatten)]
-    pub gate: Gate,
+    pub budgets: BudgetFlags,
     #[command(flatten)]
     pub resources: Resources,
     /// Any of the settings, which --help lists; repeatable
@@ -43,12 +43,16 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
-/// The settings that were given by their own flags.
-struct Flags(Vec<(&'static str, Vec<u8>)>);
+// The settings that were given by their own flags, which are made from the table of settings.
+struct Flags {
+    /// Each setting's name and value.
+    given: Vec<(&'static str, Vec<u8>)>,
+}
 
 fn flag_of(row: &Setting) -> Option<Arg> {
     let flag = Arg::new(row.name).long(row.name.to_lowercase().replace('_', "-"));
-    let (help, with_value) = (row.help.trim_end_matches('.'), flag.clone().value_parser(clap::value_parser!(OsString)));
+    let help = row.help.trim_end_matches('.');
+    let with_value = flag.clone().value_parser(clap::value_parser!(OsString));
     let repeatable = with_value.clone().action(ArgAction::Append).help(format!("{help}; repeatable"));
     Some(match row.flag {
         Flag::None => return None,
@@ -82,7 +86,7 @@ impl clap::FromArgMatches for Flags {
                 Some(Vec::from_iter(matches.get_raw(row.name)?.map(OsStrExt::as_bytes)).join(&b';'))
             }
         };
-        Ok(Self(TABLE.iter().filter_map(|row| Some((row.name, value(row)?))).collect()))
+        Ok(Self { given: TABLE.iter().filter_map(|row| Some((row.name, value(row)?))).collect() })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -91,7 +95,7 @@ impl clap::FromArgMatches for Flags {
 }
 
 impl Options {
-    /// A flag overrides `--set`, and that the environment.
+    /// A setting's own flag overrides `--set`, which overrides the environment.
     pub fn settings(&self, environment: &Environment) -> anyhow::Result<Settings> {
         let mut settings = Settings::default();
         for pair in &self.set {
@@ -100,39 +104,36 @@ impl Options {
                 parts.next().zip(parts.next()).with_context(|| format!("--set takes NAME=VALUE, not {pair:?}"))?;
             settings.set(&String::from_utf8_lossy(name), value)?;
         }
-        self.flags.0.iter().try_for_each(|(name, value)| settings.set(name, value))?;
-        settings
-            .fill_from(|name| environment.get(name))
-            .into_iter()
-            .next()
-            .map_or(Ok(()), Err)
-            .context("in the environment")?;
+        self.flags.given.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        if let Some(error) = settings.fill_from(|name| environment.get(name)).into_iter().next() {
+            return Err(error).context("in the environment");
+        }
         if let Some(path) = &settings.vt_hooks {
             let prefix = &settings.vt_hooks_prefix;
-            let (hooks, lack) =
-                (VT_HOOK_NAMES.map(|name| format!("{prefix}_{name}")), format!("any hook with the prefix {prefix:?}"));
-            let found = find_library(path, &hooks, &lack).with_context(|| format!("cannot load {path:?}"))?;
+            let hooks = VT_HOOK_NAMES.map(|name| format!("{prefix}_{name}"));
+            let description = format!("any hook with the prefix {prefix:?}");
+            let found = find_library(path, &hooks, &description).with_context(|| format!("cannot load {path:?}"))?;
             settings.set("VT_HOOKS", found.as_os_str().as_bytes())?;
         }
         let entry = ["agent_subscriber_v1".to_owned()];
         let find =
             |path: &PathBuf| find_library(path, &entry, &entry[0]).with_context(|| format!("cannot load {path:?}"));
-        let found = settings.subscribers.iter().map(find);
-        if let found @ [_, ..] = &found.collect::<Result<Vec<_>, _>>()?[..] {
-            settings.set("SUBSCRIBER", &settings::join_paths(found))?;
+        let found = settings.subscribers.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+        if !found.is_empty() {
+            settings.set("SUBSCRIBER", &settings::join_paths(&found))?;
         }
         Ok(settings)
     }
 }
 
-/// Its absolute path, if it defines one of these functions. If not, the error names its `lack`.
-fn find_library(path: &Path, functions: &[String], lack: &str) -> anyhow::Result<PathBuf> {
+/// The absolute path of a library, which must define one of `functions`. The error calls them by `description`.
+fn find_library(path: &Path, functions: &[String], description: &str) -> anyhow::Result<PathBuf> {
     ensure!(path.metadata()?.is_file(), "it is not a file");
     let bytes = std::fs::read(path)?;
     let library = object::File::parse(&*bytes).ok().context("it is not a shared library")?;
     let is_entry = |symbol: object::Symbol<'_, '_>| {
         functions.iter().any(|name| symbol.name() == Ok(name)) && symbol.is_definition()
     };
-    ensure!(library.dynamic_symbols().any(is_entry), "it does not define {lack}");
+    ensure!(library.dynamic_symbols().any(is_entry), "it does not define {description}");
     Ok(std::path::absolute(path)?)
 }

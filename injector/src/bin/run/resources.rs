@@ -16,8 +16,8 @@ pub struct Resources {
 }
 
 fn cpus(list: &str) -> Result<CpuSet, String> {
-    let (mut set, number) =
-        (CpuSet::new(), |text: &str| text.trim().parse().ok().filter(|&cpu: &usize| cpu < CpuSet::MAX_CPU));
+    let mut set = CpuSet::new();
+    let number = |text: &str| text.trim().parse().ok().filter(|&cpu: &usize| cpu < CpuSet::MAX_CPU);
     for item in list.split(',') {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         let range = number(first).zip(number(last)).filter(|(first, last)| first <= last);
@@ -25,7 +25,7 @@ fn cpus(list: &str) -> Result<CpuSet, String> {
             range.ok_or_else(|| format!("it takes numbers below {} and ranges, such as 0-3,8", CpuSet::MAX_CPU))?;
         (first..=last).for_each(|cpu| set.set(cpu));
     }
-    // The kernel drops what it cannot give without a word, so it is tried here.
+    // The kernel silently leaves out the CPUs that a process may not use, so try the set on the launcher itself.
     let own = sched_getaffinity(None).map_err(|error| error.to_string())?;
     let given = sched_setaffinity(None, &set).and_then(|()| sched_getaffinity(None)).unwrap_or_default();
     let _ = sched_setaffinity(None, &own);
@@ -36,15 +36,14 @@ fn cpus(list: &str) -> Result<CpuSet, String> {
 }
 
 impl Resources {
-    /// Gives them to the calling process. It only makes system calls.
+    /// Sets the calling process's limits and CPUs. It only makes system calls, so it is safe after a fork.
     pub fn apply(&self) -> io::Result<()> {
         use Resource::*;
-        for resource in [Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As]
-            .into_iter()
-            .filter(|_| self.maximize_rlimits)
-        {
-            let maximum = getrlimit(resource).maximum;
-            let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+        if self.maximize_rlimits {
+            for resource in [Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As] {
+                let maximum = getrlimit(resource).maximum;
+                let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+            }
         }
         Ok(self.bind.map_or(Ok(()), |cpus| sched_setaffinity(None, &cpus))?)
     }

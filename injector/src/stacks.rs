@@ -1,0 +1,72 @@
+//! Names the call stacks of one image's events.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use agent::Frame;
+use report::Symbols;
+use trace::message::Module;
+use trace::read::What;
+use trace::record::StackId;
+
+/// An image's modules and stacks, as of its latest event.
+#[derive(Default)]
+pub struct ImageStacks {
+    /// By their first address.
+    modules: BTreeMap<u64, Module>,
+    stacks: HashMap<StackId, Vec<Frame>>,
+    /// The frames at each address that has been looked up: more than one where a function was inlined.
+    frames: HashMap<u64, Vec<Frame>>,
+}
+
+impl ImageStacks {
+    /// Takes note of an event, and returns its stack. That is empty for the kinds of event that have none.
+    pub fn observe(&mut self, what: &What<'_>, symbols: &mut Symbols) -> Vec<Frame> {
+        match *what {
+            What::Alloc { stack, .. }
+            | What::AllocFailed { stack, .. }
+            | What::Map { stack, .. }
+            | What::Gpu { stack, .. } => {
+                return self.stacks.get(&stack).cloned().unwrap_or_default();
+            }
+            What::Load(module) => {
+                self.modules.insert(module.start, module.clone());
+                self.frames.clear();
+            }
+            What::Unload(module) => {
+                self.modules.remove(&module.start);
+                self.frames.clear();
+            }
+            What::Stack { id, frames: addresses } => {
+                let mut stack = Vec::new();
+                for &address in addresses {
+                    let frames = self.frames.entry(address).or_insert_with(|| look_up(&self.modules, address, symbols));
+                    stack.extend_from_slice(frames);
+                }
+                self.stacks.insert(id, stack);
+            }
+            _ => {}
+        }
+        Vec::new()
+    }
+}
+
+/// The frames at an address, innermost first.
+fn look_up(modules: &BTreeMap<u64, Module>, address: u64, symbols: &mut Symbols) -> Vec<Frame> {
+    let module = modules.range(..=address).next_back().map(|(_, module)| module).filter(|module| address < module.end);
+    let offset = address.wrapping_sub(module.map_or(0, |module| module.bias));
+    // Without its addresses, a file is the same module in every process, and is read only once.
+    let file = module.map(|module| Module { bias: 0, start: 0, end: 0, ..module.clone() });
+    let placeholder = format!("{offset:#x}");
+    let found = symbols.look_up(file.as_ref(), offset).into_iter().map(|found| {
+        let mut frame = Frame::default();
+        frame.address = address as usize;
+        // A report shows a function without a symbol by its offset.
+        frame.function = (!found.function.ends_with(&placeholder)).then(|| found.function.into());
+        frame.file = found.file.map(|file| Arc::from(Path::new(&file)));
+        frame.line = found.line;
+        frame
+    });
+    found.collect()
+}
