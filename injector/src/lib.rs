@@ -12,10 +12,11 @@ mod command;
 pub mod launch;
 mod records;
 mod run;
+mod stacks;
 
-pub use agent::{Event, Events, GpuMemory, Record, Space};
+pub use agent::{Event, Events, Frame, GpuMemory, Record, Space};
 
 pub use self::child::Child;
 pub use self::command::Command;
-pub use self::records::{Records, read};
+pub use self::records::{Records, read, read_with_stacks};
 pub use self::run::Outcome;

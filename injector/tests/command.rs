@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use inject_run::{Command, Event, Events};
+use inject_run::{Command, Event, Events, Frame, Record};
 
 fn shell(script: &str) -> Command {
     let mut command = Command::new("sh");
@@ -85,4 +85,53 @@ fn spawn_reports_a_program_that_does_not_exist() {
 #[should_panic = "from the callback"]
 fn a_callbacks_panic_comes_out_of_wait() {
     let _ = shell("true").spawn(|_| panic!("from the callback")).unwrap().wait();
+}
+
+/// Builds `blocks.c` in a new folder, and returns a command that runs it.
+fn blocks_program() -> (tempfile::TempDir, Command) {
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("blocks");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/blocks.c");
+    assert!(std::process::Command::new("cc").args(["-g", source, "-o"]).arg(&program).status().unwrap().success());
+    (folder, Command::new(program))
+}
+
+fn records_of(command: &mut Command) -> Vec<Record> {
+    let mut records = Vec::new();
+    let outcome = command.run(|record| records.push(record)).unwrap();
+    assert!(outcome.status.success() && outcome.warnings.is_empty(), "{outcome:?}");
+    records
+}
+
+/// The stack of the allocation of 7001 bytes.
+fn stack_of_first_block(records: impl IntoIterator<Item = Record>) -> Vec<Frame> {
+    records.into_iter().find(|record| matches!(record.event, Event::Alloc { size: 7001, .. })).unwrap().stack
+}
+
+#[test]
+fn records_have_named_stacks_only_when_asked() {
+    let (folder, mut command) = blocks_program();
+    assert_eq!(stack_of_first_block(records_of(&mut command)), []);
+
+    let stack = stack_of_first_block(records_of(command.stacks(true)));
+    let places = Vec::from_iter(stack.iter().map(|frame| (frame.function.as_deref(), frame.line)));
+    assert_eq!(places[..3], [(Some("inlined"), Some(6)), (Some("make_block"), Some(8)), (Some("main"), Some(12))]);
+    assert!(stack[0].file.as_ref().unwrap().ends_with("tests/blocks.c"));
+    assert!(stack[0].address == stack[1].address && stack[1].address != stack[2].address);
+
+    let trace = folder.path().join("trace");
+    let live = stack_of_first_block(records_of(command.trace(&trace)));
+    assert_eq!(stack_of_first_block(inject_run::read_with_stacks(&trace).unwrap()), live);
+    assert_eq!(stack_of_first_block(inject_run::read(&trace).unwrap()), []);
+}
+
+#[test]
+fn a_free_has_the_size_of_a_block_that_its_process_has_allocated() {
+    let (_folder, mut command) = blocks_program();
+    let sizes = records_of(command.events(Events::FREE)).into_iter().map(|record| match record.event {
+        Event::Free { size, .. } => size,
+        other => panic!("{other:?}"),
+    });
+    // The second free is the child's, of a block that it has inherited.
+    assert_eq!(Vec::from_iter(sizes), [Some(7001), None, Some(7002)]);
 }

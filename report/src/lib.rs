@@ -29,6 +29,6 @@ pub mod words;
 pub use self::budget::{Budget, Verdict};
 pub use self::sums::Measure;
 pub use self::suppressions::Suppressions;
-pub use self::symbols::Search;
+pub use self::symbols::{Search, Symbols};
 pub use self::tree::Direction;
 pub use self::view::{Filter, View};

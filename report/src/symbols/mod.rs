@@ -45,6 +45,7 @@ fn demangle(symbol: &str) -> String {
 #[derive(Default)]
 pub struct Symbols {
     search: Search,
+    /// The names that the trace keeps, for modules whose files are gone.
     pub kept: kept::Names,
     loaders: HashMap<Module, Option<Loader>>,
     frames: HashMap<CallSite, Vec<Rc<Frame>>>,
@@ -53,6 +54,7 @@ pub struct Symbols {
 }
 
 impl Symbols {
+    /// Looks for modules' files as `search` says.
     pub fn new(search: &Search) -> Self {
         Self { search: search.clone(), ..Self::default() }
     }
