@@ -13,6 +13,7 @@ use trace::folder::{Folder, Manifest};
 
 use crate::job::Job;
 use crate::processes::ProcessTable;
+use crate::spares;
 
 /// How long to sleep before trying a claim again.
 const RETRY_DELAY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -133,9 +134,11 @@ fn check_run_has_ended(folder: &Folder) -> Result<(), ClaimError> {
 /// Deletes a trace's files, except the manifest.
 fn remove_trace(folder: &Folder) -> io::Result<()> {
     for spool in spools(folder) {
+        spares::remove(&spool);
         spool.remove_records()?;
         spool.abandon();
     }
+    spares::remove(folder);
     folder.remove_records()
 }
 

@@ -5,6 +5,7 @@
 //! - [`handoff`] carries them across an exec, into any [`program`] that can take the agent.
 //! - [`job`] says which processes are one run, and that run makes a [`claim`] on its trace's folder.
 //! - [`processes`] finds the process behind an image, and tells whether it has ended.
+//! - [`spares`] are rings files for processes that can no longer create their own.
 //! - [`residency`] asks the kernel how much of a process is in memory.
 //! - A [`notice`] is a backtrace on its way from a signal handler to the launcher.
 
@@ -17,5 +18,6 @@ pub mod program;
 pub mod residency;
 pub mod settings;
 mod signal;
+pub mod spares;
 
 pub use self::signal::signal_name;

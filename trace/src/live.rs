@@ -2,6 +2,8 @@
 //!
 //! It is an array of slots, one for each ring. Only the first slot's [`Status`] is used.
 
+mod anchor;
+
 use std::ffi::CStr;
 use std::mem::offset_of;
 use std::ops::Deref;
@@ -14,6 +16,7 @@ use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::{self, Errno};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+pub use self::anchor::Anchor;
 use crate::clock::Clock;
 use crate::file::{File, check_size_limit};
 use crate::message::{Ending, Seal};
@@ -131,6 +134,19 @@ impl Slot {
     /// The slot's ring.
     pub fn ring(&self) -> Ring<'_> {
         Ring::new(&self.prefix.control, &self.words)
+    }
+
+    /// The unused words before the ring. Readers ignore them, so the agent and the launcher may talk through them.
+    pub fn padding(&self) -> &[AtomicU32] {
+        &self.padding
+    }
+
+    /// Makes the status and the ring's counters zero, as in a new file. Nothing else may be using the slot.
+    pub fn reset(&self) {
+        // SAFETY: the prefix holds only atomic integers and padding, in a shared mapping whose bytes are all
+        // initialized, and it is aligned for words.
+        let words = unsafe { &*ptr::from_ref(&self.prefix).cast::<[AtomicU64; size_of::<Prefix>() / 8]>() };
+        words.iter().for_each(|word| word.store(0, Release));
     }
 }
 

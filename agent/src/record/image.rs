@@ -7,13 +7,15 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use rustix::io::Errno;
 use trace::clock::Clock;
 use trace::folder::ImageFiles;
-use trace::live::Status;
+use trace::live::{Slot, Status};
 
 /// The files and clock of an image. It is never freed.
 pub struct Image {
     pub files: ImageFiles,
     pub clock: Clock,
     pub status: &'static Status,
+    /// The slot that holds the status.
+    pub first_slot: &'static Slot,
 }
 
 /// The latest image whose files could be made. A child that cannot make its own counts its losses in its parent's.

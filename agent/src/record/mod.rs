@@ -4,6 +4,7 @@
 //! recorder's ring. That takes no lock and makes no system call. Rare records, such as a module's or a stack's
 //! definition, go through the [`ProcessRecorder`], under the agent's lock.
 
+mod access;
 pub mod allocator_scope;
 mod call_names;
 mod claim;

@@ -3,9 +3,11 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::SeqCst;
 
+use protocol::spares::Client;
 use rustix::io;
 use trace::live::MappedSlot;
 
+use super::access::Access;
 use super::image::Image;
 use super::thread_recorder::RecorderCell;
 use super::writer::{IS_MULTITHREADED, Writer};
@@ -35,14 +37,19 @@ pub struct Pool {
 
 impl Pool {
     /// A recorder for the calling thread; `is_first` if it has none yet.
-    pub fn assign(&mut self, image: &'static Image, is_first: bool) -> io::Result<&'static RecorderCell> {
+    pub fn assign(
+        &mut self,
+        image: &'static Image,
+        is_first: bool,
+        access: &Access,
+    ) -> io::Result<&'static RecorderCell> {
         IS_MULTITHREADED.fetch_or(is_first && !self.entries.is_empty(), SeqCst);
         let key = thread::key();
         // A thread that had the same storage has ended.
         let predecessor = self.entries.iter().position(|entry| is_first && entry.key == key);
         let index = match predecessor.or_else(|| self.find_orphan()).or_else(|| self.spares().next()) {
             Some(index) => index,
-            None => self.grow(image)?,
+            None => self.grow(image, access.spares())?,
         };
         let entry = &mut self.entries[index];
         entry.tid = thread::tid();
@@ -60,7 +67,7 @@ impl Pool {
 
     /// Makes spare recorders.
     pub fn reserve(&mut self, image: &'static Image) {
-        while self.spares().count() < SPARES && self.grow(image).is_ok() {}
+        while self.spares().count() < SPARES && self.grow(image, None).is_ok() {}
     }
 
     /// The index of a recorder whose owner has ended, if a few probes find one.
@@ -75,12 +82,14 @@ impl Pool {
         })
     }
 
-    fn grow(&mut self, image: &'static Image) -> io::Result<usize> {
+    /// Adds a recorder. If the rings file cannot be opened, a launcher that serves `spares` makes room in it.
+    fn grow(&mut self, image: &'static Image, spares: Option<&Client>) -> io::Result<usize> {
         if self.entries.is_empty() {
             self.pid = thread::pid();
         }
         let ring = self.entries.len() as u32 + 1;
-        let slot = MappedSlot::create(&image.files.rings, ring)?;
+        let slot = MappedSlot::create(&image.files.rings, ring)
+            .or_else(|cause| spares.and_then(|spares| spares.add_slot(image.first_slot, ring)).ok_or(cause))?;
         let cell = RecorderCell::map(|| Writer::new(image, slot, ring))?;
         image.status.set_rings(ring + 1);
         self.entries.push(Entry { cell, tid: 0, key: 0 });

@@ -1,17 +1,19 @@
 //! The process's side of the trace: its files, its first ring, and the recorders of its threads.
 
 use std::cell::RefMut;
+use std::ffi::CString;
 use std::ptr::NonNull;
 
 use protocol::residency::{self, Schedule};
 use protocol::settings::Level;
 use rustix::io::{self, Errno};
 use trace::drain::{self, Scratch};
-use trace::folder::{Folder, Place};
+use trace::folder::{Folder, ImageFiles, Place};
 use trace::live::MappedSlot;
 use trace::message::{Ending, Info, Message};
 use trace::record::{CallId, Head, Kind};
 
+use super::access::Access;
 use super::image::{Image, count_lost};
 use super::pool::Pool;
 use super::thread_recorder::RecorderCell;
@@ -33,6 +35,7 @@ pub struct ProcessRecorder {
     /// The first ring's writer, or why this image is not recorded.
     writer: io::Result<Writer>,
     pool: Pool,
+    access: Access,
 }
 
 /// Records a message, if there is a trace.
@@ -67,6 +70,7 @@ impl ProcessRecorder {
             scratch: memory::map()?,
             writer: Err(Errno::NOENT),
             pool: Pool::default(),
+            access: Access::default(),
         };
         recorder.writer = Ok(recorder.create_files()?);
         *RECORDER.borrow_mut(held) = Some(recorder);
@@ -81,7 +85,9 @@ impl ProcessRecorder {
         self.info.forked = true;
         self.info.followed = false;
         self.schedule = Schedule::starting_now();
-        let own = self.create_files().inspect_err(|&cause| count_lost(cause));
+        self.access.begin_child();
+        let own =
+            self.create_files().or_else(|cause| self.take_spare().ok_or(cause)).inspect_err(|&cause| count_lost(cause));
         let inherited = std::mem::replace(&mut self.writer, own);
         if self.writer.is_err() {
             // The parent's status must stay mapped, since this child's losses are counted there.
@@ -103,9 +109,20 @@ impl ProcessRecorder {
             MappedSlot::create(&files.rings, 0).inspect_err(|&cause| drain::seal_failed(&files, clock, cause))?;
         slot.status().set_rings(1);
         slot.status().publish(clock);
+        Ok(self.start_writing(files, slot))
+    }
+
+    /// Begins the image in a spare rings file. Only the launcher will know its paths, and write its events file.
+    fn take_spare(&mut self) -> Option<Writer> {
+        let slot = self.access.take_spare(self.place.space, &self.info)?;
+        Some(self.start_writing(ImageFiles { events: CString::default(), rings: CString::default() }, slot))
+    }
+
+    fn start_writing(&self, files: ImageFiles, slot: MappedSlot) -> Writer {
         // SAFETY: the slot is unmapped only in a child, once a newer image has taken this one's place.
-        let status = unsafe { slot.unbound() }.status();
-        Ok(Writer::new(Image { files, clock, status }.into_latest(), slot, 0))
+        let first_slot = unsafe { slot.unbound() };
+        let image = Image { files, clock: self.info.clock(), status: first_slot.status(), first_slot };
+        Writer::new(image.into_latest(), slot, 0)
     }
 
     /// The image, unless the caller is a child that only shares the image's memory.
@@ -127,19 +144,36 @@ impl ProcessRecorder {
     /// Gives the calling thread a recorder; `is_first` if it has none yet.
     pub(super) fn assign_thread_recorder(&mut self, is_first: bool) -> io::Result<&'static RecorderCell> {
         let image = self.writer.as_ref().map_err(|cause| *cause)?.image;
-        self.pool.assign(image, is_first)
+        self.pool.assign(image, is_first, &self.access)
     }
 
-    /// Makes recorders for threads to come, while files can still be opened.
-    pub fn reserve_thread_recorders(&mut self) {
+    /// Provides for the threads and children to come, while files can still be opened.
+    pub fn before_change_of_rights(&mut self, is_launched: bool) {
         if let Some(image) = self.own_image() {
             self.pool.reserve(image);
+            // A rank shares its trace with other launchers.
+            self.access.before_change(&self.folder, image, is_launched && self.info.rank.is_none());
         }
+    }
+
+    /// Announces a fork that may give a child without access to the trace.
+    pub fn before_fork(&mut self) {
+        if let Ok(writer) = &self.writer {
+            self.access.before_fork(writer.image);
+        }
+    }
+
+    /// Follows [`Self::before_fork`] in both processes, with what `fork` has returned.
+    pub fn after_fork(&mut self, result: isize) {
+        self.access.after_fork(result);
     }
 
     /// Notes how the image is about to end, for whoever seals it.
     pub fn set_ending(&self, ending: Ending) {
         if let Some(image) = self.own_image() {
+            if let Some(spares) = self.access.spares().filter(|_| ending == Ending::Exec) {
+                spares.wait_until_adopted();
+            }
             image.status.set_ending(ending);
         }
     }

@@ -121,6 +121,47 @@ fn a_change_of_user_root_or_pid_namespace_loses_nothing() {
 
 #[test]
 #[ignore = "needs root: scripts/test runs it"]
+fn children_and_threads_that_start_after_a_change_of_user_or_root_are_recorded_whole() {
+    let sandbox = sandbox();
+    for options in WITH_AND_WITHOUT_AGGREGATE {
+        for (steps, blocks) in [
+            ("user detach await work=100000", 100_000),
+            ("root user detach workers=3 await work=50000 die", 150_000),
+            ("root namespace workers=2 work=50000", 100_000),
+            ("user turns=400 work=1000", 400_000),
+            ("user threads=40", 40_000),
+            ("detach root workers=2 threads=20", 40_000),
+        ] {
+            sandbox.root_shell(&recording(options, steps)).run().success();
+            assert_whole(&sandbox, blocks, &format!("{options} {steps}"));
+            assert_eq!(fs::read_dir(sandbox.path("trace/live")).unwrap().count(), 0);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root: scripts/test runs it"]
+fn a_child_that_cannot_be_recorded_runs_on_and_is_reported() {
+    let sandbox = sandbox();
+    let assert_incomplete = |script: &str, cause: &str| {
+        sandbox.root_shell(&format!("rm -rf trace go; {script}")).run().success();
+        let summary = sandbox.summary();
+        assert!(
+            summary["complete"] == false && summary["warnings"].to_string().contains(cause),
+            "{}",
+            summary["warnings"]
+        );
+    };
+    // The root process seals its child's image, perhaps before the grandchild has run.
+    let preload = "INJECT_OUTPUT=trace LD_PRELOAD=$(inject-run --agent-path)";
+    assert_incomplete(&format!("{preload} ./daemon workers=1 user detach work=10"), "Permission denied");
+    let crowd = "inject-run -q -o trace ./daemon user workers=130 await work=10 &
+        until inject-report trace 2>&1 | grep -q 'spare files'; do sleep 0.1; done; touch go; wait $!";
+    assert_incomplete(crowd, "spare files");
+}
+
+#[test]
+#[ignore = "needs root: scripts/test runs it"]
 fn a_budget_counts_a_program_in_another_pid_namespace() {
     let sandbox = Sandbox::with(&["programs/leaks.c"]);
     let launch = "inject-run -q -o trace --aggregate --max-peak 16M unshare --pid --fork --mount-proc ./leaks";

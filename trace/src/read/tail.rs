@@ -202,7 +202,8 @@ impl Tail {
         // Copy the rings before scanning the file: what has left them is in the file by then.
         let copies = followed.copy_rings();
         let seal_warnings = followed.scan(image, input);
-        for piece in copies {
+        // A sealed image has all its records in the file, and its rings may have gone to another image.
+        for piece in copies.into_iter().filter(|_| !image.sealed) {
             let number = piece.span.ring;
             let added_up_to = input.ring(number).add(piece);
             if self.consumes {

@@ -3,7 +3,7 @@
 use hook::{SystemCall, system_call};
 use libc::{CLONE_SETTLS, CLONE_VFORK, CLONE_VM};
 
-use crate::record;
+use crate::record::{self, ProcessRecorder};
 use crate::subscribe::shared_lock;
 use crate::sys::arch::FORKS;
 use crate::sys::lock;
@@ -53,11 +53,13 @@ pub unsafe fn on_fork(call: &SystemCall) -> Option<isize> {
     // once, before it can give up the right to.
     shared_lock::acquire();
     let result = lock::with(|held| {
+        ProcessRecorder::get(held).iter_mut().for_each(|recorder| recorder.before_fork());
         // SAFETY: the program was about to make this call. The child returns through a copy of these frames.
         let result = unsafe { system_call(call.number(), call.arguments) };
         if result == 0 {
             lock::begin_child(held);
         }
+        ProcessRecorder::get(held).iter_mut().for_each(|recorder| recorder.after_fork(result));
         result
     });
     // SAFETY: this thread has acquired the lock above, and uses nothing that it guards.

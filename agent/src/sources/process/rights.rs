@@ -12,7 +12,9 @@ pub const NO_USER: usize = usize::MAX;
 pub unsafe extern "C-unwind" fn before_change(call: &Call) -> usize {
     let is_unchanged = |&user: &usize| [u32::MAX, rustix::process::geteuid().as_raw()].contains(&(user as u32));
     if !call.arguments.get(call.context()).is_some_and(is_unchanged) {
-        lock::with(|held| ProcessRecorder::get(held).map(|mut recorder| recorder.reserve_thread_recorders()));
+        lock::with(|held| {
+            ProcessRecorder::get(held).map(|mut recorder| recorder.before_change_of_rights(super::is_launched(held)))
+        });
     }
     // SAFETY: the program made this call.
     unsafe { call.forward() }
