@@ -195,7 +195,7 @@ impl Module {
     }
 
     /// The module's executable segments.
-    pub(crate) fn code(&self) -> impl Iterator<Item = &[u8]> {
+    pub fn code(&self) -> impl Iterator<Item = &[u8]> {
         let executable = self.headers_of(libc::PT_LOAD).filter(|header| header.p_flags & libc::PF_X != 0);
         executable.map(|header| self.bytes_from(self.addresses(header).start))
     }

@@ -1,12 +1,53 @@
 //! The stamps on events, and the samples that turn them into nanoseconds.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::time::{ClockId, clock_gettime};
 
-pub use crate::arch::counter;
 use crate::file::read_small;
+
+/// Once the counter is forbidden, its ticks for each nanosecond, with 32 binary places. 0 until then.
+static ESTIMATED_RATE: AtomicU64 = AtomicU64::new(0);
+/// What the counter would have read when the monotonic clock was 0, at that rate.
+static ESTIMATED_ORIGIN: AtomicU64 = AtomicU64::new(0);
+
+fn ticks(nanoseconds: u64, rate: u64) -> u64 {
+    ((u128::from(nanoseconds) * u128::from(rate)) >> 32) as u64
+}
+
+/// Stops this process from reading the CPU's counter, which the vDSO does too. From then on [`counter`] works its value out
+/// from the kernel's clock, so that stamps go on from where they were. Measuring the rate for that takes 10 ms.
+pub fn forbid_counter() {
+    if is_counter_forbidden() {
+        return;
+    }
+    let first = Clock::Counter.sample();
+    while monotonic_ns() - first.monotonic_ns < 10_000_000 {
+        let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 1_000_000 });
+    }
+    let last = Clock::Counter.sample();
+    let rate =
+        (u128::from(last.stamp.wrapping_sub(first.stamp)) << 32) / u128::from(last.monotonic_ns - first.monotonic_ns);
+    ESTIMATED_ORIGIN.store(last.stamp.wrapping_sub(ticks(last.monotonic_ns, rate as u64)), Relaxed);
+    ESTIMATED_RATE.store((rate as u64).max(1), Release);
+}
+
+/// Whether [`forbid_counter`] has been called. [`Clock::roughly_now`] must not be used then.
+#[inline(always)]
+pub fn is_counter_forbidden() -> bool {
+    ESTIMATED_RATE.load(Acquire) != 0
+}
+
+/// Reads the CPU's counter, after every earlier instruction has run.
+#[inline(always)]
+pub fn counter() -> u64 {
+    #[cold]
+    fn estimate() -> u64 {
+        ESTIMATED_ORIGIN.load(Relaxed).wrapping_add(ticks(monotonic_ns(), ESTIMATED_RATE.load(Relaxed)))
+    }
+    if is_counter_forbidden() { estimate() } else { crate::arch::counter() }
+}
 
 /// Whether the CPU's counter can order events across threads: the kernel keeps its own time by it.
 pub fn counter_is_reliable() -> bool {
@@ -45,7 +86,8 @@ fn has_vdso() -> bool {
 
 /// Reads a clock without libc's `clock_gettime`, which the program may replace or have traced.
 fn nanoseconds(clock: ClockId) -> u64 {
-    let time = if has_vdso() { clock_gettime(clock) } else { crate::arch::kernel_time(clock) };
+    let time =
+        if has_vdso() && !is_counter_forbidden() { clock_gettime(clock) } else { crate::arch::kernel_time(clock) };
     (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec as u64)
 }
 

@@ -12,7 +12,7 @@ use crate::record::modules::modules;
 use crate::sources::functions::demangled_name;
 use crate::sources::process;
 use crate::sys::lock::{self, Held};
-use crate::sys::{log, thread};
+use crate::sys::{log, sandbox, thread};
 
 /// How long the launcher gets to take a notice.
 const TAKE_TIMEOUT_MS: u32 = 5_000;
@@ -65,7 +65,7 @@ fn post(held: Held<'_>, mut notice: Notice) -> Option<Posted> {
     let rank = recorder.info.rank.map(|rank| format!(" rank {rank}")).unwrap_or_default();
     notice.label = format!("{} pid {}{rank}", String::from_utf8_lossy(&recorder.info.host), thread::pid());
     let needs_launcher = !notice.frames.is_empty() || notice.sum_up.is_some();
-    let posted = (needs_launcher && process::is_launched(held))
+    let posted = (needs_launcher && process::is_launched() && !sandbox::is_confined())
         .then(|| notice.post(&recorder.folder, recorder.place.space, thread::tid()));
     drop(recorder);
     let Some(Ok(path)) = posted else {

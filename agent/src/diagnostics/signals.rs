@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::sync::LazyLock;
 
-use hook::{SyscallSet, SystemCall, is_readable, system_call};
+use hook::{SyscallSet, SystemCall, system_call};
 use libc::{SIG_DFL, siginfo_t, ucontext_t};
 
 use super::{freeze, signal_stack, stacks};
@@ -14,8 +14,9 @@ use crate::compat::vampir;
 use crate::record::modules::modules;
 use crate::sources::functions;
 use crate::sys::lock::{self, Held};
+use crate::sys::program_memory::read_value;
 use crate::sys::settings::settings;
-use crate::sys::{arch, thread};
+use crate::sys::{arch, foreign, thread};
 
 /// The kernel's `struct sigaction`, which differs from libc's.
 #[derive(Clone, Copy, Default)]
@@ -43,7 +44,7 @@ static CAUGHT: LazyLock<u64> = LazyLock::new(|| {
     let Some(settings) = settings() else { return 0 };
     let is_wanted =
         |signal: &c_int| settings.vt_hooks.is_some() || signal_stack::is_wanted() && FAULTS.contains(signal);
-    let commands = [settings.toggle_signal, settings.backtrace_signal, settings.freeze_signal].into_iter().flatten();
+    let commands = commands().into_iter().flatten();
     ending.into_iter().filter(is_wanted).chain(commands).fold(0, |set, signal| set | 1 << (signal - 1))
         & !settings.uncaught_signals
 });
@@ -94,9 +95,9 @@ pub unsafe fn on_sigaction(call: &SystemCall) -> Option<isize> {
     let [signal, new, old, ..] = arguments;
     let ours = ours();
     is_caught(signal as u32 as usize).then_some(())?;
-    // SAFETY: the program was about to make this call. The new action's first word is readable, and the kernel has written all of the old action.
+    // SAFETY: the program was about to make this call. After a success the kernel has written all of the old action.
     unsafe {
-        if is_readable(new) && (new as *const usize).read_unaligned() == SIG_DFL {
+        if read_value::<[usize; 4]>(new).is_some_and(|[handler, ..]| handler == SIG_DFL) {
             arguments[1] = &raw const ours as usize;
         }
         let result = system_call(libc::SYS_rt_sigaction, arguments);
@@ -125,11 +126,15 @@ fn wait_at(address: usize) -> Option<i64> {
     lock::with(|held| sites(held)?.iter().find(|site| site.address == address)?.number)?
 }
 
+/// The signals that toggle recording, print stacks and freeze the process.
+fn commands() -> [Option<c_int>; 3] {
+    settings().map_or([None; 3], |settings| [settings.toggle_signal, settings.backtrace_signal, settings.freeze_signal])
+}
+
 /// Does what a signal asks for, if it is one of the agent's commands.
 fn run_command(signal: c_int, info: &siginfo_t, context: &ucontext_t) -> Option<()> {
-    let settings = settings().filter(|_| !(FAULTS.contains(&signal) && info.si_code > 0))?;
-    let commands = [settings.toggle_signal, settings.backtrace_signal, settings.freeze_signal];
-    let [toggles, dumps, freezes] = commands.map(|command| command == Some(signal));
+    (!(FAULTS.contains(&signal) && info.si_code > 0)).then_some(())?;
+    let [toggles, dumps, freezes] = commands().map(|command| command == Some(signal));
     if toggles {
         functions::toggle();
     }
@@ -144,15 +149,18 @@ fn run_command(signal: c_int, info: &siginfo_t, context: &ucontext_t) -> Option<
 }
 
 extern "C" fn on_signal(signal: c_int, info: &siginfo_t, context: &mut ucontext_t) {
-    let saved_errno = thread::errno().get();
-    if run_command(signal, info, context).is_some() {
-        arch::restart(context, wait_at);
-        return thread::errno().set(saved_errno);
+    if foreign::is_native() {
+        if thread::keeping_errno(|| run_command(signal, info, context)).is_some() {
+            return arch::restart(context, wait_at);
+        }
+        if FAULTS.contains(&signal) {
+            stacks::crash(signal, info, context);
+        }
+        vampir::close(true);
+    } else if commands().contains(&Some(signal)) && !(FAULTS.contains(&signal) && info.si_code > 0) {
+        // A foreign thread cannot carry out a command, and the process must not die of one.
+        return;
     }
-    if FAULTS.contains(&signal) {
-        stacks::crash(signal, info, context);
-    }
-    vampir::close(true);
     // The signal is sent again with its default action. It arrives when this handler has returned, so a core dump shows the program as it was.
     swap(signal as usize, Some(&Action::default()));
     let again =

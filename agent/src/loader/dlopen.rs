@@ -15,9 +15,11 @@ use trace::record::Owner;
 use super::modules::{discover_modules, hookable_modules, register_modules, threads, unregister_modules};
 use super::source::Source;
 use super::system_calls::{self, Routes, misses_loader};
+use crate::record;
 use crate::record::modules::{LoadedModule, modules};
 use crate::subscribe::abi::{self, Event};
 use crate::subscribe::{self, Phase};
+use crate::sys::foreign;
 use crate::sys::lock::{self, Held};
 use crate::sys::thread::static_thread_local;
 
@@ -72,6 +74,10 @@ fn publish(kind: u32, paths: Option<Vec<CString>>) {
 }
 
 unsafe extern "C-unwind" fn on_system_call(call: &mut SystemCall) -> bool {
+    if !foreign::is_native() {
+        record::count_foreign();
+        return false;
+    }
     let number = call.number();
     let [address, size, prot, ..] = call.arguments;
     match number {
@@ -108,6 +114,9 @@ fn unload(range: Range<usize>) {
 
 /// Runs when a library's start-up code calls `__gmon_start__`. That catches modules that have no data to make read-only.
 pub fn before_constructors() {
+    if !foreign::is_native() {
+        return;
+    }
     if misses_loader() {
         find_unloaded();
     }

@@ -12,7 +12,7 @@ use super::source::{hook_modules, sources};
 use crate::record::modules::{self, LoadedModule, modules};
 use crate::record::stack;
 use crate::sys::lock::{Guarded, Held};
-use crate::sys::{log, thread};
+use crate::sys::{log, sandbox, thread};
 
 static PATCHER: Guarded<Patcher> = Guarded::new(Patcher::new());
 
@@ -26,10 +26,11 @@ pub fn hookable_modules(held: Held<'_>) -> Vec<LoadedModule> {
     modules(held).iter().cloned().collect()
 }
 
-/// Whether the process has other threads.
+/// Whether the process has other threads. Where that cannot be found out, as without `/proc`, it may have.
 pub fn threads() -> Threads {
     // A folder has two links, and one more for each folder in it.
-    let is_alone = rustix::fs::stat(c"/proc/self/task").ok().is_none_or(|tasks| tasks.st_nlink <= 3);
+    let is_alone =
+        sandbox::unless_confined(|| rustix::fs::stat(c"/proc/self/task")).is_ok_and(|tasks| tasks.st_nlink == 3);
     if is_alone { Threads::Absent } else { Threads::Running }
 }
 

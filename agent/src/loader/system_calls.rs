@@ -16,6 +16,7 @@ use crate::record;
 use crate::record::modules::LoadedModule;
 use crate::sys::lock::{Guarded, Held};
 use crate::sys::settings::settings;
+use crate::sys::{arch, foreign};
 
 /// System calls have numbers below this.
 const NUMBERS: usize = 512;
@@ -43,9 +44,23 @@ impl Routes {
     /// The program must be about to make the call.
     #[inline(always)]
     pub(super) unsafe fn route(&self, call: &SystemCall) -> Option<isize> {
+        if !foreign::is_native() {
+            return pass_on(call.number());
+        }
         // SAFETY: the program is about to make the call, and the handler is the one for its number.
         unsafe { self.0[call.number() as usize % NUMBERS]?(call) }
     }
+}
+
+/// Leaves a foreign thread's call to its site, and counts an event as lost unless the call is known to cause none.
+#[cold]
+fn pass_on(number: i64) -> Option<isize> {
+    use libc::*;
+    let silent = [SYS_exit_group, SYS_wait4, SYS_waitid, SYS_rt_sigaction, SYS_set_robust_list, SYS_prctl];
+    if !silent.contains(&number) && !arch::SET_THREAD_POINTER.contains(&number) {
+        record::count_foreign();
+    }
+    None
 }
 
 /// Defines the hook for the sites in the code of an `Owner`.

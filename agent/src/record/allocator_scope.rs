@@ -7,8 +7,10 @@ use std::ops::Range;
 use std::ptr;
 
 use hook::Call;
+use trace::record::Events;
 
 use super::Local;
+use super::own_stack::{self, PAGE_BYTES};
 use crate::sys::arch::SIGNAL_FRAME_BYTES;
 use crate::sys::settings::settings;
 
@@ -58,10 +60,13 @@ impl Scope {
     /// The scope's call, if that is still under way further out on the stack than `stack_pointer`.
     #[inline(always)]
     pub fn call_around<'a>(self, stack_pointer: usize) -> Option<&'a Call> {
-        let distance = (self.call as usize).checked_sub(stack_pointer)?;
-        // A frame in the next page or two is on this stack. One further off may be on a stack that is gone.
+        let address = Some(self.call as usize).filter(|&address| address >= stack_pointer)?;
+        // The frame may be on a stack that has been unmapped since.
+        let is_on_this_stack = ((address + size_of::<Call>() - 1) ^ stack_pointer) < PAGE_BYTES
+            || own_stack::around(stack_pointer).is_some_and(|own| address < own.end);
         // SAFETY: the frame is readable, and only its return address is looked at until that has matched.
-        let call = (distance < 8192 || hook::is_readable(self.call as usize)).then(|| unsafe { &*self.call })?;
+        let call =
+            (is_on_this_stack || hook::is_readable(address + size_of::<Call>() - 1)).then(|| unsafe { &*self.call })?;
         (call.caller().return_address == self.return_address).then_some(call)
     }
 
@@ -81,7 +86,12 @@ pub fn is_in_allocator(stack_pointer: usize) -> bool {
     Local::current().allocator_scope.get().call_around(stack_pointer).is_some()
 }
 
-/// Whether calls to libc's allocator may have no scope, because sampling's gates let them pass the hooks.
+/// Whether sampling's gates let calls to libc's allocator pass the hooks.
 pub fn has_gates() -> bool {
     settings().is_some_and(|settings| settings.sample_bytes != 0 && settings.malloc_hooks)
+}
+
+/// Whether a call to libc's allocator may have no scope: it passed a gate, or the heap is not hooked in full.
+pub fn may_miss_libc_calls() -> bool {
+    has_gates() || settings().is_some_and(|settings| !settings.malloc_hooks || !settings.events.contains(Events::HEAP))
 }

@@ -12,14 +12,14 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
 use rustix::io::{self, Errno};
-use trace::clock::Clock;
+use trace::clock::{self, Clock};
 use trace::record::Head;
 
 use super::ProcessRecorder;
 use super::allocator_scope::Scope;
 use super::image::{count_lost, is_on};
 use super::thread_recorder::{RecorderCell, ThreadRecorder};
-use super::writer::IS_MULTITHREADED;
+use super::writer::NEEDS_FULL_CLOCK;
 use crate::sys::settings::settings;
 use crate::sys::thread::static_thread_local;
 use crate::sys::{fast_path, fork, lock};
@@ -110,6 +110,11 @@ impl Local {
         self.first.get().filter(|_| fork::is_current(self.image.get())).map(|cell| unsafe { cell.as_ref() })
     }
 
+    /// Whether the thread has a recorder in the current image.
+    pub fn has_recorder(&self) -> bool {
+        self.first().is_some()
+    }
+
     /// The last words in the thread's first ring.
     pub fn recent_words(&self, most: usize) -> Vec<u64> {
         // SAFETY: this reads only the writer's reference to its ring, which never changes, whoever holds the recorder.
@@ -162,7 +167,7 @@ impl Local {
     /// Prepares for a child that will run with this thread's storage, and whose events are recorded as this thread's.
     /// It runs `concurrently` with the thread, or else while the thread waits, as after `vfork`.
     pub fn prepare_to_share(&self, concurrently: bool) {
-        IS_MULTITHREADED.fetch_or(concurrently, SeqCst);
+        NEEDS_FULL_CLOCK.fetch_or(concurrently, SeqCst);
         let mut last = None;
         for _ in 0..if concurrently { 3 } else { 1 } {
             let known = if last.is_none() { self.first() } else { None };
@@ -227,7 +232,7 @@ impl ReadyRecorder {
         let recorder = cell.recorder.get();
         // SAFETY: the recorder is this thread's and is not held. A signal handler gives it back before it returns.
         let is_ready = unsafe { (*recorder).unrecorded_tid == 0 && (*recorder).writer.clock == Clock::Counter };
-        is_ready.then_some(Self(cell))
+        (is_ready && !clock::is_counter_forbidden()).then_some(Self(cell))
     }
 
     /// If the recorder is free and has room, runs `before_push` and records an event of one operand, with an unordered

@@ -9,6 +9,8 @@ use trace::clock::Clock;
 use trace::folder::ImageFiles;
 use trace::live::{Slot, Status};
 
+use crate::sys::sandbox;
+
 /// The files and clock of an image. It is never freed.
 pub struct Image {
     pub files: ImageFiles,
@@ -43,4 +45,10 @@ pub fn count_lost(cause: Errno) {
     if let Some(image) = unsafe { LATEST.load(Acquire).as_ref() } {
         image.status.lose(cause);
     }
+}
+
+/// Counts an event that a hook has passed on unseen, because its thread is foreign or a seccomp filter has stopped all hooks.
+#[cold]
+pub fn count_foreign() {
+    count_lost(if sandbox::is_confined() { Errno::PERM } else { Errno::NOTSUP });
 }

@@ -10,6 +10,7 @@ mod call_names;
 mod claim;
 mod image;
 pub mod modules;
+mod own_stack;
 mod pool;
 mod process_recorder;
 pub mod stack;
@@ -18,9 +19,10 @@ mod writer;
 
 pub use self::call_names::CallNames;
 pub use self::claim::{Local, ReadyRecorder, publish_staged, with_recorder, with_recorder_for_call};
-pub use self::image::{count_lost, is_on};
+pub use self::image::{count_foreign, count_lost, is_on};
 pub use self::process_recorder::{ProcessRecorder, mark_incomplete, message};
 pub use self::thread_recorder::ThreadRecorder;
+pub use self::writer::stop_reading_counter;
 use crate::sys::lock::Held;
 
 /// Leaves the parent's rings to the parent, and begins a forked child's own files with what it has inherited.

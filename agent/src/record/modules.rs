@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hook::Module;
+use hook::frames::Entry;
 use trace::message::{self, Message};
 use trace::record::Owner;
 
@@ -36,6 +37,18 @@ impl LoadedModule {
 
     pub fn file_name(&self) -> Cow<'_, str> {
         self.description.path().file_name().unwrap_or_default().to_string_lossy()
+    }
+
+    /// Whether the code at an address was generated beforehand and embedded, as V8's built-in functions are. It then has
+    /// no unwind entry, in a module whose compiler gave one to most code.
+    pub fn is_generated(&self, address: usize) -> bool {
+        const SAMPLES: usize = 64;
+        let has_entry = |address: usize| Entry::at(&self.module, address).is_some();
+        let is_mostly_described = |code: &[u8]| {
+            let samples = (0..SAMPLES).map(|index| code.as_ptr() as usize + code.len() * index / SAMPLES);
+            samples.filter(|&address| has_entry(address)).count() > SAMPLES / 2
+        };
+        !has_entry(address) && self.module.code().max_by_key(|code| code.len()).is_some_and(is_mostly_described)
     }
 
     /// Its addresses. Unlike [`Module::range`], this may be asked when the module has been unmapped.

@@ -10,8 +10,8 @@ use trace::live::MappedSlot;
 use super::access::Access;
 use super::image::Image;
 use super::thread_recorder::RecorderCell;
-use super::writer::{IS_MULTITHREADED, Writer};
-use crate::sys::{memory, thread};
+use super::writer::{NEEDS_FULL_CLOCK, Writer};
+use crate::sys::{memory, sandbox, thread};
 
 /// How many owners a new thread asks the kernel about, before it makes a recorder of its own.
 const PROBES: usize = 16;
@@ -43,7 +43,7 @@ impl Pool {
         is_first: bool,
         access: &Access,
     ) -> io::Result<&'static RecorderCell> {
-        IS_MULTITHREADED.fetch_or(is_first && !self.entries.is_empty(), SeqCst);
+        NEEDS_FULL_CLOCK.fetch_or(is_first && !self.entries.is_empty(), SeqCst);
         let key = thread::key();
         // A thread that had the same storage has ended.
         let predecessor = self.entries.iter().position(|entry| is_first && entry.key == key);
@@ -72,7 +72,7 @@ impl Pool {
 
     /// The index of a recorder whose owner has ended, if a few probes find one.
     fn find_orphan(&mut self) -> Option<usize> {
-        let count = self.entries.len();
+        let count = if sandbox::is_confined() { 0 } else { self.entries.len() };
         (0..count.min(PROBES)).find_map(|_| {
             self.next_probe = (self.next_probe + 1) % count;
             let thread = [self.pid as usize, self.entries[self.next_probe].tid as usize, 0, 0, 0, 0];
@@ -88,8 +88,10 @@ impl Pool {
             self.pid = thread::pid();
         }
         let ring = self.entries.len() as u32 + 1;
-        let slot = MappedSlot::create(&image.files.rings, ring)
-            .or_else(|cause| spares.and_then(|spares| spares.add_slot(image.first_slot, ring)).ok_or(cause))?;
+        let slot = sandbox::unless_confined(|| {
+            MappedSlot::create(&image.files.rings, ring)
+                .or_else(|cause| spares.and_then(|spares| spares.add_slot(image.first_slot, ring)).ok_or(cause))
+        })?;
         let cell = RecorderCell::map(|| Writer::new(image, slot, ring))?;
         image.status.set_rings(ring + 1);
         self.entries.push(Entry { cell, tid: 0, key: 0 });
@@ -107,7 +109,8 @@ impl Pool {
                     (*writer).disconnect();
                 } else {
                     writer.drop_in_place();
-                    memory::unmap(cell);
+                    (*cell.as_ref().recorder.get()).free_arena();
+                    memory::unmap(cell, size_of::<RecorderCell>());
                 }
             }
         }

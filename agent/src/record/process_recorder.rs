@@ -20,7 +20,7 @@ use super::thread_recorder::RecorderCell;
 use super::writer::Writer;
 use crate::sys::lock::{Guarded, Held};
 use crate::sys::settings::settings;
-use crate::sys::{fork, log, memory, thread};
+use crate::sys::{fork, log, memory, sandbox, thread};
 
 static RECORDER: Guarded<Option<ProcessRecorder>> = Guarded::new(None);
 
@@ -80,19 +80,22 @@ impl ProcessRecorder {
     /// Gives up the parent's rings, and makes the files of this forked child.
     pub(super) fn begin_child(&mut self) {
         std::mem::take(&mut self.pool).abandon();
-        self.place.space = Place::here().space;
-        self.info.restart();
-        self.info.forked = true;
-        self.info.followed = false;
-        self.schedule = Schedule::starting_now();
         self.access.begin_child();
-        let own =
-            self.create_files().or_else(|cause| self.take_spare().ok_or(cause)).inspect_err(|&cause| count_lost(cause));
+        let own = sandbox::unless_confined(|| self.create_childs_files()).inspect_err(|&cause| count_lost(cause));
         let inherited = std::mem::replace(&mut self.writer, own);
         if self.writer.is_err() {
             // The parent's status must stay mapped, since this child's losses are counted there.
             std::mem::forget(inherited);
         }
+    }
+
+    fn create_childs_files(&mut self) -> io::Result<Writer> {
+        self.place.space = Place::here().space;
+        self.info.restart();
+        self.info.forked = true;
+        self.info.followed = false;
+        self.schedule = Schedule::starting_now();
+        self.create_files().or_else(|cause| self.take_spare().ok_or(cause))
     }
 
     fn scratch<'a>(&mut self) -> &'a mut Scratch {
@@ -149,7 +152,7 @@ impl ProcessRecorder {
 
     /// Provides for the threads and children to come, while files can still be opened.
     pub fn before_change_of_rights(&mut self, is_launched: bool) {
-        if let Some(image) = self.own_image() {
+        if let Some(image) = self.own_image().filter(|_| !sandbox::is_confined()) {
             self.pool.reserve(image);
             // A rank shares its trace with other launchers.
             self.access.before_change(&self.folder, image, is_launched && self.info.rank.is_none());
@@ -158,7 +161,9 @@ impl ProcessRecorder {
 
     /// Announces a fork that may give a child without access to the trace.
     pub fn before_fork(&mut self) {
-        if let Ok(writer) = &self.writer {
+        if let Ok(writer) = &self.writer
+            && !sandbox::is_confined()
+        {
             self.access.before_fork(writer.image);
         }
     }
@@ -182,28 +187,28 @@ impl ProcessRecorder {
     pub fn record_residency(&mut self, at_exit: bool) {
         let is_wanted = settings().is_some_and(|settings| settings.residency);
         let Some(image) = self.own_image().filter(|_| is_wanted) else { return };
-        // `/proc/self` shows no memory once the first thread has ended.
-        let reading = if at_exit {
-            residency::detailed("thread-self", self.info.page_size)
-        } else {
-            self.schedule.read(|| "thread-self".into(), self.info.page_size)
-        };
-        if let Some(reading) = reading {
-            let _ = drain::store_residency(&image.files.events, &reading, image.clock);
-        }
+        let _ = sandbox::unless_confined(|| {
+            // `/proc/self` shows no memory once the first thread has ended.
+            let reading = if at_exit {
+                residency::detailed("thread-self", self.info.page_size)
+            } else {
+                self.schedule.read(|| "thread-self".into(), self.info.page_size)
+            };
+            reading.map_or(Ok(()), |reading| drain::store_residency(&image.files.events, &reading, image.clock))
+        });
     }
 
     /// Seals the image of a child that has ended, unless the child did so itself.
     pub fn seal_child(&mut self, pid: u32, ending: Ending) {
         let scratch = self.scratch();
-        let _ = drain::seal_process(&self.folder, self.place.space, pid, ending, scratch);
+        let _ = sandbox::unless_confined(|| drain::seal_process(&self.folder, self.place.space, pid, ending, scratch));
     }
 
     /// Seals this process's image. If that fails, its rings stay behind for the launcher or the reader.
     pub fn seal(&mut self, ending: Ending) {
         if let Some(image) = self.own_image() {
             image.status.set_ending(ending);
-            let _ = drain::seal(&image.files, self.scratch());
+            let _ = sandbox::unless_confined(|| drain::seal(&image.files, self.scratch()));
         }
     }
 }

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use rustix::io::{self, Errno};
+use trace::clock;
 use trace::drain::Scratch;
+use trace::message::Message;
 use trace::record::{CallId, Head, Kind};
 
 use super::ProcessRecorder;
@@ -14,8 +16,7 @@ use super::image::count_lost;
 use super::stack::Unwinder;
 use super::writer::Writer;
 use crate::sys::side_stack::SideStack;
-use crate::sys::thread::without_signals;
-use crate::sys::{lock, memory};
+use crate::sys::{arena, lock, memory, thread};
 
 /// One thread's ring, with the working memory to fill and drain it.
 #[repr(C)]
@@ -26,6 +27,9 @@ pub struct ThreadRecorder {
     pub unwinder: Unwinder,
     scratch: Scratch,
     stack: SideStack<{ 128 << 10 }>,
+    /// Mapped when [`ThreadRecorder::run_in_arena`] first needs it.
+    arena: Option<NonNull<u8>>,
+    arena_bytes: usize,
 }
 
 /// A recorder, with the words by which a hook claims it.
@@ -61,7 +65,7 @@ impl RecorderCell {
         // SAFETY: no live thread owns the recorder, so there is no other reference to it.
         let recorder = unsafe { &mut *self.recorder.get() };
         recorder.unrecorded_tid = tid;
-        recorder.unwinder.forget_pages();
+        recorder.unwinder.forget_stacks();
     }
 
     #[inline(always)]
@@ -80,7 +84,7 @@ impl ThreadRecorder {
     /// A timestamp for an event whose order among other threads' does not matter. It does not wait for earlier instructions.
     #[inline(always)]
     pub fn now_unordered(&self) -> u64 {
-        self.writer.clock.roughly_now()
+        if clock::is_counter_forbidden() { self.writer.clock.now() } else { self.writer.clock.roughly_now() }
     }
 
     /// Runs `record`, which makes a call that releases memory and records it with the given timestamp from before the call.
@@ -121,16 +125,55 @@ impl ThreadRecorder {
         }
     }
 
+    /// The record of a message, for [`ThreadRecorder::push_unstamped`].
+    pub fn encode_message(message: Message) -> Option<Vec<u64>> {
+        let words = message.into_words()?;
+        let head = Head::new(Kind::Message, CallId(0), words.len() as u16, thread::tid());
+        Some([&[head.0, 0], &words[..]].concat())
+    }
+
+    /// Gives a record of any length its timestamp, and records it.
+    pub fn push_unstamped(&mut self, record: &mut [u64]) {
+        record[1] = self.now();
+        self.push_slowly(record);
+    }
+
+    /// Runs `work` on this recorder's stack, with no lock, and with its allocations in an arena of at least `bytes`. They stay
+    /// valid until the next call, and must never be freed.
+    pub fn run_in_arena<T>(&mut self, bytes: usize, work: impl FnOnce() -> T) -> io::Result<T> {
+        thread::without_signals(|| {
+            let start = match self.arena.filter(|_| self.arena_bytes >= bytes) {
+                Some(start) => start,
+                None => {
+                    self.free_arena();
+                    let start = memory::map_bytes(2 * bytes)?;
+                    self.arena_bytes = 2 * bytes;
+                    *self.arena.insert(start)
+                }
+            };
+            let memory = NonNull::slice_from_raw_parts(start, self.arena_bytes);
+            // SAFETY: the stack and the arena are this recorder's, which the caller holds, and signals are blocked.
+            unsafe { arena::with_arena(memory, || self.stack.run(work)) }.ok_or(Errno::NOTRECOVERABLE)
+        })
+    }
+
+    pub(super) fn free_arena(&mut self) {
+        if let Some(start) = self.arena.take() {
+            // SAFETY: that is its size, and the blocks in it were valid only until now.
+            unsafe { memory::unmap(start, self.arena_bytes) };
+        }
+    }
+
     /// Pushes a record, after the one that names the thread if that is still missing. Returns false if there is no room.
     fn try_push(&mut self, record: &[u64]) -> bool {
-        let is_pushed = match self.unrecorded_tid {
-            0 => self.writer.push([], record),
-            tid => self.writer.push([Head::new(Kind::Thread, CallId(0), 0, tid).0, record[1]], record),
-        };
-        if is_pushed {
+        if self.unrecorded_tid != 0 {
+            let head = Head::new(Kind::Thread, CallId(0), 0, self.unrecorded_tid);
+            if !self.writer.push([head.0, record[1]], &[]) {
+                return false;
+            }
             self.unrecorded_tid = 0;
         }
-        is_pushed
+        self.writer.push([], record)
     }
 
     #[cold]
@@ -145,7 +188,7 @@ impl ThreadRecorder {
         let room = writer.check_stall().and_then(|()| {
             let make_room = || writer.make_room(THREAD_RECORD_WORDS + record.len(), scratch);
             // SAFETY: the stack is this recorder's, which the caller holds, and signals are blocked.
-            without_signals(|| unsafe { stack.run(make_room) }).unwrap_or(Err(Errno::NOTRECOVERABLE))
+            thread::without_signals(|| unsafe { stack.run(make_room) }).unwrap_or(Err(Errno::NOTRECOVERABLE))
         });
         if room.is_err() || !self.try_push(record) {
             count_lost(room.err().unwrap_or(Errno::NOBUFS));

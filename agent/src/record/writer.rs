@@ -1,17 +1,18 @@
 //! The producer's end of one ring, and what it does when the ring is full.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::{self, Errno};
 use trace::clock::{Clock, monotonic_ns};
 use trace::drain::{Scratch, drain};
-use trace::live::{MappedSlot, Producer, RING_WORDS};
+use trace::live::{MappedSlot, Producer, RING_WORDS, Slot};
 
 use super::image::Image;
 use crate::sys::arch::{LOADS_KEEP_ORDER, prefetch};
 use crate::sys::settings::settings;
 use crate::sys::thread::sleep_us;
+use crate::sys::{fast_path, own_pages, sandbox};
 
 /// After this long, the holder of the drain token is taken to be dead or off its core. Being wrong costs only a
 /// repeated chunk.
@@ -27,9 +28,18 @@ const RETRY_AFTER: u32 = 1 << 14;
 /// How much of a ring is used once the rings before it have taken up `RING_BUDGET`.
 const SMALL_RING_WORDS: usize = 8 << 10;
 
-/// Whether a second thread has begun to record. Until then no timestamp needs to wait for earlier instructions, which
-/// would double its cost. That thread sets this before its first event, and so before another can hear of its blocks.
-pub static IS_MULTITHREADED: AtomicBool = AtomicBool::new(false);
+/// Whether a timestamp must go through [`Clock::now`], which waits for earlier instructions and so costs twice as much.
+///
+/// A second thread sets this before its first event, and so before another can hear of its blocks. It is also set once the
+/// CPU's counter is forbidden.
+pub static NEEDS_FULL_CLOCK: AtomicBool = AtomicBool::new(false);
+
+/// Has all later timestamps taken without the CPU's counter, which the program is about to forbid itself.
+pub fn stop_reading_counter() {
+    trace::clock::forbid_counter();
+    NEEDS_FULL_CLOCK.store(true, SeqCst);
+    fast_path::invalidate();
+}
 
 /// A failure to drain the ring.
 #[derive(Clone, Copy)]
@@ -54,10 +64,21 @@ pub struct Writer {
     last_tail: u64,
 }
 
+fn address_of(slot: &Slot) -> usize {
+    std::ptr::from_ref(slot) as usize
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        own_pages::remove(address_of(&self.slot));
+    }
+}
+
 impl Writer {
     pub fn new(image: &'static Image, slot: MappedSlot, index: u32) -> Self {
         // SAFETY: the mapping stays in place for as long as `slot` lives, and the producer is dropped with it.
         let ring = unsafe { slot.unbound() }.ring();
+        own_pages::add(address_of(&slot), size_of::<Slot>());
         let mut producer = Producer::new(ring);
         if settings().is_some_and(|settings| u64::from(index) * RING_WORDS as u64 * 8 > settings.ring_budget_bytes) {
             producer.capacity = SMALL_RING_WORDS;
@@ -69,7 +90,7 @@ impl Writer {
     #[inline(always)]
     pub fn now(&self) -> u64 {
         match self.clock {
-            Clock::Counter if LOADS_KEEP_ORDER && !IS_MULTITHREADED.load(Relaxed) => Clock::Counter.roughly_now(),
+            Clock::Counter if LOADS_KEEP_ORDER && !NEEDS_FULL_CLOCK.load(Relaxed) => Clock::Counter.roughly_now(),
             Clock::Counter => Clock::Counter.now(),
             Clock::System => {
                 hook::cold_path();
@@ -133,7 +154,9 @@ impl Writer {
             } else {
                 match ring.take_token(start | 1, token_holder.filter(|_| waited > TOKEN_TIMEOUT_NS)) {
                     Ok(_token) => {
-                        let drained = drain(ring, self.index, &self.image.files.events, self.clock, scratch);
+                        let drained = sandbox::unless_confined(|| {
+                            drain(ring, self.index, &self.image.files.events, self.clock, scratch)
+                        });
                         failure = Some(drained.err().unwrap_or(Errno::BADMSG));
                         continue;
                     }
@@ -143,7 +166,7 @@ impl Writer {
             sleep_us(POLL_US);
         }
         self.last_tail = ring.tail();
-        if self.producer.capacity < RING_WORDS {
+        if self.producer.capacity < RING_WORDS && !sandbox::is_confined() {
             self.slot.shed();
         }
         Ok(())

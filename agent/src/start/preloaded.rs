@@ -119,7 +119,7 @@ fn begin_trace(held: Held<'_>) -> Option<()> {
     if is_second_copy() || unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
         return None;
     }
-    let mut environment = Environment::initial();
+    let mut environment = Environment::of_libc().unwrap_or_else(Environment::initial);
     let job = Job::of(|name| environment.variable(name));
     let (sender, settings, folder) = match environment.take_handoff() {
         Some((sender, settings)) => {
@@ -140,7 +140,7 @@ fn begin_trace(held: Held<'_>) -> Option<()> {
         }
     });
     begun.ok()?;
-    process::set_handoff(held, &settings, &folder, is_launched);
+    process::set_handoff(&settings, &folder, is_launched);
     sys::settings::get_or_init(|| settings);
     log::at(Level::Info, format_args!("process {} is recorded into {:?}", sys::thread::pid(), folder.path()));
     Some(())

@@ -73,6 +73,8 @@ fn unlock() {
         }
         while let Some(mut queued) = QUEUE.pop() {
             deliver_to(queued.handle, &mut queued.event);
+            // A signal handler must not find this thread inside the agent's heap.
+            lock::hold(|| drop(queued));
         }
     }
     let _ = futex::wake(&WORD, futex::Flags::PRIVATE, 1);
@@ -99,7 +101,7 @@ pub fn deliver(handle: i64, event: &mut Event) {
     if is_held_here() {
         // SAFETY: an event's name is a string.
         let copy = || unsafe { std::ffi::CStr::from_ptr(event.name) }.to_owned();
-        let path = (event.kind & (abi::LOAD | abi::UNLOAD) != 0).then(copy);
+        let path = (event.kind & (abi::LOAD | abi::UNLOAD) != 0).then(|| lock::hold(copy));
         let event = Event { name: path.as_ref().map_or(event.name, |path| path.as_ptr()), ..*event };
         QUEUE.push(Queued { handle, event, _path: path });
         WORD.fetch_or(PENDING, SeqCst);

@@ -1,4 +1,4 @@
-//! The arguments and environment that the process started with. The agent runs before libc has set
+//! The arguments and environment that the process started with. A preloaded agent runs before libc has set
 //! `environ`, so it reads them from the initial stack.
 
 use std::ffi::{CStr, c_char};
@@ -9,6 +9,13 @@ use protocol::settings::Settings;
 
 unsafe extern "C" {
     static __libc_stack_end: *mut usize;
+    static environ: *mut *const c_char;
+}
+
+/// The address that the first thread's stack grows down from.
+pub fn initial_stack_top() -> usize {
+    // SAFETY: the loader sets it before any other code runs.
+    unsafe { __libc_stack_end as usize }
 }
 
 /// The strings of a null-terminated array such as `argv`.
@@ -16,7 +23,7 @@ unsafe extern "C" {
 /// # Safety
 ///
 /// `array` must be such an array, and it and its strings must last for `'a`.
-pub unsafe fn strings<'a>(array: *const *const c_char) -> impl Iterator<Item = &'a [u8]> {
+unsafe fn strings<'a>(array: *const *const c_char) -> impl Iterator<Item = &'a [u8]> {
     // SAFETY: the walk stops at the array's null, and each entry before that is a string that lasts for `'a`.
     (0..).map_while(move |index| unsafe { (*array.add(index)).as_ref().map(|first| CStr::from_ptr(first).to_bytes()) })
 }
@@ -35,6 +42,14 @@ impl Environment {
         }
     }
 
+    /// libc's environment, if libc has started: the program may have changed it before it opened the agent with `dlopen`.
+    /// It must be read at once.
+    pub fn of_libc() -> Option<Self> {
+        // SAFETY: it is null, or an array as `envp` is.
+        let variables = unsafe { environ };
+        (!variables.is_null()).then(|| Self { variables, ..Self::initial() })
+    }
+
     pub fn arguments(&self) -> impl Iterator<Item = &'static [u8]> + use<> {
         // SAFETY: the initial stack lasts as long as the process.
         unsafe { strings(self.arguments) }
@@ -51,6 +66,7 @@ impl Environment {
 
     /// Takes out the two variables of a handoff, if they are there, and returns what they say.
     pub fn take_handoff(&mut self) -> Option<(Sender, Settings)> {
+        (self.variables == Self::initial().variables).then_some(())?;
         let entries: Vec<&[u8]> = self.entries().collect();
         let own = entries.iter().position(|entry| entry.starts_with(handoff::SETTINGS))?;
         // qemu-user turns an environment around.

@@ -4,13 +4,13 @@
 //! a new epoch and so sends the next call down the slow path. That checks its conditions again, and if they hold it
 //! validates the fast path for the new epoch. A fork ends the epoch too, since the kernel wipes its number.
 //!
-//! Fast paths in Rust keep their epoch in a [`Validation`]. Sampling's gates are generated code, so [`invalidate`]
+//! Fast paths in Rust keep their epoch in a [`Validation`], or beside the data that it vouches for. Sampling's gates are generated code, so [`invalidate`]
 //! closes them, and [`open_gates`] validates them.
 
-use std::cell::Cell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use super::foreign;
 use super::fork::wiped_page;
 
 /// A stretch of time in which nothing that a fast path relies on has changed.
@@ -23,9 +23,11 @@ impl Epoch {
     /// One that is never current.
     pub const NEVER: Self = Self(2);
 
-    /// The current epoch. Read the epoch first and the conditions second: a change between the two then ends this epoch.
+    /// The current epoch, if any fast path may be validated: none may while there are foreign threads.
+    ///
+    /// Read the epoch first and the conditions second: a change between the two then ends this epoch.
     pub fn current() -> Option<Self> {
-        Some(Self(wiped_page().epoch.load(SeqCst))).filter(|epoch| epoch.0 != 0)
+        Some(Self(wiped_page().epoch.load(SeqCst))).filter(|epoch| epoch.0 != 0 && foreign::are_unknown())
     }
 
     #[inline(always)]
@@ -46,26 +48,30 @@ impl Epoch {
     }
 }
 
-/// The epoch in which one thread may take a fast path. All zeros is no epoch.
-pub struct Validation(Cell<u32>);
+/// The epoch in which a fast path may be taken. All zeros is no epoch.
+pub struct Validation(AtomicU32);
 
 impl Validation {
+    pub const fn new() -> Self {
+        Self(AtomicU32::new(0))
+    }
+
     pub fn set(&self, epoch: Epoch) {
-        self.0.set(!epoch.0);
+        self.0.store(!epoch.0, Relaxed);
     }
 
     pub fn clear(&self) {
-        self.0.set(0);
+        self.0.store(0, Relaxed);
     }
 
     #[inline(always)]
     pub fn is_for(&self, epoch: Epoch) -> bool {
-        !self.0.get() == epoch.0
+        !self.0.load(Relaxed) == epoch.0
     }
 
     #[inline(always)]
     pub fn is_current(&self) -> bool {
-        Epoch(!self.0.get()).is_current()
+        Epoch(!self.0.load(Relaxed)).is_current()
     }
 }
 

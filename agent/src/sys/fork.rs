@@ -75,6 +75,11 @@ pub fn is_own_process() -> bool {
     PID.load(Relaxed) == thread::pid()
 }
 
+/// Whether the caller is a child that runs in the memory of the current image's process, as after `vfork`.
+pub fn shares_memory() -> bool {
+    !is_own_process() && !is_new_child()
+}
+
 /// Whether no image is current: the agent has not started, or the kernel has wiped the page.
 #[inline(always)]
 pub(super) fn lacks_image() -> bool {

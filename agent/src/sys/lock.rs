@@ -7,14 +7,12 @@ use std::cell::{Ref, RefCell, RefMut};
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::thread::futex;
-
-use super::fast_path;
-use super::fork::{self, wiped_page};
+pub use super::robust_futex::{is_held_here, may_be_held_here, prepare_to_share};
 use super::side_stack::SideStack;
-use super::thread::{Local, without_signals};
+use super::thread::without_signals;
+use super::{arch, fast_path, foreign, fork, memory, robust_futex};
 
 /// Proof that the calling thread holds the lock, and is on the agent's stack.
 #[derive(Clone, Copy)]
@@ -57,38 +55,12 @@ pub struct Callbacks {
     pub on_failure: fn(),
 }
 
-const FREE: u32 = 0;
-const LOCKED: u32 = 1;
-const CONTENDED: u32 = 2;
-
 /// Set when the agent first tries to start. Until then nothing is shared, and the lock is not taken.
 static CALLBACKS: OnceLock<Callbacks> = OnceLock::new();
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 static STACK: SideStack<{ 512 << 10 }> = SideStack::new();
-/// Stays set if a change was left half made: by a panic, or by a thread that a fork left behind.
+/// Stays set if a change was left half made: by a panic, by a thread that a fork left behind, or by a holder that died.
 static IS_CHANGING: AtomicBool = AtomicBool::new(false);
-
-fn acquire() {
-    let word = &wiped_page().lock;
-    if word.compare_exchange(FREE, LOCKED, Acquire, Relaxed).is_err() {
-        while word.swap(CONTENDED, Acquire) != FREE {
-            let _ = futex::wait(word, futex::Flags::PRIVATE, CONTENDED, None);
-        }
-    }
-}
-
-fn release() {
-    let word = &wiped_page().lock;
-    if word.swap(FREE, Release) == CONTENDED {
-        let _ = futex::wake(word, futex::Flags::PRIVATE, 1);
-    }
-}
-
-/// Whether the calling thread holds the lock. Hooks then pass its calls on, since they are the agent's own.
-#[inline(always)]
-pub fn is_held_here() -> bool {
-    Local::current().holds_lock.get()
-}
 
 /// Runs short work, such as an allocation, under the lock and on the caller's own stack. The thread may hold the
 /// lock already.
@@ -97,17 +69,18 @@ pub fn hold<T>(work: impl FnOnce() -> T) -> T {
         return work();
     }
     without_signals(|| {
-        acquire();
-        Local::current().holds_lock.set(true);
+        if !robust_futex::acquire() {
+            memory::recover();
+            IS_CHANGING.store(true, Relaxed);
+        }
         let result = work();
-        Local::current().holds_lock.set(false);
-        release();
+        robust_futex::release();
         result
     })
 }
 
 fn on_side_stack<T>(work: impl FnOnce(Held<'_>) -> Option<T>) -> Option<T> {
-    let callbacks = CALLBACKS.get().filter(|_| !is_held_here())?;
+    let callbacks = CALLBACKS.get().filter(|_| foreign::is_native() && !is_held_here())?;
     hold(|| {
         let finished = match IS_CHANGING.swap(true, Relaxed) {
             // SAFETY: only the lock's holder uses the stack, it was not the holder before, and signals are blocked.
@@ -123,7 +96,7 @@ fn on_side_stack<T>(work: impl FnOnce(Held<'_>) -> Option<T>) -> Option<T> {
 }
 
 /// Runs `work` with the guarded state, on the agent's stack. Returns `None` if the agent is not running, if this thread
-/// holds the lock already, or if the agent has failed, which the trace then says.
+/// is foreign or holds the lock already, or if the agent has failed, which the trace then says.
 pub fn with<T>(work: impl FnOnce(Held<'_>) -> T) -> Option<T> {
     on_side_stack(|held| {
         IS_RUNNING.load(Relaxed).then(|| {
@@ -138,6 +111,7 @@ pub fn with<T>(work: impl FnOnce(Held<'_>) -> T) -> Option<T> {
 /// Starts the agent, unless it is running. `prepare` may decline by returning false; otherwise `install` runs next.
 pub fn start(callbacks: Callbacks, prepare: impl FnOnce(Held<'_>) -> bool, install: impl FnOnce(Held<'_>)) {
     if CALLBACKS.get().is_none() {
+        arch::learn_native_threads();
         fork::watch();
         let _ = CALLBACKS.set(callbacks);
     }
@@ -153,6 +127,8 @@ pub fn start(callbacks: Callbacks, prepare: impl FnOnce(Held<'_>) -> bool, insta
 
 /// Gives a forked child an image of its own.
 pub fn begin_child(held: Held<'_>) {
+    robust_futex::after_fork();
+    foreign::after_fork();
     fork::begin_image();
     fast_path::invalidate();
     if let Some(callbacks) = CALLBACKS.get() {

@@ -11,29 +11,36 @@ use dlmalloc::Dlmalloc;
 use rustix::io::{self, Errno};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::{arena, own_pages, sandbox};
+
 /// Maps zeroed pages for a `T`.
 pub fn map<T>() -> io::Result<NonNull<T>> {
     map_bytes(size_of::<T>()).map(NonNull::cast)
 }
 
-fn map_bytes(bytes: usize) -> io::Result<NonNull<u8>> {
+/// Maps zeroed pages.
+pub fn map_bytes(bytes: usize) -> io::Result<NonNull<u8>> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: a new mapping, at an address that the kernel picks.
     let pages = unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE)? };
+    own_pages::add(pages as usize, bytes);
     // A reading of the RSS knows the agent's memory by this pair of flags, which also keeps it out of core dumps.
-    // SAFETY: the advice changes no contents.
-    let _ = [mm::Advice::Random, mm::Advice::LinuxDontDump].map(|advice| unsafe { mm::madvise(pages, bytes, advice) });
+    for advice in [mm::Advice::Random, mm::Advice::LinuxDontDump] {
+        // SAFETY: the advice changes no contents.
+        let _ = sandbox::unless_confined(|| unsafe { mm::madvise(pages, bytes, advice) });
+    }
     NonNull::new(pages.cast()).ok_or(Errno::NOMEM)
 }
 
-/// Gives back what [`map`] returned.
+/// Gives back what [`map`] or [`map_bytes`] returned.
 ///
 /// # Safety
 ///
-/// Nothing may use it afterwards.
-pub unsafe fn unmap<T>(pages: NonNull<T>) {
-    // SAFETY: `map` made a mapping of this size there, and nothing uses it any more.
-    let _ = unsafe { mm::munmap(pages.as_ptr().cast(), size_of::<T>()) };
+/// `bytes` must be the size that was mapped, and nothing may use the memory afterwards.
+pub unsafe fn unmap<T: ?Sized>(pages: NonNull<T>, bytes: usize) {
+    own_pages::remove(pages.addr().get());
+    // SAFETY: this module made a mapping of this size there, and nothing uses it any more.
+    let _ = unsafe { mm::munmap(pages.as_ptr().cast(), bytes) };
 }
 
 /// A failed allocation would abort the program, so this much is set aside for when it has used up its
@@ -61,9 +68,12 @@ pub fn owns(address: usize) -> bool {
     ranges().any(|range| range.contains(&address))
 }
 
-struct Pages {
-    reserve_used: AtomicBool,
-}
+/// How many of the ranges belong to a heap that has been given up. Their blocks stay valid, and are never freed.
+static ABANDONED_RANGES: AtomicUsize = AtomicUsize::new(0);
+static IS_RESERVE_USED: AtomicBool = AtomicBool::new(false);
+
+/// Where the heap gets its memory.
+struct Pages;
 
 // SAFETY: `alloc` returns memory that nothing else uses, and none is ever taken back.
 unsafe impl dlmalloc::Allocator for Pages {
@@ -72,7 +82,7 @@ unsafe impl dlmalloc::Allocator for Pages {
         let half_again = ranges().map(|range| range.len()).sum::<usize>() / 2;
         let map = |size: usize| Some((map_bytes(size).ok()?.as_ptr(), size));
         let reserve = || {
-            (size <= RESERVE_BYTES && !self.reserve_used.swap(true, Relaxed))
+            (size <= RESERVE_BYTES && !IS_RESERVE_USED.swap(true, Relaxed))
                 .then(|| (RESERVE.0.get().cast(), RESERVE_BYTES))
         };
         let sizes = [size.max(half_again), size].map(|size| size.next_multiple_of(GROWTH_BYTES));
@@ -117,10 +127,8 @@ struct Heap {
 // SAFETY: `blocks` is reached only through `with`.
 unsafe impl Sync for Heap {}
 
-static HEAP: Heap = Heap {
-    locked: AtomicBool::new(false),
-    blocks: UnsafeCell::new(Dlmalloc::new_with_allocator(Pages { reserve_used: AtomicBool::new(false) })),
-};
+static HEAP: Heap =
+    Heap { locked: AtomicBool::new(false), blocks: UnsafeCell::new(Dlmalloc::new_with_allocator(Pages)) };
 
 impl Heap {
     /// Hooks allocate only under the agent's lock, so nobody waits here for long.
@@ -135,17 +143,39 @@ impl Heap {
     }
 }
 
+/// Begins a new heap if the holder of the agent's lock has died inside this one. The caller must be the next holder.
+pub(super) fn recover() {
+    // A thread that allocates without the agent's lock may be inside for a moment.
+    let is_stuck = (0..100).all(|_| {
+        super::thread::sleep_us(1000);
+        HEAP.locked.load(Acquire)
+    });
+    if is_stuck {
+        ABANDONED_RANGES.store(ranges().count(), Relaxed);
+        // SAFETY: the task that locked the heap is dead, so nothing else refers to it.
+        unsafe { HEAP.blocks.get().write(Dlmalloc::new_with_allocator(Pages)) };
+        HEAP.locked.store(false, Release);
+    }
+}
+
 /// The global allocator of `libagent.so`.
 pub struct Allocator;
 
 // SAFETY: dlmalloc returns unused blocks of the requested size and alignment, and does not unwind.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if arena::is_in_use() {
+            return arena::allocate(layout);
+        }
         // SAFETY: a `Layout` has a valid alignment, and `GlobalAlloc` forbids a size of 0.
         HEAP.with(|heap| unsafe { heap.malloc(layout.size(), layout.align()) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        let is_abandoned = ranges().take(ABANDONED_RANGES.load(Relaxed)).any(|range| range.contains(&(block as usize)));
+        if is_abandoned || arena::is_in_use() {
+            return;
+        }
         // SAFETY: `GlobalAlloc` requires that `alloc` returned the block for this layout.
         HEAP.with(|heap| unsafe { heap.free(block, layout.size(), layout.align()) });
     }

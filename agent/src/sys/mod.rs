@@ -2,13 +2,20 @@
 //! thread-local storage and lock. Nothing here knows of events.
 
 pub mod arch;
+pub mod arena;
 pub mod environment;
 pub mod fast_path;
+pub mod foreign;
 pub mod fork;
 pub mod lock;
 pub mod log;
+pub mod maps;
 pub mod memory;
+pub mod own_pages;
+pub mod program_memory;
 pub mod queue;
+mod robust_futex;
+pub mod sandbox;
 pub mod settings;
 pub mod side_stack;
 pub mod thread;

@@ -37,18 +37,10 @@ macro_rules! static_thread_local {
 }
 pub(crate) use static_thread_local;
 
-/// This layer's data for one thread.
-pub struct Local {
-    /// Whether the thread holds the agent's lock. Calls that it makes meanwhile are the agent's, not the program's.
-    pub holds_lock: Cell<bool>,
-}
-
-static_thread_local!(Local, "inject_sys_local");
-
 /// A number that no other live thread has, found without a system call. libc hands the storage of a thread that has
 /// ended to a new one, which then gets the same key.
 pub fn key() -> usize {
-    std::ptr::from_ref(Local::current()) as usize
+    super::robust_futex::storage_address()
 }
 
 /// The kernel's ID of the calling thread.

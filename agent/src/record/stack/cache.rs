@@ -4,11 +4,15 @@
 //! place and new value lead to the next entry, which is checked from there on. So the entries form a
 //! tree, and each word of the stack is compared about once. The entry that a search last ended at is
 //! tried before the tree. A hit is exact: no hash is trusted.
+//!
+//! An entry for the thread's own stack has only words of that stack, which can be read without asking. Entries for other
+//! stacks have keys of their own, and are checked through a reader that asks the kernel about each page.
 
 use hook::Registers;
 use trace::record::{Owner, StackId};
 
 use super::Stack;
+use crate::sys::arch::strip_signature;
 
 const ARENA_WORDS: usize = 1 << 15;
 const SLOT_BITS: u32 = 12;
@@ -25,8 +29,8 @@ pub struct Key(u64);
 
 impl Key {
     #[inline(always)]
-    fn first(registers: Registers) -> Self {
-        Self((registers.return_address as u64) << 16 | ARENA_WORDS as u64)
+    fn first(registers: Registers, is_own_stack: bool) -> Self {
+        Self((registers.return_address as u64) << 16 | ARENA_WORDS as u64 | u64::from(!is_own_stack))
     }
 
     #[inline(always)]
@@ -74,24 +78,27 @@ impl StackCache {
 
     /// The stack that `registers` lead to, or where to keep it once it has been walked.
     ///
-    /// # Safety
-    ///
-    /// The registers must be those of a call that is under way.
+    /// `read` returns the word at an address, or `None` if that cannot be read. With `is_own_stack` it is asked only for
+    /// words of the thread's own stack.
     #[inline(always)]
-    pub unsafe fn look_up(&mut self, registers: Registers, generation: u64) -> Result<Stack, Key> {
-        let mut key = Key::first(registers);
+    pub fn look_up(
+        &mut self,
+        registers: Registers,
+        generation: u64,
+        is_own_stack: bool,
+        mut read: impl FnMut(usize) -> Option<usize>,
+    ) -> Result<Stack, Key> {
+        let mut key = Key::first(registers, is_own_stack);
         let base = registers.frame_pointer_slot;
         if self.generation != generation {
             self.clear(generation);
         }
         let root = self.find(key, base as u64).ok_or(key)?;
         let mut at = self.arena[(root + 3) % ARENA_WORDS] as usize;
-        // SAFETY: each entry under the root is of a walk from the same call site and base.
-        let mut mismatch = unsafe { self.compare(at, 0, base) };
+        let mut mismatch = self.compare(at, 0, base, &mut read);
         if mismatch.is_some() && at != root {
             at = root;
-            // SAFETY: the root is of a walk from this call site and base.
-            mismatch = unsafe { self.compare(root, 0, base) };
+            mismatch = self.compare(root, 0, base, &mut read);
         }
         while let Some((index, value)) = mismatch {
             if value >> 48 != 0 {
@@ -100,8 +107,7 @@ impl StackCache {
             }
             key = Key::after(at + HEADER_WORDS + index, value);
             at = self.find(key, base as u64).ok_or(key)?;
-            // SAFETY: the entry is of a walk from this base, and its checks up to `index` are the words just seen.
-            mismatch = unsafe { self.compare(at, index + 1, base) };
+            mismatch = self.compare(at, index + 1, base, &mut read);
         }
         self.arena[(root + 3) % ARENA_WORDS] = at as u64;
         let result = self.arena[(at + 2) % ARENA_WORDS];
@@ -109,24 +115,24 @@ impl StackCache {
     }
 
     /// The first of an entry's checks that fails, from number `first` on, and the value that is there.
-    ///
-    /// # Safety
-    ///
-    /// The entry must be of a walk from `base`, and its earlier checks must hold.
     #[inline(always)]
-    unsafe fn compare(&self, at: usize, first: usize, base: usize) -> Option<(usize, u64)> {
+    fn compare(
+        &self,
+        at: usize,
+        first: usize,
+        base: usize,
+        read: &mut impl FnMut(usize) -> Option<usize>,
+    ) -> Option<(usize, u64)> {
         let count = (self.arena[(at + 2) % ARENA_WORDS] >> 48) as usize;
         let checks = self.arena.get(at + HEADER_WORDS + first..at + HEADER_WORDS + count)?;
         // Four at a time, the loop itself costs next to nothing.
         let (blocks, rest) = checks.as_chunks::<4>();
         for (index, block) in blocks.iter().enumerate() {
-            // SAFETY: the entry is of a walk from `base`, and every check before this block holds.
-            if let Some(mismatch) = unsafe { first_mismatch(block, first + 4 * index, base) } {
+            if let Some(mismatch) = first_mismatch(block, first + 4 * index, base, read) {
                 return Some(mismatch);
             }
         }
-        // SAFETY: the entry is of a walk from `base`, and every check before these holds.
-        unsafe { first_mismatch(rest, first + 4 * blocks.len(), base) }
+        first_mismatch(rest, first + 4 * blocks.len(), base, read)
     }
 
     #[cold]
@@ -145,10 +151,10 @@ impl StackCache {
     }
 
     /// Starts an entry for the walk that `look_up` has just asked for.
-    pub fn draft(&mut self, registers: Registers, mut key: Key) -> Draft<'_> {
+    pub fn draft(&mut self, registers: Registers, is_own_stack: bool, mut key: Key) -> Draft<'_> {
         if self.used + MAX_ENTRY_WORDS > ARENA_WORDS || self.entries >= SLOTS / 2 {
             self.clear(self.generation);
-            key = Key::first(registers);
+            key = Key::first(registers, is_own_stack);
         }
         let end = self.used + HEADER_WORDS;
         Draft {
@@ -163,11 +169,16 @@ impl StackCache {
 
 /// [`StackCache::compare`] for some of an entry's checks, which start with number `first`.
 #[inline(always)]
-unsafe fn first_mismatch(checks: &[u64], first: usize, base: usize) -> Option<(usize, u64)> {
+fn first_mismatch(
+    checks: &[u64],
+    first: usize,
+    base: usize,
+    read: &mut impl FnMut(usize) -> Option<usize>,
+) -> Option<(usize, u64)> {
     for (index, &check) in checks.iter().enumerate() {
-        // SAFETY: every earlier word was the same, so a walk would read this one next, as one has before.
-        let word = unsafe { (base as *const usize).add(check as u16 as usize).read_volatile() };
-        let value = crate::sys::arch::strip_signature(word) as u64;
+        // A word that cannot be read gets a value that no check can hold.
+        let value = read(base + size_of::<usize>() * (check as u16 as usize))
+            .map_or(u64::MAX, |word| strip_signature(word) as u64);
         if value != check >> 16 {
             return Some((first + index, value));
         }

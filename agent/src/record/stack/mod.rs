@@ -13,6 +13,7 @@ use trace::record::{MAX_STACK_DEPTH, Owner, StackId};
 use self::cache::StackCache;
 use self::store::{Rule, generation};
 pub use self::store::{forget_code, forget_stacks, intern};
+use super::own_stack::Reader;
 use crate::sys::arch::{Frame, Step, strip_signature};
 
 /// A call stack.
@@ -32,9 +33,9 @@ pub enum Start {
     Site,
 }
 
-/// Whether the call before a return address is in generated code: in no module.
+/// Whether the call before a return address is in generated code: in no module, or embedded in one.
 pub fn is_generated(return_address: usize) -> bool {
-    !Rule::at(return_address.wrapping_sub(1)).is_in_module()
+    !Rule::at(return_address.wrapping_sub(1)).is_compiled()
 }
 
 /// Whose code is at an address.
@@ -54,13 +55,8 @@ pub fn frames(registers: Registers) -> impl Iterator<Item = Frame> {
 
 /// Every frame from `first` outwards, the agent's too.
 pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
-    let mut readable_page = 0;
-    let mut read = move |address: usize| {
-        (address.is_multiple_of(8) && (address >> 12 == readable_page || hook::is_readable(address))).then_some(())?;
-        readable_page = address >> 12;
-        // SAFETY: the word is aligned and readable.
-        (readable_page != 0).then(|| strip_signature(unsafe { std::ptr::read_volatile(address as *const usize) }))
-    };
+    let mut reader = Reader::wary();
+    let mut read = move |address: usize| reader.read(address).map(strip_signature);
     let all = std::iter::successors(Some(first), move |frame| {
         // A call through a wild pointer has not begun a frame.
         let is_wild = frame.address == first.address && !hook::is_readable(first.address);
@@ -73,8 +69,6 @@ pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
 /// A thread's working cachery for unwinding. All zeros is a valid one.
 #[repr(C)]
 pub struct Unwinder {
-    /// Pages that are known to be readable, each in the place that its number picks.
-    readable_pages: [usize; 64],
     cache: StackCache,
     frames: [u64; MAX_STACK_DEPTH],
 }
@@ -83,28 +77,34 @@ impl Unwinder {
     /// The stack that `registers` lead to, cut at `depth` frames.
     #[inline(always)]
     pub fn capture(&mut self, registers: Registers, start: Start, depth: usize) -> Stack {
-        // SAFETY: the registers are those of a call that is under way on this thread.
-        match unsafe { self.cache.look_up(registers, generation()) } {
+        // SAFETY: the cache asks only for words that an earlier walk found on this thread's own stack, which stays mapped.
+        let read = |address: usize| Some(unsafe { (address as *const usize).read_volatile() });
+        match self.cache.look_up(registers, generation(), true, read) {
             Ok(stack) => stack,
-            Err(key) => self.walk(registers, start, depth, key),
+            Err(key) => self.capture_slowly(registers, start, depth, key),
         }
     }
 
+    /// Captures a stack that is new, or is not the thread's own. `key` is where it belongs if it is the thread's own.
     #[inline(never)]
-    fn walk(&mut self, registers: Registers, start: Start, depth: usize, key: cache::Key) -> Stack {
-        let Self { readable_pages, cache, frames } = self;
-        let mut draft = cache.draft(registers, key);
+    fn capture_slowly(&mut self, registers: Registers, start: Start, depth: usize, mut key: cache::Key) -> Stack {
+        let Self { cache, frames } = self;
+        let mut reader = Reader::from_frame(registers.frame_pointer_slot);
+        let is_own_stack = reader.is_on_own_stack();
+        if !is_own_stack {
+            match cache.look_up(registers, generation(), false, |address| reader.read(address)) {
+                Ok(stack) => return stack,
+                Err(other) => key = other,
+            }
+        }
+        let mut draft = cache.draft(registers, is_own_stack, key);
         // Unwind tables can be wrong, and a coroutine's stack ends without saying so.
         let mut read = |address: usize| {
-            let page = address >> 12;
-            let known = &mut readable_pages[page % 64];
-            if !address.is_multiple_of(8) || page == 0 || *known != page && !hook::is_readable(address) {
+            let word = reader.read(address);
+            if word.is_none() || is_own_stack && !reader.trusts(address) {
                 draft.discard();
-                return None;
             }
-            *known = page;
-            // SAFETY: the word is aligned and readable.
-            Some(draft.note(address, strip_signature(unsafe { std::ptr::read_volatile(address as *const usize) })))
+            Some(draft.note(address, strip_signature(word?)))
         };
         let mut frame = Frame::of(registers);
         let mut count = 0;
@@ -132,12 +132,7 @@ impl Unwinder {
         stack
     }
 
-    /// Forgets which pages are readable, as another thread takes the unwinder over.
-    pub fn forget_pages(&mut self) {
-        self.readable_pages = [0; _];
-    }
-
-    /// Empties the cache, which a capture that was cut short may have left half changed.
+    /// Empties the cache: its entries are of another thread's stack, or a capture that was cut short has left it half changed.
     pub fn forget_stacks(&mut self) {
         self.cache.invalidate();
     }

@@ -55,16 +55,18 @@ impl Rule {
     const OWNER_SHIFT: u32 = 56;
     const AGENT: u64 = 1 << 58;
     const INTERPOSER: u64 = 1 << 59;
-    const IN_MODULE: u64 = 1 << 60;
+    const COMPILED: u64 = 1 << 60;
     /// Set in every rule, since 0 in a `WordMap` means no value.
     const PRESENT: u64 = 1 << 63;
     const UNKNOWN: Self = Self(Step::END.0 | Self::PRESENT);
-    const THUNK: Self = Self(Step::THUNK.0 | Self::AGENT | Self::IN_MODULE | Self::PRESENT);
+    const THUNK: Self = Self(Step::THUNK.0 | Self::AGENT | Self::COMPILED | Self::PRESENT);
 
-    fn new(step: Step, loaded: Option<&LoadedModule>) -> Self {
+    fn new(step: Step, address: usize, loaded: Option<&LoadedModule>) -> Self {
         let about_module = loaded.map_or(0, |loaded| {
             let flags = u64::from(loaded.is_agent) * Self::AGENT + u64::from(loaded.is_interposer) * Self::INTERPOSER;
-            (loaded.owner as u64) << Self::OWNER_SHIFT | flags | Self::IN_MODULE
+            (loaded.owner as u64) << Self::OWNER_SHIFT
+                | flags
+                | (u64::from(!loaded.is_generated(address)) * Self::COMPILED)
         });
         Self(step.0 | about_module | Self::PRESENT)
     }
@@ -84,7 +86,7 @@ impl Rule {
             let modules = modules(held);
             let loaded = modules.at(address);
             let by_table = || Step::of(&Entry::at(&loaded?.module, address)?, address);
-            let rule = Self::new(Step::of_kernel(address).or_else(by_table).unwrap_or(Step::END), loaded);
+            let rule = Self::new(Step::of_kernel(address).or_else(by_table).unwrap_or(Step::END), address, loaded);
             RULES.set(held, address as u64, rule.0);
             BLOCKS_WITH_RULES.borrow_mut(held).insert(address / BLOCK_BYTES);
             rule
@@ -109,8 +111,8 @@ impl Rule {
         self.0 & Self::INTERPOSER != 0
     }
 
-    pub fn is_in_module(self) -> bool {
-        self.0 & Self::IN_MODULE != 0
+    pub fn is_compiled(self) -> bool {
+        self.0 & Self::COMPILED != 0
     }
 }
 

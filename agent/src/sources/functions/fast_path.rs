@@ -11,13 +11,13 @@ use std::sync::atomic::compiler_fence;
 use hook::{Call, FastPath, FastPathResult, Hook, Preserve, Thunk};
 use trace::record::{CallId, Head, Kind};
 
-use super::local::{Local, Prepared, is_in_agent};
+use super::local::{Local, Prepared, may_be_in_agent};
 use super::shadow_stack::Frame;
 use super::traced::{Tagged, Traced};
 use super::{handlers, switches};
 use crate::record::{self, ReadyRecorder};
 use crate::sys::fast_path::Epoch;
-use crate::sys::fork;
+use crate::sys::{arch, fork};
 
 /// Lets this thread's later calls of this function take the fast path, if nothing speaks against that.
 #[inline(always)]
@@ -43,14 +43,16 @@ pub fn validate(thread: &Local, function: &Traced) -> Option<()> {
     Some(())
 }
 
-/// What the thread has prepared, and the head of the function's record, if both are valid in the current epoch.
+/// The thread's data, what it has prepared, and the head of the function's record, if all are valid in the current epoch.
 #[inline(always)]
-fn validated(thread: &Local, function: &Traced, kind: Kind) -> Option<(Prepared, Head)> {
+fn validated(function: &Traced, kind: Kind) -> Option<(&'static Local, Prepared, Head)> {
     let Tagged { number, tag } = function.validated.load();
     let epoch = Epoch::from_bits(tag);
-    (thread.validation.is_for(epoch) && epoch.is_current()).then_some(())?;
+    (epoch.is_current() && arch::looks_native()).then_some(())?;
+    let thread = Local::current();
+    thread.validation.is_for(epoch).then_some(())?;
     // SAFETY: `validate` initialises it before it sets the thread's epoch.
-    Some((unsafe { thread.prepared.get().assume_init() }, Head::new(kind, CallId(0), 0, number)))
+    Some((thread, unsafe { thread.prepared.get().assume_init() }, Head::new(kind, CallId(0), 0, number)))
 }
 
 /// # Safety
@@ -58,13 +60,12 @@ fn validated(thread: &Local, function: &Traced, kind: Kind) -> Option<(Prepared,
 /// The call must have come through an [`entry_hook`].
 #[inline(always)]
 unsafe fn try_enter(call: &Call) -> Option<usize> {
-    let thread = Local::current();
     // SAFETY: the context is an entry hook's.
     let function = unsafe { Traced::from_context(call.context()) };
     let hook::Registers { return_address, stack_pointer, .. } = call.caller();
-    (!is_in_agent() && !thread.is_off.get()).then_some(())?;
     let thunk = Thunk::find(return_address, &function.exit_listener)?;
-    let (prepared, head) = validated(thread, function, Kind::Enter)?;
+    let (thread, prepared, head) = validated(function, Kind::Enter)?;
+    (!may_be_in_agent() && !thread.is_off.get()).then_some(())?;
     let top = prepared.frames.top(&thread.frames)?;
     (top.innermost().stack_pointer > stack_pointer).then_some(())?;
     let frame = Frame { stack_pointer, function: Some(function), is_recorded: true, is_chosen: true };
@@ -85,10 +86,9 @@ unsafe fn try_enter(call: &Call) -> Option<usize> {
 /// The call must have come through an [`exit_hook`].
 #[inline(always)]
 unsafe fn try_exit(call: &Call) -> Option<usize> {
-    let thread = Local::current();
     // SAFETY: the context is an exit hook's.
     let function = unsafe { Traced::from_context(call.context()) };
-    let (prepared, head) = validated(thread, function, Kind::Exit)?;
+    let (thread, prepared, head) = validated(function, Kind::Exit)?;
     let stack_pointer = call.caller().stack_pointer;
     let top = prepared.frames.top(&thread.frames)?;
     (top.innermost().is(function, stack_pointer) && top.innermost().is_recorded).then_some(())?;

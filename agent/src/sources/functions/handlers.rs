@@ -12,7 +12,7 @@ use super::switches::is_recording;
 use super::traced::Traced;
 use crate::loader::patcher;
 use crate::record::{self, stack};
-use crate::sys::{arch, lock};
+use crate::sys::{arch, foreign, lock};
 
 /// A frame this close below the stack pointer is on the same stack, and so is gone.
 const NEAR_BYTES: usize = 2048;
@@ -65,6 +65,10 @@ fn stays_open(thread: &Local, tail_caller: &Traced, function: &Traced, stack_poi
 /// The slow path of an entry. Returns the thunk to call the function through, or 0 to jump straight to it.
 #[inline(never)]
 pub unsafe extern "C-unwind" fn enter(call: &Call) -> usize {
+    if !foreign::is_native() {
+        record::count_foreign();
+        return 0;
+    }
     let thread = Local::current();
     // SAFETY: only the hooks of `fast_path` lead here.
     let function = unsafe { Traced::from_context(call.context()) };
@@ -145,6 +149,10 @@ fn end_tail_callers(thread: &Local, depth: usize, stack_pointer: usize, end: End
 /// The slow path of an exit. Returns the function's result.
 #[inline(never)]
 pub unsafe extern "C-unwind" fn exit(call: &Call) -> usize {
+    if !foreign::is_native() {
+        record::count_foreign();
+        return call.result();
+    }
     let thread = Local::current();
     // SAFETY: only the hooks of `fast_path` lead here.
     let function = unsafe { Traced::from_context(call.context()) };
@@ -164,6 +172,9 @@ pub unsafe extern "C-unwind" fn exit(call: &Call) -> usize {
 /// An exception or a cancellation is passing a thunk. That is the innermost call's, unless the thread is on
 /// a coroutine's stack that it has no frames for.
 pub fn on_exception() {
+    if !foreign::is_native() {
+        return;
+    }
     let thread = Local::current();
     if let Some((_, Frame { function: Some(function), stack_pointer, .. })) =
         thread.frames.outwards().find(|(_, frame)| !frame.is_region())
@@ -175,6 +186,9 @@ pub fn on_exception() {
 /// Runs ahead of `longjmp`. If that goes to a frame of this stack, the calls up to there are over. If not, it
 /// switches between coroutines.
 pub unsafe extern "C-unwind" fn long_jump(call: &Call) -> usize {
+    if !foreign::is_native() {
+        return 0;
+    }
     let thread = Local::current();
     // SAFETY: the program is about to jump to this buffer.
     let goal = unsafe { hook::jump_buffer_stack_pointer(call.arguments[0]) };
@@ -198,11 +212,13 @@ pub unsafe extern "C-unwind" fn long_jump(call: &Call) -> usize {
 pub unsafe extern "C-unwind" fn restore_caller(call: &Call) -> usize {
     let hook::Registers { return_address, stack_pointer, .. } = call.caller();
     if let Some(thunk) = Thunk::returned_to(return_address) {
-        let thread = Local::current();
-        if let Some(tail_caller) = function_of(thunk) {
-            end_slowly(thread, tail_caller, stack_pointer, End::WithoutResult);
+        if foreign::is_native() {
+            let thread = Local::current();
+            if let Some(tail_caller) = function_of(thunk) {
+                end_slowly(thread, tail_caller, stack_pointer, End::WithoutResult);
+            }
+            end_tail_callers(thread, thread.frames.depth(), stack_pointer, End::WithoutResult);
         }
-        end_tail_callers(thread, thread.frames.depth(), stack_pointer, End::WithoutResult);
         // SAFETY: that is where the thunk would go on.
         unsafe { call.return_to(thunk.return_address()) };
     }

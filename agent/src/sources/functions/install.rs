@@ -108,6 +108,9 @@ pub fn functions(
         match () {
             () if loaded.owner == Owner::Loader || loaded.is_agent => Err("it is part of the loader or the agent")?,
             () if module.note(GO_NOTE).is_some() => Err("Go moves its stacks by their return addresses")?,
+            () if loaded.is_generated(function.address) => {
+                Err("it has no unwind entry, so it may be a runtime's generated code")?
+            }
             () if loaded.owner == Owner::Libc && is_among(name, OWN_CALLS) => Err("the agent calls it")?,
             () => {}
         }

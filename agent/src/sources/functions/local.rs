@@ -30,6 +30,12 @@ pub struct Local {
 
 static_thread_local!(Local, "inject_functions_local");
 
+/// A cheaper [`is_in_agent`] for the fast path, which may call no function. It can say yes wrongly.
+#[inline(always)]
+pub fn may_be_in_agent() -> bool {
+    lock::may_be_held_here() || subscribe::Local::current().is_in_callback()
+}
+
 /// Whether the thread's calls are not the program's, but the agent's or a callback's.
 #[inline(always)]
 pub fn is_in_agent() -> bool {

@@ -7,9 +7,10 @@ use super::local::Local;
 use super::shadow_stack::Frame;
 use super::traced::Traced;
 use super::{fast_path, switches};
+use crate::record;
 use crate::subscribe::{self, abi};
-use crate::sys::lock;
 use crate::sys::word_map::{WordMap, mix};
+use crate::sys::{foreign, lock};
 
 /// The address of each region's [`Traced`], by a 64-bit hash of its name.
 static REGIONS: WordMap = WordMap::new();
@@ -35,6 +36,9 @@ fn region(name: &[u8]) -> Option<&'static Traced> {
 ///
 /// For a region, `name` must point to `length` bytes.
 pub unsafe extern "C" fn mark(what: u32, name: *const u8, length: usize) {
+    if !foreign::is_native() {
+        return record::count_foreign();
+    }
     let thread = Local::current();
     let named_region = || {
         // SAFETY: this is called only for a region, whose name has `length` bytes.

@@ -15,9 +15,9 @@ use crate::record::stack::Start;
 use crate::record::{self, ThreadRecorder, with_recorder};
 use crate::subscribe::abi::{self, Event};
 use crate::subscribe::{self, Phase};
-use crate::sys::lock;
 use crate::sys::settings::settings;
 use crate::sys::thread::static_thread_local;
+use crate::sys::{foreign, lock};
 
 /// The CUDA call that a thread is in. All zeros is none.
 #[derive(Clone, Copy)]
@@ -222,6 +222,11 @@ fn serves(row: &Row, outer: Scope, stack_pointer: usize) -> bool {
 /// The handler of every function. The context is the index of the function's row.
 pub unsafe extern "C-unwind" fn handle(call: &Call) -> usize {
     let request = Request { call, row: &ROWS[call.context()] };
+    if !foreign::is_native() {
+        record::count_foreign();
+        // SAFETY: the program made this call.
+        return unsafe { request.forward() };
+    }
     let scope = &Local::current().scope;
     let outer = scope.get();
     let stack_pointer = call.caller().stack_pointer;

@@ -4,15 +4,18 @@
 use hook::Call;
 
 use super::handlers;
-use super::local::Local;
 use super::target::Target;
+use super::validation::VALIDATION;
 use crate::record::allocator_scope::Scope;
 use crate::record::{self, with_recorder};
-use crate::sys::arch::prefetch;
+use crate::sys::arch::{looks_native, prefetch};
 
+/// The calling thread's data, if its call can take the fast path.
 #[inline(always)]
-fn can_take_fast_path(thread: &record::Local) -> bool {
-    thread.allocator_scope.get().is_none() && Local::current().validation.is_current()
+fn thread_on_fast_path() -> Option<&'static record::Local> {
+    (VALIDATION.is_current() && looks_native())
+        .then(record::Local::current)
+        .filter(|thread| thread.allocator_scope.get().is_none())
 }
 
 /// Makes the call. Returns its result, and whether it is still to be recorded.
@@ -30,12 +33,11 @@ unsafe fn forward(thread: &record::Local, call: &Call) -> (usize, bool) {
 
 /// The handler for a function that takes the size first, and returns the block.
 pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
-    let thread = record::Local::current();
-    if !can_take_fast_path(thread) {
+    let Some(thread) = thread_on_fast_path() else {
         hook::cold_path();
         // SAFETY: the program or its allocator made this call.
         return unsafe { handlers::allocate(call) };
-    }
+    };
     // SAFETY: the program made this call.
     let (block, is_unrecorded) = unsafe { forward(thread, call) };
     if is_unrecorded {
@@ -50,13 +52,13 @@ pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
 
 /// The handler for a function that frees its first argument.
 pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
-    let thread = record::Local::current();
     let block = call.arguments[0];
-    if !can_take_fast_path(thread) || block == 0 || Target::of(call).is_internal_to_libc(call) {
+    let Some(thread) = thread_on_fast_path().filter(|_| block != 0 && !Target::of(call).is_internal_to_libc(call))
+    else {
         hook::cold_path();
         // SAFETY: the program or its allocator made this call.
         return unsafe { handlers::free(call) };
-    }
+    };
     // The allocator is about to need the block's header. That is fetched while the clock is read.
     prefetch(block.wrapping_sub(size_of::<usize>()) as *const usize);
     with_recorder(

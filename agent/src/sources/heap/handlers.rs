@@ -9,12 +9,14 @@ use trace::record::{Head, Kind};
 use super::functions::Shape;
 use super::local::Local;
 use super::target::Target;
+use super::validation::{VALIDATION, validate};
 use super::{callback_heap, intercept, sample};
 use crate::record::allocator_scope::Scope;
 use crate::record::stack::Start;
 use crate::record::{self, ThreadRecorder, with_recorder};
 use crate::subscribe::abi::{self, Event};
 use crate::subscribe::{self, Phase, deferred};
+use crate::sys::{foreign, memory};
 
 /// Records that `call` has returned `block`, or has failed if that is 0.
 #[inline(always)]
@@ -70,22 +72,39 @@ fn emit_allocation(thread: &record::Local, call: &Call, block: usize) {
     publish_allocation(call, block);
 }
 
-/// The first step of every handler. Returns the call's result if the agent's own memory serves it. Until the process has
-/// a subscriber, it validates the fast paths instead.
+/// The first step of every handler. Returns the call's result if the program's allocator and the rest of the handler have no
+/// part in it. Until the process has a subscriber, it also validates the fast paths.
 ///
 /// # Safety
 ///
 /// The program must have made the call.
 #[inline(always)]
-unsafe fn serve_from_callback_heap(call: &Call) -> Option<usize> {
+unsafe fn serve_apart(call: &Call) -> Option<usize> {
+    if !foreign::is_native() {
+        // SAFETY: the program made this call.
+        return Some(unsafe { pass_on(call) });
+    }
     if callback_heap::is_enabled() {
         // SAFETY: the program made this call.
         return unsafe { callback_heap::serve(call) };
     }
-    if !Local::current().validation.is_current() {
-        Local::current().validate(callback_heap::is_enabled);
+    if !VALIDATION.is_current() {
+        validate();
     }
     None
+}
+
+/// Makes a foreign thread's call, and counts its event as lost.
+///
+/// # Safety
+///
+/// The program must have made the call.
+#[cold]
+unsafe fn pass_on(call: &Call) -> usize {
+    record::count_foreign();
+    // A callback's block must not reach the allocator, so it stays as it is.
+    // SAFETY: the program made this call.
+    if memory::owns(Target::of(call).old_block(call)) { 0 } else { unsafe { call.forward() } }
 }
 
 /// Makes the call as the thread's outermost one. Returns its result, and whether it is still to be recorded.
@@ -116,11 +135,11 @@ unsafe fn forward_nested(thread: &record::Local, call: &Call) -> usize {
 
 #[inline(never)]
 pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
-    let thread = record::Local::current();
     // SAFETY: the program made this call.
-    if let Some(result) = unsafe { serve_from_callback_heap(call) } {
+    if let Some(result) = unsafe { serve_apart(call) } {
         return result;
     }
+    let thread = record::Local::current();
     let block = |result: usize| match Target::of(call).shape {
         // SAFETY: the function has just stored a pointer there.
         Shape::AllocateInto(_) if result as i32 == 0 => unsafe { *(call.arguments[0] as *const usize) },
@@ -155,6 +174,9 @@ fn fail_early(thread: &record::Local, outer: &Call) {
 
 /// An exception is leaving a hook, as `bad_alloc` does from an allocator's own `operator new`.
 pub fn on_exception() {
+    if !foreign::is_native() {
+        return;
+    }
     let thread = record::Local::current();
     let here = 0u8;
     if let Some(outer) = thread.allocator_scope.get().call_around(&raw const here as usize) {
@@ -165,13 +187,13 @@ pub fn on_exception() {
 
 #[inline(never)]
 pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
-    let thread = record::Local::current();
     let target = Target::of(call);
     let block = call.arguments[0];
     // SAFETY: the program made this call.
-    if let Some(result) = unsafe { serve_from_callback_heap(call) } {
+    if let Some(result) = unsafe { serve_apart(call) } {
         return result;
     }
+    let thread = record::Local::current();
     if thread.allocator_scope.get().served_by(call).is_some() {
         // SAFETY: the allocator made this call.
         return unsafe { forward_nested(thread, call) };
@@ -195,12 +217,12 @@ pub unsafe extern "C-unwind" fn free(call: &Call) -> usize {
 }
 
 pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
-    let thread = record::Local::current();
     let target = Target::of(call);
     // SAFETY: the program made this call.
-    if let Some(result) = unsafe { serve_from_callback_heap(call) } {
+    if let Some(result) = unsafe { serve_apart(call) } {
         return result;
     }
+    let thread = record::Local::current();
     if thread.allocator_scope.get().served_by(call).is_some() {
         // SAFETY: the allocator made this call.
         return unsafe { forward_nested(thread, call) };

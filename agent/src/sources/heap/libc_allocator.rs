@@ -15,18 +15,20 @@ fn function_of_libc(held: Held<'_>, name: &str) -> Option<usize> {
     of_libc.find_map(|loaded| Some(Exports::of(&loaded.module).function(name)?.address))
 }
 
-/// Has the trace say so if blocks were allocated before the agent started. It starts first unless another library asks
-/// to, as libpthread does before glibc 2.34.
+/// Has the trace say so if blocks were allocated before the agent started. It starts first unless it is opened with
+/// `dlopen`, or another library asks to, as libpthread does before glibc 2.34.
 pub fn check_for_earlier_blocks(held: Held<'_>) {
     let modules = modules(held);
-    let Some(first) = modules.iter().find(|loaded| !loaded.is_agent && loaded.module.asks_to_start_first()) else {
-        return;
+    let cause = match modules.iter().find(|loaded| !loaded.is_agent && loaded.module.asks_to_start_first()) {
+        Some(first) => format!("{} starts first", first.path()),
+        None if Environment::of_libc().is_some() => "it was opened with dlopen".into(),
+        None => return,
     };
     let Some(mallinfo) = function_of_libc(held, "mallinfo") else { return };
-    // SAFETY: that is its type. It allocates nothing, and there is no other thread.
+    // SAFETY: that is its type. It allocates nothing, and no hook is in yet that could wait for the agent's lock.
     let used = unsafe { std::mem::transmute::<usize, extern "C" fn() -> libc::mallinfo>(mallinfo)() };
     if used.uordblks != 0 || used.hblkhd != 0 {
-        let reason = format!("blocks were allocated before the agent started, since {} starts first", first.path());
+        let reason = format!("blocks were allocated before the agent started, since {cause}");
         record::mark_incomplete(held, reason);
     }
 }

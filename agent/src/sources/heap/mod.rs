@@ -15,6 +15,7 @@ mod libc_allocator;
 mod local;
 mod sample;
 mod target;
+mod validation;
 
 use hook::symbols::Exports;
 use hook::{Hook, Import, Module, Threads};

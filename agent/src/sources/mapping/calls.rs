@@ -16,6 +16,7 @@ pub const CALLS: &[(i64, &CStr)] = &[
     (libc::SYS_shmat, c"shmat"),
     (libc::SYS_shmdt, c"shmdt"),
     (libc::SYS_remap_file_pages, c"remap_file_pages"),
+    (libc::SYS_process_madvise, c"process_madvise"),
 ];
 
 pub static CALL_NAMES: CallNames = CallNames::new(CALLS.len(), name_at);

@@ -1,6 +1,8 @@
-//! What each mapping system call does to the address space, as a pure function.
+//! What each mapping system call does to the address space.
 
 use libc::{MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_REMOVE, PROT_EXEC, PROT_READ, PROT_WRITE};
+
+use crate::sys::program_memory::read_value;
 
 const MADV_GUARD_INSTALL: i32 = 102;
 const SHM_EXEC: i32 = 0o100000;
@@ -21,7 +23,23 @@ pub enum Effect {
 #[inline(always)]
 pub fn can_matter(number: i64, arguments: [usize; 6]) -> bool {
     let drops_pages = [MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_REMOVE, MADV_GUARD_INSTALL];
-    number != libc::SYS_madvise || drops_pages.iter().any(|&advice| advice == arguments[2] as i32)
+    let advice = match number {
+        libc::SYS_madvise => arguments[2],
+        libc::SYS_process_madvise => arguments[3],
+        _ => return true,
+    };
+    drops_pages.contains(&(advice as i32))
+}
+
+/// Shows `visit` the ranges of a `process_madvise`, up to the number of bytes that it has dealt with. The kernel takes
+/// advice that drops pages only for the caller's own process.
+fn advised_ranges(arguments: &[usize; 6], mut bytes: usize, visit: &mut dyn FnMut(usize, usize)) {
+    let [_, array, count, ..] = *arguments;
+    let entry = |index: usize| read_value::<[usize; 2]>(array.wrapping_add(index * size_of::<libc::iovec>()));
+    for [address, size] in (0..count.min(libc::UIO_MAXIOV as usize)).map_while(entry) {
+        visit(address, size.min(bytes));
+        bytes = bytes.saturating_sub(size);
+    }
 }
 
 #[inline(always)]
@@ -57,6 +75,7 @@ impl Request<'_> {
                 return visit(if stays { Effect::Discard } else { Effect::Unmap }, address, size);
             }
             libc::SYS_brk if address == 0 => return,
+            libc::SYS_process_madvise => isize::MAX as usize,
             libc::SYS_shmat => size & !(hook::page_size() - 1),
             _ => address,
         };
@@ -112,6 +131,9 @@ impl Request<'_> {
                 visit(fresh(PROT_READ | PROT_WRITE), self.before, result.saturating_sub(self.before));
             }
             libc::SYS_madvise | libc::SYS_remap_file_pages => visit(Effect::Discard, address, size),
+            libc::SYS_process_madvise => {
+                advised_ranges(self.arguments, result, &mut |address, size| visit(Effect::Discard, address, size))
+            }
             libc::SYS_mprotect | libc::SYS_pkey_mprotect => visit(Effect::Protect(third as u8 & 7), address, size),
             libc::SYS_shmat => {
                 if has(third, libc::SHM_REMAP) {

@@ -7,12 +7,13 @@ use trace::record::{Events, Head, Kind, Mapping, Owner};
 
 use super::calls::{CALL_NAMES, index_of, name_at};
 use super::effects::{self, Effect, Request};
-use super::{existing, publish};
-use crate::record::allocator_scope::{has_gates, is_in_allocator};
+use super::publish;
+use crate::record::allocator_scope::{is_in_allocator, may_miss_libc_calls};
 use crate::record::stack::{self, Start};
 use crate::record::{self, ThreadRecorder, with_recorder};
 use crate::sys::lock::{self, Guarded, Held};
 use crate::sys::settings::settings;
+use crate::sys::{maps, own_pages};
 
 /// The size of each attached System V segment, by address: `shmdt` is not told.
 static SEGMENTS: Guarded<BTreeMap<usize, usize>> = Guarded::new(BTreeMap::new());
@@ -36,7 +37,7 @@ fn look_before(number: i64, arguments: [usize; 6]) -> usize {
         }
         libc::SYS_shmdt => {
             let known = |held: Held<'_>| {
-                SEGMENTS.borrow_mut(held).remove(&arguments[0]).unwrap_or_else(|| existing::segment_size(arguments[0]))
+                SEGMENTS.borrow_mut(held).remove(&arguments[0]).unwrap_or_else(|| maps::segment_size(arguments[0]))
             };
             lock::with(known).unwrap_or(0)
         }
@@ -72,12 +73,35 @@ pub fn handle(
         move |request| {
             let records = settings().is_some_and(|settings| settings.events.contains(Events::MAP));
             if records && effects::can_matter(number, *request.arguments) {
-                record(index, request, from(), start, &move || make(request.arguments))
+                record(index, request, from(), start, &move || around_own_pages(number, request.arguments, &make))
+            } else if record::is_on() {
+                around_own_pages(number, request.arguments, &make)
             } else {
                 make(request.arguments)
             }
         },
     )
+}
+
+/// Makes a call on a range, leaving out the agent's own mappings within it. A program may name those by reading
+/// `/proc/self/maps`, or because they have landed in a hole of a range that it reserved. Its own pages get what it asked for.
+#[inline(never)]
+fn around_own_pages(number: i64, arguments: &[usize; 6], make: &dyn Fn(&[usize; 6]) -> isize) -> isize {
+    let [address, size, ..] = *arguments;
+    let range = address..address.wrapping_add(size);
+    let takes_range =
+        [libc::SYS_munmap, libc::SYS_madvise, libc::SYS_mprotect, libc::SYS_pkey_mprotect].contains(&number);
+    let overlaps = || own_pages::all().any(|own| own.start < range.end && range.start < own.end);
+    if !takes_range || range.is_empty() || !overlaps() || !address.is_multiple_of(hook::page_size()) {
+        return make(arguments);
+    }
+    let make_part = |part: std::ops::Range<usize>| {
+        let mut arguments = *arguments;
+        arguments[0] = part.start;
+        arguments[1] = part.len();
+        make(&arguments)
+    };
+    own_pages::parts_outside(range, own_pages::all).map(make_part).fold(0, isize::min)
 }
 
 /// Whether a call that libc makes for itself serves its allocator, when calls to that are not followed.
@@ -110,7 +134,7 @@ fn record(index: usize, request: Request<'_>, from: Registers, start: Start, mak
                         recorder.unwinder.capture(from, start, settings().map_or(0, |settings| settings.stack_depth));
                     let owner = match stack.caller {
                         _ if is_in_allocator(from.frame_pointer_slot) => Owner::Allocator,
-                        Owner::Libc if has_gates() && is_for_libcs_heap(request, from) => Owner::Allocator,
+                        Owner::Libc if may_miss_libc_calls() && is_for_libcs_heap(request, from) => Owner::Allocator,
                         // Outside its allocator, libc moves the break only when the program calls `sbrk`.
                         Owner::Libc if number == libc::SYS_brk => Owner::Program,
                         caller => caller,

@@ -6,7 +6,9 @@ use hook::{Call, Handler, Hook, Import, system_call};
 
 use super::calls::{CALLS, index_of};
 use super::handler::handle;
+use crate::record;
 use crate::record::stack::Start;
+use crate::sys::foreign;
 use crate::sys::thread::{errno, static_thread_local};
 
 /// A call that came through an import. All zeros is none.
@@ -39,6 +41,10 @@ pub fn hook_for(import: &Import<'_>) -> Option<Hook> {
 /// Handles the call that `make` makes, unless a hook further out does: one import can lead to
 /// another, through an interposer or a program's own PLT.
 fn handle_once(call: &Call, number: i64, arguments: [usize; 6], make: impl Fn([usize; 6]) -> isize) -> isize {
+    if !foreign::is_native() {
+        record::count_foreign();
+        return make(arguments);
+    }
     let current = &Local::current().current;
     let outer = current.get();
     let own = ImportedCall {
@@ -75,9 +81,14 @@ fn as_libc(result: isize) -> usize {
 
 /// Handles a call to a libc function that returns -1 and sets `errno` when it fails.
 fn through_libc(call: &Call, number: i64, arguments: [usize; 6], forward: impl Fn() -> usize) -> usize {
+    // Even `errno` is out of a foreign thread's reach.
+    if !foreign::is_native() {
+        record::count_foreign();
+        return forward();
+    }
     as_libc(handle_once(call, number, arguments, |wanted| {
         if wanted != arguments {
-            // SAFETY: the subscriber that changed them answers for it.
+            // SAFETY: the subscriber that changed them answers for it, and the agent only narrows a range.
             return unsafe { system_call(number, wanted) };
         }
         match forward() {

@@ -5,7 +5,6 @@
 
 mod calls;
 mod effects;
-mod existing;
 mod handler;
 mod imports;
 mod publish;
@@ -15,12 +14,12 @@ use hook::{Hook, Import};
 use protocol::settings::MmapHookMode;
 use trace::record::Owner;
 
-pub use self::existing::existing;
 pub use self::handler::handle;
 use crate::loader::{Source, SyscallHandler, system_calls};
 use crate::record::CallNames;
 use crate::subscribe::abi;
 use crate::sys::lock::Held;
+pub use crate::sys::maps::existing;
 use crate::sys::settings::settings;
 
 fn mode() -> MmapHookMode {

@@ -1,9 +1,12 @@
 //! The `patch` way to catch mapping calls: at the system-call instruction.
 
+use std::cell::Cell;
+
 use hook::{SystemCall, system_call};
 use trace::record::Owner;
 
 use super::calls::index_of;
+use super::effects::can_matter;
 use super::handler::handle;
 use crate::loader::SyscallHandler;
 use crate::record::stack::Start;
@@ -22,37 +25,47 @@ pub fn handler_for(number: i64, owner: Owner) -> Option<SyscallHandler> {
     })
 }
 
-/// A thread that ends drops the pages of its stack from a little below its own frame. The agent's frames
-/// may reach further down than that, so the call is cut short of them.
+/// Whether a `madvise` would drop the pages that the agent's frames are in. Those lie below the program's stack pointer, where
+/// it may keep anything, and where a thread that ends drops its stack's pages.
 #[inline(always)]
-fn sparing_own_frames(number: i64, mut arguments: [usize; 6]) -> [usize; 6] {
-    const MARGIN_BYTES: usize = 8192;
-    let lowest = (&raw const arguments as usize).wrapping_sub(MARGIN_BYTES).wrapping_sub(arguments[0]);
-    if number == libc::SYS_madvise && arguments[2] as i32 == libc::MADV_DONTNEED && lowest < arguments[1] {
-        arguments[1] = lowest & !(hook::page_size() - 1);
-    }
-    arguments
+fn drops_own_frames(arguments: &[usize; 6], call: &SystemCall) -> bool {
+    const FRAME_BYTES: usize = 1024;
+    let [address, size, ..] = *arguments;
+    let lowest = (&raw const address as usize).saturating_sub(FRAME_BYTES) & !(hook::page_size() - 1);
+    address < call.site().stack_pointer
+        && lowest < address.saturating_add(size)
+        && address.is_multiple_of(hook::page_size())
+        && can_matter(libc::SYS_madvise, *arguments)
 }
 
 /// # Safety
 ///
 /// The program must be about to make the call, which has this number.
 #[cfg_attr(not(debug_assertions), inline(always))]
-unsafe fn make(number: i64, call: &SystemCall) -> isize {
-    // SAFETY: the program was about to make this call, and a subscriber that changes it answers for that.
-    let make = move |arguments: &[usize; 6]| unsafe { system_call(number, sparing_own_frames(number, *arguments)) };
-    handle(number, &call.arguments, move || call.site(), Start::Site, make)
+unsafe fn make(number: i64, call: &SystemCall) -> Option<isize> {
+    // Such a call is recorded as if it had succeeded, and then made at its site, when the agent's frames are gone.
+    let is_left_to_site = &Cell::new(false);
+    let make = move |arguments: &[usize; 6]| {
+        if number == libc::SYS_madvise && drops_own_frames(arguments, call) {
+            is_left_to_site.set(true);
+            return 0;
+        }
+        // SAFETY: the program was about to make this call, and a subscriber that changes it answers for that.
+        unsafe { system_call(number, *arguments) }
+    };
+    let result = handle(number, &call.arguments, move || call.site(), Start::Site, make);
+    (number != libc::SYS_madvise || !is_left_to_site.get()).then_some(result)
 }
 
 unsafe fn on_call<const NUMBER: i64>(call: &SystemCall) -> Option<isize> {
     // SAFETY: the program is about to make this call, and `handler_for` has matched its number.
-    Some(unsafe { make(NUMBER, call) })
+    unsafe { make(NUMBER, call) }
 }
 
 #[inline(never)]
 unsafe fn on_any_call(call: &SystemCall) -> Option<isize> {
     // SAFETY: the program is about to make this call.
-    Some(unsafe { make(call.number(), call) })
+    unsafe { make(call.number(), call) }
 }
 
 /// Unlike libc's wrappers, the code around an inline system call may keep values in wide registers,

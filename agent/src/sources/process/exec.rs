@@ -1,13 +1,13 @@
 //! Takes the agent along into the next program, whatever environment that is given.
 //!
-//! This may run in a `vfork` child, whose memory is its parent's. So nothing is held during the exec,
-//! and the new environment belongs to the thread, which reuses it.
+//! This often runs in a `vfork` child, whose memory is its parent's, and which may be killed at any moment. There it takes
+//! no lock and leaves the agent's heap alone: it works on a thread recorder's stack, and allocates from that one's arena.
 
-use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
 use std::ptr;
+use std::sync::OnceLock;
 
-use hook::{SystemCall, is_readable, system_call};
+use hook::{SystemCall, system_call};
 use protocol::handoff::{self, Sender};
 use protocol::program;
 use protocol::settings::Settings;
@@ -17,13 +17,16 @@ use trace::folder::Folder;
 use trace::message::{Ending, Exec, Message};
 
 use crate::record::modules::modules;
-use crate::record::{self, ProcessRecorder};
-use crate::sys::environment::strings;
-use crate::sys::lock::{self, Guarded, Held};
-use crate::sys::thread;
+use crate::record::{self, ProcessRecorder, ThreadRecorder, with_recorder_for_call};
+use crate::sys::lock::{self, Held};
+use crate::sys::program_memory::{read_string, read_strings};
+use crate::sys::{fork, sandbox, thread};
 
-/// `None` if there is no trace to go on with.
-static HANDOFF: Guarded<Option<Handoff>> = Guarded::new(None);
+/// The kernel refuses a longer string in an environment, even with the largest pages.
+const MAX_STRING_BYTES: usize = 32 << 16;
+
+/// Set if there is a trace to go on with.
+static HANDOFF: OnceLock<Handoff> = OnceLock::new();
 
 /// What the next program needs to go on with the trace.
 struct Handoff {
@@ -31,106 +34,185 @@ struct Handoff {
     is_launched: bool,
     /// The environment entry with the settings.
     settings: CString,
-    /// By [`thread::key`]: the `LD_PRELOAD` entry and the array of the thread's latest exec.
-    environments: BTreeMap<usize, (CString, Vec<*const c_char>)>,
+    /// The path of `libagent.so`, once its module has been registered.
+    agent: OnceLock<Vec<u8>>,
 }
 
 /// Has each program that this process runs recorded with these settings, into this folder.
-pub fn set_handoff(held: Held<'_>, settings: &Settings, folder: &Folder, is_launched: bool) {
+pub fn set_handoff(settings: &Settings, folder: &Folder, is_launched: bool) {
     let sender = if is_launched { Sender::LaunchedAgent } else { Sender::Agent };
     let settings = handoff::settings_entry(sender, settings, folder);
-    *HANDOFF.borrow_mut(held) = Some(Handoff { is_launched, settings, environments: BTreeMap::new() });
+    let _ = HANDOFF.set(Handoff { is_launched, settings, agent: OnceLock::new() });
+}
+
+/// Learns the path that the next program is to preload.
+pub(super) fn find_agent(held: Held<'_>) {
+    if let Some((handoff, agent)) = HANDOFF.get().zip(modules(held).iter().find(|loaded| loaded.is_agent)) {
+        handoff.agent.get_or_init(|| agent.description.path.clone());
+    }
 }
 
 /// Whether a launcher began the run.
-pub fn is_launched(held: Held<'_>) -> bool {
-    HANDOFF.borrow(held).as_ref().is_some_and(|handoff| handoff.is_launched)
+pub fn is_launched() -> bool {
+    HANDOFF.get().is_some_and(|handoff| handoff.is_launched)
 }
 
-fn set_ending(held: Held<'_>, ending: Ending) {
+/// An exec whose arguments can all be read.
+struct Request<'a> {
+    folder: BorrowedFd<'a>,
+    path: &'a CStr,
+    variables: &'a [*const c_char],
+}
+
+/// An environment with the handoff added.
+struct Environment {
+    array: Vec<*const c_char>,
+    /// The array points to it.
+    _preload: CString,
+}
+
+/// What is known of an exec before it is made.
+struct Plan {
+    /// `None` if the program must run without the agent.
+    environment: Option<Environment>,
+}
+
+impl<'a> Request<'a> {
+    /// `None` if the kernel will refuse the call for its arguments. `first` is the index of the path among them.
+    fn read(arguments: &[usize; 6], first: usize) -> Option<Self> {
+        let folder = if first == 0 { libc::AT_FDCWD } else { arguments[0] as i32 };
+        // SAFETY: the program has passed these to an exec, so it leaves them alone until that has returned. A descriptor
+        // that is not open only makes calls fail.
+        unsafe {
+            Some(Self {
+                // An absolute path needs no folder, and any other fails with a bad one.
+                folder: BorrowedFd::borrow_raw(if folder == -1 { i32::MAX } else { folder }),
+                path: read_string(arguments[first], libc::PATH_MAX as usize)?,
+                variables: match arguments[first + 2] {
+                    0 => &[],
+                    array => read_strings(array, MAX_STRING_BYTES)?,
+                },
+            })
+        }
+    }
+
+    fn entries(&self) -> impl DoubleEndedIterator<Item = &'a [u8]> {
+        // SAFETY: `read` has found each to be a string.
+        self.variables.iter().map(|&entry| unsafe { CStr::from_ptr(entry) }.to_bytes())
+    }
+
+    /// The program's own `LD_PRELOAD`, as the loader would find it.
+    fn preloaded(&self) -> Option<&'a [u8]> {
+        self.entries().rev().find_map(|entry| entry.strip_prefix(handoff::PRELOAD))
+    }
+
+    /// More than all the memory that [`Request::plan`] allocates.
+    fn bytes_needed(&self) -> usize {
+        (256 << 10) + size_of_val(self.variables) + 4 * self.preloaded().unwrap_or_default().len()
+    }
+
+    /// The program's environment with the handoff added, or why the agent cannot come along.
+    fn environment(&self, handoff: &Handoff) -> Result<Environment, &'static str> {
+        let agent = handoff.agent.get().map_or(&[][..], Vec::as_slice);
+        if self.entries().any(|entry| entry.starts_with(handoff::SETTINGS)) {
+            return Err("another inject-run has recorded it, into a trace of its own");
+        }
+        if !handoff::can_preload(agent) || fs::access(agent, Access::READ_OK).is_err() {
+            return Err("the agent's file was out of its reach");
+        }
+        if self.entries().any(|entry| entry.starts_with(b"LD_TRACE_LOADED_OBJECTS=")) {
+            return Err("the loader only listed its libraries, as for ldd");
+        }
+        let preload = handoff::preload_entry(agent, self.preloaded());
+        let mut array = Vec::new();
+        array.try_reserve_exact(self.variables.len() + 3).map_err(|_| "the agent was out of memory")?;
+        array.extend(self.variables.iter().chain(&[preload.as_ptr(), handoff.settings.as_ptr(), ptr::null()]));
+        Ok(Environment { array, _preload: preload })
+    }
+
+    /// Decides how to make the call, and returns that with the message for the trace. `None` if there is no such program.
+    fn plan(&self) -> Option<(Plan, Message)> {
+        let handoff = HANDOFF.get()?;
+        let look = || {
+            Ok(match program::obstacle(self.folder, self.path) {
+                Ok(Some(obstacle)) => Some(Err(obstacle.to_string())),
+                Ok(None) => Some(self.environment(handoff).map_err(String::from)),
+                Err(_) => None,
+            })
+        };
+        let environment = sandbox::unless_confined(look)
+            .unwrap_or_else(|_| Some(Err("its seccomp filter forbids system calls that the agent needs".into())))?;
+        let obstacle = environment.as_ref().err().cloned();
+        let message = Message::Exec(Exec { pid: thread::pid(), path: self.path.to_bytes().to_vec(), obstacle });
+        Some((Plan { environment: environment.ok() }, message))
+    }
+}
+
+impl Plan {
+    /// Makes the call, and returns its error. `index` is that of the environment among the arguments.
+    ///
+    /// # Safety
+    ///
+    /// The program must be about to make the call.
+    unsafe fn exec(&self, call: &SystemCall, index: usize) -> isize {
+        let exec = |environment: usize| {
+            let mut arguments = call.arguments;
+            arguments[index] = environment;
+            // SAFETY: the program was about to make this call, and the environment is its own or a valid array.
+            unsafe { system_call(call.number(), arguments) }
+        };
+        // Two more variables must not be what makes an exec fail.
+        let error = self.environment.as_ref().map(|environment| exec(environment.array.as_ptr() as usize));
+        error.filter(|&error| error != -(libc::E2BIG as isize)).unwrap_or_else(|| exec(call.arguments[index]))
+    }
+}
+
+fn announce(held: Held<'_>, message: Message, ending: Ending) {
+    record::message(held, message);
     if let Some(recorder) = ProcessRecorder::get(held) {
         recorder.set_ending(ending);
     }
 }
 
-impl Handoff {
-    /// `theirs` with the handoff added, or why the loader would show it to the user.
-    ///
-    /// # Safety
-    ///
-    /// `theirs` must be a null-terminated array of strings.
-    unsafe fn environment(&mut self, held: Held<'_>, theirs: *const *const c_char) -> Result<usize, &'static str> {
-        let modules = modules(held);
-        let agent = modules.iter().find(|loaded| loaded.is_agent).map_or(&[][..], |loaded| &loaded.description.path);
-        if !handoff::can_preload(agent) || fs::access(agent, Access::READ_OK).is_err() {
-            return Err("the agent's file was out of its reach");
-        }
-        // SAFETY: `theirs` is a null-terminated array of strings.
-        let entries = || unsafe { strings(theirs) };
-        if entries().any(|entry| entry.starts_with(b"LD_TRACE_LOADED_OBJECTS=")) {
-            return Err("the loader only listed its libraries, as for ldd");
-        }
-        let preloaded = entries().filter_map(|entry| entry.strip_prefix(handoff::PRELOAD)).last();
-        let (preload, array) = self.environments.entry(thread::key()).or_default();
-        *preload = handoff::preload_entry(agent, preloaded);
-        array.clear();
-        array.try_reserve(entries().count() + 3).map_err(|_| "the agent was out of memory")?;
-        array.extend(entries().map(|entry| entry.as_ptr().cast()).chain([
-            preload.as_ptr(),
-            self.settings.as_ptr(),
-            ptr::null(),
-        ]));
-        Ok(array.as_ptr() as usize)
-    }
+/// Runs `work` without the lock or the heap, and records the message that it returns.
+fn without_lock<T>(arena_bytes: usize, work: impl FnOnce() -> Option<(T, Message)>) -> Option<T> {
+    let run = |recorder: &mut ThreadRecorder| {
+        let encode =
+            || work().and_then(|(value, message)| Some((value, ThreadRecorder::encode_message(message)?.leak())));
+        let outcome = recorder.run_in_arena(arena_bytes, encode).inspect_err(|&cause| record::count_lost(cause));
+        let (value, words) = outcome.ok()??;
+        recorder.push_unstamped(words);
+        Some(value)
+    };
+    with_recorder_for_call(record::Local::current(), run)?
 }
 
-/// Makes an `execve` or `execveat`. Returns its error, or `None` if it is still to be made.
+/// The handler of `execve` and `execveat`.
 ///
 /// # Safety
 ///
-/// The program must be about to make it.
+/// The program must be about to make the call.
 pub unsafe fn on_exec(call: &SystemCall) -> Option<isize> {
-    let number = call.number();
-    let arguments = call.arguments;
-    let (folder, first) = if number == libc::SYS_execve { (libc::AT_FDCWD, 0) } else { (arguments[0] as i32, 1) };
-    let path = arguments[first];
-    let variables = arguments[first + 2];
-    let prepare = |held: Held<'_>| {
-        let empty = [ptr::null()];
-        let theirs = if variables == 0 { empty.as_ptr() } else { variables as *const *const c_char };
-        if !is_readable(path) || !is_readable(theirs as usize) || folder < 0 && folder != libc::AT_FDCWD {
-            return None;
-        }
-        // SAFETY: the kernel would read the same strings, and a descriptor that is not open only fails.
-        let (path, folder, mut entries) =
-            unsafe { (CStr::from_ptr(path as *const _), BorrowedFd::borrow_raw(folder), strings(theirs)) };
-        // A launcher within the run is starting a run of its own.
-        if entries.any(|entry| entry.starts_with(handoff::SETTINGS)) {
-            return None;
-        }
-        let ours = match program::obstacle(folder, path).ok()? {
-            Some(obstacle) => Err(obstacle.to_string()),
-            // SAFETY: the kernel would read the same array of strings.
-            None => unsafe { HANDOFF.borrow_mut(held).as_mut()?.environment(held, theirs) }.map_err(String::from),
-        };
-        let obstacle = ours.as_ref().err().cloned();
-        record::message(held, Message::Exec(Exec { pid: thread::pid(), path: path.to_bytes().to_vec(), obstacle }));
-        set_ending(held, Ending::Exec);
-        Some(ours.ok())
-    };
+    let first = usize::from(call.number() == libc::SYS_execveat);
+    let request = Request::read(&call.arguments, first)?;
+    let failed = || Message::ExecFailed(thread::pid());
     record::publish_staged();
-    let ours = lock::with(prepare)??;
-    let exec = |environment: usize| {
-        let mut arguments = arguments;
-        arguments[first + 2] = environment;
-        // SAFETY: the program was about to make this call, and the environment is its own or a valid array.
-        unsafe { system_call(number, arguments) }
-    };
-    // Two more variables must not be what makes an exec fail.
-    let error = ours.map(exec).filter(|&error| error != -(libc::E2BIG as isize)).unwrap_or_else(|| exec(variables));
-    lock::with(|held| {
-        set_ending(held, Ending::Unknown);
-        record::message(held, Message::ExecFailed(thread::pid()));
-    });
+    if fork::shares_memory() && record::Local::current().has_recorder() {
+        // The plan's memory is the arena's, and must not be freed.
+        let plan = std::mem::ManuallyDrop::new(without_lock(request.bytes_needed(), || request.plan())?);
+        // SAFETY: the program is about to make this call.
+        let error = unsafe { plan.exec(call, first + 2) };
+        without_lock(request.bytes_needed(), || Some(((), failed())));
+        return Some(error);
+    }
+    let plan = lock::with(|held| {
+        let (plan, message) = request.plan()?;
+        announce(held, message, Ending::Exec);
+        Some(plan)
+    })??;
+    // SAFETY: the program is about to make this call.
+    let error = unsafe { plan.exec(call, first + 2) };
+    lock::with(|held| announce(held, failed(), Ending::Unknown));
+    lock::hold(|| drop(plan));
     Some(error)
 }

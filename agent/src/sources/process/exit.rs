@@ -5,11 +5,18 @@ use trace::message::Ending;
 
 use crate::loader;
 use crate::record::{self, ProcessRecorder};
-use crate::sys::lock;
+use crate::sys::{foreign, fork, lock};
 
 fn seal(status: usize) {
+    if !foreign::is_native() {
+        return;
+    }
     loader::before_exit();
     record::publish_staged();
+    // A child that shares its parent's memory has no image, and should not be found with the lock if it is killed.
+    if fork::shares_memory() {
+        return;
+    }
     lock::with(|held| {
         if let Some(mut recorder) = ProcessRecorder::get(held) {
             recorder.record_residency(true);

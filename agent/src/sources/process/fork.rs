@@ -5,14 +5,17 @@ use libc::{CLONE_SETTLS, CLONE_VFORK, CLONE_VM};
 
 use crate::record::{self, ProcessRecorder};
 use crate::subscribe::shared_lock;
-use crate::sys::arch::FORKS;
-use crate::sys::lock;
+use crate::sys::arch::{CLONE_TLS_ARGUMENT, FORKS, thread_pointer_set_by};
+use crate::sys::program_memory::read_value;
+use crate::sys::{foreign, lock};
 
 /// What kind of child a call asks for.
 struct Child {
     flags: i32,
     /// 0 if it goes on on its parent's stack, or a copy of that.
     stack: usize,
+    /// Its thread pointer, if the flags have `CLONE_SETTLS`.
+    tls: usize,
 }
 
 impl Child {
@@ -20,17 +23,28 @@ impl Child {
     fn of(call: &SystemCall) -> Option<Self> {
         let arguments = call.arguments;
         // A field of `struct clone_args`.
-        let field = |index: usize| {
-            let address = arguments[0].wrapping_add(8 * index);
-            // SAFETY: the word is readable.
-            hook::is_readable(address).then(|| unsafe { (address as *const usize).read_unaligned() })
-        };
+        let field = |index: usize| read_value::<usize>(arguments[0].wrapping_add(8 * index));
         Some(match call.number() {
-            libc::SYS_clone => Self { flags: arguments[0] as i32, stack: arguments[1] },
-            libc::SYS_clone3 => Self { flags: field(0)? as i32, stack: field(5)? },
-            number => FORKS.iter().find(|&&(fork, _)| fork == number).map(|&(_, flags)| Self { flags, stack: 0 })?,
+            libc::SYS_clone => {
+                Self { flags: arguments[0] as i32, stack: arguments[1], tls: arguments[CLONE_TLS_ARGUMENT] }
+            }
+            libc::SYS_clone3 => Self { flags: field(0)? as i32, stack: field(5)?, tls: field(7)? },
+            number => {
+                FORKS.iter().find(|&&(fork, _)| fork == number).map(|&(_, flags)| Self { flags, stack: 0, tls: 0 })?
+            }
         })
     }
+}
+
+fn expect_thread_pointer(pointer: usize) {
+    // Noticing a fork forgets the foreign threads, so it must not come later.
+    lock::notice_fork();
+    foreign::expect_thread_pointer(pointer);
+}
+
+pub fn on_set_thread_pointer(call: &SystemCall) -> Option<isize> {
+    expect_thread_pointer(thread_pointer_set_by(call.number(), call.arguments)?);
+    None
 }
 
 pub fn starts_child(number: i64) -> bool {
@@ -41,9 +55,14 @@ pub fn starts_child(number: i64) -> bool {
 ///
 /// The program must be about to make the call.
 pub unsafe fn on_fork(call: &SystemCall) -> Option<isize> {
-    let Child { flags, stack } = Child::of(call)?;
-    if flags & (CLONE_VM | CLONE_SETTLS) == CLONE_VM && record::is_on() {
-        record::Local::current().prepare_to_share(flags & CLONE_VFORK == 0);
+    let Child { flags, stack, tls } = Child::of(call)?;
+    if flags & CLONE_SETTLS != 0 {
+        expect_thread_pointer(tls);
+    } else if flags & CLONE_VM != 0 {
+        lock::prepare_to_share();
+        if record::is_on() {
+            record::Local::current().prepare_to_share(flags & CLONE_VFORK == 0);
+        }
     }
     // Any child but a plain copy must start from the site itself. One with memory of its own is noticed at its first event.
     if flags & (CLONE_VM | CLONE_VFORK | CLONE_SETTLS) != 0 || stack != 0 {

@@ -1,9 +1,13 @@
 //! Follows the process as it `fork`s, `exec`s another program, `wait`s for a child, gives up its `rights`, and `exit`s.
+//! `memory_lock`, `prctl` and `seccomp` keep the agent from tripping limits and modes that the program sets.
 
 mod exec;
 mod exit;
 mod fork;
+mod memory_lock;
+mod prctl;
 mod rights;
+mod seccomp;
 mod wait;
 
 use hook::symbols::Exports;
@@ -15,6 +19,7 @@ use crate::loader::{Source, SyscallHandler, patcher};
 use crate::record;
 use crate::record::modules::LoadedModule;
 use crate::sys::lock::Held;
+use crate::sys::{arch, own_pages};
 
 /// The functions of libc to patch, each with its handler and that handler's context. Every way of exiting passes
 /// `_exit`, after the last destructor.
@@ -38,7 +43,11 @@ impl Source for Process {
         match number {
             _ if owner != Owner::Libc => None,
             _ if fork::starts_child(number) => Some(fork::on_fork),
+            _ if arch::SET_THREAD_POINTER.contains(&number) => Some(fork::on_set_thread_pointer),
+            libc::SYS_mlockall => Some(memory_lock::on_mlockall),
             _ if !record::is_on() => None,
+            libc::SYS_prctl => Some(prctl::on_prctl),
+            libc::SYS_seccomp => Some(seccomp::on_seccomp),
             libc::SYS_execve | libc::SYS_execveat => Some(exec::on_exec),
             libc::SYS_wait4 | libc::SYS_waitid => Some(wait::on_wait),
             libc::SYS_exit_group => Some(exit::on_exit_group),
@@ -46,10 +55,16 @@ impl Source for Process {
         }
     }
 
+    /// Memory locks are not inherited.
+    fn after_fork(&self, _: Held<'_>) {
+        own_pages::LOCKS_FUTURE.store(false, std::sync::atomic::Ordering::Relaxed);
+    }
+
     fn patch(&self, held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
         if loaded.owner != Owner::Libc || !record::is_on() {
             return;
         }
+        exec::find_agent(held);
         let exports = Exports::of(&loaded.module);
         let found =
             FUNCTIONS.map(|(name, handler, context)| Some((exports.function(name)?, Hook::new(handler, context))));

@@ -7,7 +7,14 @@ mod unwind;
 
 pub use switch::{keeping_vectors, on_stack, signal_restorer};
 pub(crate) use tls::thread_local_address;
+pub use tls::{
+    CLONE_TLS_ARGUMENT, SET_THREAD_POINTER, is_native_pointer, learn_native_threads, looks_native, thread_pointer,
+    thread_pointer_set_by,
+};
 pub use unwind::{Frame, Step, strip_signature};
+
+/// What a seccomp filter is told that this architecture is.
+pub const AUDIT_ARCH: u32 = 0xc000_00b7;
 
 /// The largest page that a kernel for this architecture uses.
 pub const MAX_PAGE_BYTES: usize = 64 << 10;

@@ -5,6 +5,8 @@ use std::ops::Range;
 use rustix::fs::OFlags;
 use trace::file::File;
 
+use super::sandbox;
+
 pub struct Existing {
     pub addresses: Range<usize>,
     /// For a System V segment, its ID.
@@ -25,7 +27,7 @@ fn parse(line: &[u8]) -> Option<Existing> {
 
 /// The mapped ranges, in the order of their addresses. There are none without `/proc`. It allocates nothing.
 pub fn existing() -> impl Iterator<Item = Existing> {
-    let file = File::open(c"/proc/self/maps", OFlags::RDONLY).ok();
+    let file = sandbox::unless_confined(|| File::open(c"/proc/self/maps", OFlags::RDONLY)).ok();
     let mut buffer = [0; 1024];
     let mut unread = 0..0;
     let mut bytes = std::iter::from_fn(move || {
