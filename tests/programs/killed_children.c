@@ -27,13 +27,15 @@ static __attribute__((noinline)) pid_t spawn(void)
 {
     static char *const words[] = {"./absent", NULL};
     pid_t pid = vfork();
-    if (pid == 0)
-        for (child = getpid();;)
+    if (pid == 0) {
+        for (child = getpid();;) {
             if (tries_exec)
                 execve(words[0], words, environ);
             else
                 /* These flags are refused, so no child is made. */
                 syscall(SYS_clone, (long)CLONE_SIGHAND, 0L, 0L, 0L, 0L);
+        }
+    }
     return pid;
 }
 

@@ -69,7 +69,7 @@ impl Environment {
         (self.variables == Self::initial().variables).then_some(())?;
         let entries: Vec<&[u8]> = self.entries().collect();
         let own = entries.iter().position(|entry| entry.starts_with(handoff::SETTINGS))?;
-        // qemu-user turns an environment around.
+        // qemu-user reverses the order of the variables, so the other entry may be on either side.
         let is_preload = |index: &usize| entries.get(*index).is_some_and(|entry| entry.starts_with(handoff::PRELOAD));
         let at = own.min([own.wrapping_sub(1), own + 1].into_iter().find(is_preload)?);
         // SAFETY: the array has this many entries and a null, and nothing else runs yet.

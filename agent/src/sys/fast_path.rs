@@ -27,7 +27,7 @@ impl Epoch {
     ///
     /// Read the epoch first and the conditions second: a change between the two then ends this epoch.
     pub fn current() -> Option<Self> {
-        Some(Self(wiped_page().epoch.load(SeqCst))).filter(|epoch| epoch.0 != 0 && foreign::are_unknown())
+        Some(Self(wiped_page().epoch.load(SeqCst))).filter(|epoch| epoch.0 != 0 && foreign::none_seen())
     }
 
     #[inline(always)]

@@ -23,14 +23,14 @@ fn bit_of(thread_pointer: usize) -> u64 {
 
 /// Whether no foreign thread is known. Fast paths are valid only then, and check with [`arch::looks_native`] alone.
 #[inline(always)]
-pub fn are_unknown() -> bool {
+pub fn none_seen() -> bool {
     SEEN.load(Relaxed) == 0
 }
 
 /// Whether the calling thread has the agent's thread-local storage, and may use it.
 #[inline(always)]
 pub fn is_native() -> bool {
-    if are_unknown() { arch::looks_native() } else { check_with_care() }
+    if none_seen() { arch::looks_native() } else { check_with_care() }
 }
 
 #[cold]

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-/// A thread has two. Any beyond this many are treated as the program's.
+/// The most mappings that are tracked; each recording thread has two. Any further ones are treated as the program's.
 const MAX_RANGES: usize = 1 << 13;
 
 /// A range that ends at 0 is not in use.

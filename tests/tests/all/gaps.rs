@@ -23,7 +23,7 @@ fn a_program_under_a_launcher_of_its_own_is_a_gap_in_the_outer_trace() {
         "{summary}"
     );
     assert!(
-        sandbox.command(&["inject-report", "inner", "--format", "json"]).run().quiet().contains("\"complete\": true")
+        sandbox.command(&["inject-report", "inner", "--format", "json"]).run().quiet().contains("\"complete\":true")
     );
 }
 

@@ -16,9 +16,9 @@ use crate::sys::{arch, foreign, lock};
 
 /// A frame this close below the stack pointer is on the same stack, and so is gone.
 const NEAR_BYTES: usize = 2048;
-/// A function that a subscriber is attached to, and that makes a tail call, stays open, to get its result, up to this many in a row.
+/// The most tail calls in a row whose callers are kept open, so that their subscribers get the result.
 const MAX_TAIL_CALLS: usize = 8;
-/// A step over more stack than this has gone to another one.
+/// A larger jump of the stack pointer between two frames is a switch of stacks.
 const MAX_FRAME_BYTES: usize = 1 << 20;
 
 #[inline(always)]

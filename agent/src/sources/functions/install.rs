@@ -56,7 +56,8 @@ fn left_out(name: &[u8]) -> Result<(), String> {
     LEFT_OUT.iter().find(|(names, _)| is_among(name, names)).map_or(Ok(()), |&(_, reason)| Err(reason.into()))
 }
 
-/// Why a function's return address must stay its own. `swapcontext` only saves it, and is what shows a switch.
+/// Why a function's return address must stay its own. `swapcontext` is exempt: it only saves the address, and
+/// tracing it is what reveals a switch of coroutines.
 fn frame_obstacle(module: &Module, name: &[u8], function: Function) -> Option<Refusal> {
     module.frame_obstacle(function).filter(|_| name != b"swapcontext")
 }

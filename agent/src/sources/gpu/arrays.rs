@@ -15,7 +15,7 @@ pub fn element_bits(format: usize, channels: usize) -> usize {
         // Compressed blocks.
         0x91 | 0x92 | 0x97 | 0x98 => 4,
         0x93..=0x96 | 0x99..=0x9e => 8,
-        // Video, where neighbours share their colour.
+        // YUV formats with subsampled chroma: the average bits of a pixel.
         0x53 | 0x59 | 0xb0 => 12,
         0x51 | 0x55 | 0x5b | 0xa2 | 0xa5 => 16,
         0x54 | 0x57 | 0x5a | 0x5d | 0x9f | 0xa1 | 0xb2 | 0xb4 => 24,

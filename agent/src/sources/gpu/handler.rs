@@ -10,7 +10,7 @@ use trace::record::{Head, Kind};
 use super::driver;
 use super::request::{Request, read};
 use super::table::{Action, Allocation, CALL_NAMES, ROWS, Release, Row};
-use super::tracker::{Loss, Name, TRACKER, Tracker};
+use super::tracker::{Name, PendingRelease, TRACKER, Tracker};
 use crate::record::stack::Start;
 use crate::record::{self, ThreadRecorder, with_recorder};
 use crate::subscribe::abi::{self, Event};
@@ -75,7 +75,8 @@ impl Request<'_> {
     }
 
     unsafe fn allocate(self, allocation: Allocation) -> usize {
-        let stream = if let Allocation::Ordered(index) = allocation { Some(self.live_stream(index)) } else { None };
+        let stream =
+            if let Allocation::Ordered(index) = allocation { Some(self.stream_unless_capturing(index)) } else { None };
         // SAFETY: the program made this call.
         let result = unsafe { self.forward() };
         if stream == Some(None) {
@@ -88,7 +89,8 @@ impl Request<'_> {
             self.publish(abi::GPU_ALLOC_FAILED, &block.memory, error);
             return result;
         }
-        // The runtime answers a size of 0 with a null pointer, and the driver a second opening with the first.
+        // For a size of 0 the runtime returns a null pointer, which is no block. Opening the same memory twice returns the
+        // same pointer, which adds a reference and no block.
         let add = |tracker: &mut Tracker| {
             let is_reopened = matches!(allocation, Allocation::Import { .. }) && tracker.share(block.name).is_some();
             (block.name != Name::Pointer(0) && !is_reopened).then(|| tracker.add(block))
@@ -109,7 +111,7 @@ impl Request<'_> {
     }
 
     /// Takes what the call is expected to end out of the tracker, before another thread can be given it.
-    fn expect_loss(self, what: Release) -> Loss {
+    fn begin_release(self, what: Release) -> PendingRelease {
         let [first, size, ..] = self.call.arguments;
         let name = match what {
             Release::Pointer | Release::Ordered => Name::Pointer(self.argument(0)),
@@ -126,8 +128,10 @@ impl Request<'_> {
                 let stays = |tracker: &Tracker| {
                     what == Release::PrimaryReference && tracker.retained.get(&(first as u32)) > Some(&1)
                 };
-                return tracker(|tracker| if stays(tracker) { Loss::default() } else { tracker.end_primary(device) })
-                    .unwrap_or_default();
+                return tracker(
+                    |tracker| if stays(tracker) { PendingRelease::default() } else { tracker.end_primary(device) },
+                )
+                .unwrap_or_default();
             }
         };
         tracker(|tracker| tracker.release(name)).flatten().unwrap_or_else(|| {
@@ -135,7 +139,7 @@ impl Request<'_> {
             if let Name::Pointer(address @ 1..) = name {
                 self.publish(abi::GPU_FREE, &bare(address, 0), 0);
             }
-            Loss::default()
+            PendingRelease::default()
         })
     }
 
@@ -159,12 +163,12 @@ impl Request<'_> {
     unsafe fn release(self, what: Release) -> usize {
         // SAFETY: the program made this call, and it is made once.
         let forward = || unsafe { self.forward() };
-        let stream = match (what == Release::Ordered).then(|| self.live_stream(1)) {
+        let stream = match (what == Release::Ordered).then(|| self.stream_unless_capturing(1)) {
             Some(None) => return forward(),
             stream => stream.flatten().map(|stream| stream as u64),
         };
-        let loss = self.expect_loss(what);
-        let freed = || loss.freed.iter().map(|&memory| Memory { stream, ..memory });
+        let pending = self.begin_release(what);
+        let freed = || pending.freed.iter().map(|&memory| Memory { stream, ..memory });
         freed().for_each(|memory| self.publish(abi::GPU_FREE, &memory, 0));
         let make = || {
             let result = forward();
@@ -177,15 +181,15 @@ impl Request<'_> {
                 .for_each(|memory| self.record(recorder, Kind::GpuFree, Some(before), &memory, 0));
             (result, is_gone)
         };
-        let (result, is_gone) = (!loss.freed.is_empty())
+        let (result, is_gone) = (!pending.freed.is_empty())
             .then(|| recording(|recorder| recorder.around_release(record)))
             .flatten()
             .unwrap_or_else(make);
         if !is_gone {
-            tracker(|tracker| tracker.put_back(&loss));
-            loss.freed.iter().for_each(|memory| self.publish(abi::GPU_ALLOC, memory, 0));
+            tracker(|tracker| tracker.put_back(&pending));
+            pending.freed.iter().for_each(|memory| self.publish(abi::GPU_ALLOC, memory, 0));
         }
-        lock::hold(|| drop(loss));
+        lock::hold(|| drop(pending));
         result
     }
 
@@ -209,7 +213,7 @@ impl Request<'_> {
 }
 
 /// Whether a call only serves one that is under way. The runtime's own use of contexts must still be followed.
-fn serves(row: &Row, outer: Scope, stack_pointer: usize) -> bool {
+fn is_nested_call(row: &Row, outer: Scope, stack_pointer: usize) -> bool {
     let is_about_contexts = matches!(
         row.action,
         Action::CreateContext
@@ -232,7 +236,7 @@ pub unsafe extern "C-unwind" fn handle(call: &Call) -> usize {
     let stack_pointer = call.caller().stack_pointer;
     // SAFETY: the program made this call.
     unsafe {
-        if serves(request.row, outer, stack_pointer) {
+        if is_nested_call(request.row, outer, stack_pointer) {
             return request.forward();
         }
         scope.set(Scope { row: Some(request.row), stack_pointer });

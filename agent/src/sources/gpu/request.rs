@@ -42,7 +42,7 @@ impl Request<'_> {
     }
 
     /// The stream in an argument, unless it is being captured: the call then only adds a node to a graph.
-    pub fn live_stream(self, index: usize) -> Option<usize> {
+    pub fn stream_unless_capturing(self, index: usize) -> Option<usize> {
         let stream = self.call.arguments[index];
         let is_per_thread = self.row.is_per_thread();
         let named = if stream == 0 && is_per_thread { driver::PER_THREAD_STREAM } else { stream };

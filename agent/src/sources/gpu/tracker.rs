@@ -9,7 +9,7 @@ use crate::sys::lock::Guarded;
 
 pub static TRACKER: Guarded<Tracker> = Guarded::new(Tracker::new());
 
-/// What the program calls a block by. The four kinds of number can coincide.
+/// What the program calls a block by. A pointer and a handle may have the same value, so the kind is part of it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Name {
     Pointer(usize),
@@ -33,7 +33,7 @@ type Mapping = (usize, Option<u64>);
 
 /// What a call takes away, kept so that it can be put back if the call fails.
 #[derive(Default)]
-pub struct Loss {
+pub struct PendingRelease {
     /// The blocks that have lost references, each with how many.
     shares: Vec<Block>,
     pub freed: Vec<Memory>,
@@ -73,7 +73,7 @@ impl Tracker {
         self.blocks.entry(block.memory.serial).and_modify(|held| held.references += block.references).or_insert(block);
     }
 
-    /// SyscallSet a new block. Also returns the one that was at its address, whose free was missed.
+    /// Adds a new block, and gives it a serial number. Also returns the one that was at its address, whose free was missed.
     pub fn add(&mut self, mut block: Block) -> (Memory, Option<Memory>) {
         let stale = self.serials.get(&block.name).filter(|_| !matches!(block.name, Name::Handle(_)));
         let stale = stale.and_then(|serial| self.blocks.remove(serial)).map(|stale| stale.memory);
@@ -96,50 +96,50 @@ impl Tracker {
         memory
     }
 
-    fn take(&mut self, serial: u64, most: u32, loss: &mut Loss) {
+    fn take(&mut self, serial: u64, most: u32, pending: &mut PendingRelease) {
         let Some(block) = self.blocks.get_mut(&serial) else { return };
         let share = Block { references: block.references.min(most), ..*block };
         block.references -= share.references;
         if block.references == 0 {
             self.blocks.remove(&serial);
             self.serials.extract_if(share.name..=share.name, |_, named| *named == serial).for_each(drop);
-            loss.freed.push(share.memory);
+            pending.freed.push(share.memory);
         }
-        loss.shares.push(share);
+        pending.shares.push(share);
     }
 
     /// Takes one reference from a block. Returns `None` if none has that name.
-    pub fn release(&mut self, name: Name) -> Option<Loss> {
-        let mut loss = Loss::default();
-        self.take(*self.serials.get(&name)?, 1, &mut loss);
-        Some(loss)
+    pub fn release(&mut self, name: Name) -> Option<PendingRelease> {
+        let mut pending = PendingRelease::default();
+        self.take(*self.serials.get(&name)?, 1, &mut pending);
+        Some(pending)
     }
 
-    pub fn unmap(&mut self, address: usize, size: usize) -> Loss {
-        let mut loss = Loss::default();
+    pub fn unmap(&mut self, address: usize, size: usize) -> PendingRelease {
+        let mut pending = PendingRelease::default();
         let mappings = Vec::from_iter(self.mappings.extract_if(address..address.saturating_add(size), |_, _| true));
-        mappings.iter().filter_map(|&(_, serial)| serial).for_each(|serial| self.take(serial, 1, &mut loss));
-        Loss { mappings, ..loss }
+        mappings.iter().filter_map(|&(_, serial)| serial).for_each(|serial| self.take(serial, 1, &mut pending));
+        PendingRelease { mappings, ..pending }
     }
 
-    fn take_all(&mut self, goes: impl Fn(&Self, usize, &Memory) -> bool) -> Loss {
-        let mut loss = Loss::default();
+    fn take_all(&mut self, goes: impl Fn(&Self, usize, &Memory) -> bool) -> PendingRelease {
+        let mut pending = PendingRelease::default();
         let is_going = |block: &&Block| block.context.is_some_and(|context| goes(self, context, &block.memory));
         let serials = Vec::from_iter(self.blocks.values().filter(is_going).map(|block| block.memory.serial));
-        serials.into_iter().for_each(|serial| self.take(serial, u32::MAX, &mut loss));
-        loss
+        serials.into_iter().for_each(|serial| self.take(serial, u32::MAX, &mut pending));
+        pending
     }
 
-    pub fn end_context(&mut self, context: usize) -> Loss {
+    pub fn end_context(&mut self, context: usize) -> PendingRelease {
         self.take_all(|_, own, _| own == context)
     }
 
-    pub fn end_primary(&mut self, device: Option<u32>) -> Loss {
+    pub fn end_primary(&mut self, device: Option<u32>) -> PendingRelease {
         self.take_all(|all, context, memory| !all.created_contexts.contains(&context) && memory.device == device)
     }
 
-    pub fn put_back(&mut self, loss: &Loss) {
-        loss.shares.iter().for_each(|&share| self.put(share));
-        self.mappings.extend(loss.mappings.iter().copied());
+    pub fn put_back(&mut self, pending: &PendingRelease) {
+        pending.shares.iter().for_each(|&share| self.put(share));
+        self.mappings.extend(pending.mappings.iter().copied());
     }
 }

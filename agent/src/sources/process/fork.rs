@@ -1,8 +1,9 @@
 //! Follows the system calls that start a process or a thread.
 
 use hook::{SystemCall, system_call};
-use libc::{CLONE_SETTLS, CLONE_VFORK, CLONE_VM};
+use libc::{CLONE_FS, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
 
+use super::rights;
 use crate::record::{self, ProcessRecorder};
 use crate::subscribe::shared_lock;
 use crate::sys::arch::{CLONE_TLS_ARGUMENT, FORKS, thread_pointer_set_by};
@@ -56,6 +57,10 @@ pub fn starts_child(number: i64) -> bool {
 /// The program must be about to make the call.
 pub unsafe fn on_fork(call: &SystemCall) -> Option<isize> {
     let Child { flags, stack, tls } = Child::of(call)?;
+    // A child that shares the root folder can change it for this process too, as Chromium's sandbox does.
+    if flags & (CLONE_FS | CLONE_THREAD) == CLONE_FS {
+        rights::prepare();
+    }
     if flags & CLONE_SETTLS != 0 {
         expect_thread_pointer(tls);
     } else if flags & CLONE_VM != 0 {

@@ -46,6 +46,7 @@ impl Source for Process {
             _ if arch::SET_THREAD_POINTER.contains(&number) => Some(fork::on_set_thread_pointer),
             libc::SYS_mlockall => Some(memory_lock::on_mlockall),
             _ if !record::is_on() => None,
+            libc::SYS_pivot_root | libc::SYS_setns => Some(rights::on_change_of_root),
             libc::SYS_prctl => Some(prctl::on_prctl),
             libc::SYS_seccomp => Some(seccomp::on_seccomp),
             libc::SYS_execve | libc::SYS_execveat => Some(exec::on_exec),

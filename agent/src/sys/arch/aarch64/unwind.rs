@@ -68,7 +68,8 @@ impl Step {
             Some(RegisterRule::Offset(offset)) => words(-offset),
             _ => None,
         };
-        let (link, frame) = (saved(entry.description.cie().return_address_register())?, saved(AArch64::X29)?);
+        let link = saved(entry.description.cie().return_address_register())?;
+        let frame = saved(AArch64::X29)?;
         let (base, offset) = match *row.cfa() {
             CfaRule::RegisterAndOffset { register: AArch64::SP, offset } => (Base::Stack, words(offset)?),
             CfaRule::RegisterAndOffset { register: AArch64::X29, offset } => (Base::Frame, words(offset)?),
