@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::ptr;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -186,6 +187,13 @@ fn reaches(address: usize, module: &Range<usize>) -> bool {
     address.abs_diff(module.start).max(address.abs_diff(module.end)) < arch::JUMP_REACH - 2 * ARENA_BYTES
 }
 
+static ON_STUB_MEMORY: OnceLock<fn(usize, usize)> = OnceLock::new();
+
+/// Has `notify` told the address and size of each mapping that is made for stubs. Only the first call counts.
+pub fn on_stub_memory(notify: fn(usize, usize)) {
+    let _ = ON_STUB_MEMORY.set(notify);
+}
+
 fn map_near(module: &Range<usize>) -> Result<usize, Refusal> {
     const STEP: usize = 1 << 20;
     let steps = 1..arch::JUMP_REACH / STEP;
@@ -196,7 +204,10 @@ fn map_near(module: &Range<usize>) -> Result<usize, Refusal> {
         let access = ProtFlags::READ | ProtFlags::EXEC;
         // SAFETY: without MAP_FIXED, the kernel takes only addresses that are free.
         match unsafe { mm::mmap_anonymous(hint as *mut _, ARENA_BYTES, access, MapFlags::PRIVATE) } {
-            Ok(arena) if reaches(arena as usize, module) => return Ok(arena as usize),
+            Ok(arena) if reaches(arena as usize, module) => {
+                ON_STUB_MEMORY.get().inspect(|notify| notify(arena as usize, ARENA_BYTES));
+                return Ok(arena as usize);
+            }
             // SAFETY: the arena was mapped just now, and nothing refers to it.
             Ok(arena) => _ = unsafe { mm::munmap(arena, ARENA_BYTES) },
             Err(Errno::NOMEM) => break,

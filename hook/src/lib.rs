@@ -40,6 +40,7 @@ use std::ops::Range;
 
 pub use arch::{Call, SystemCall, jump_buffer_stack_pointer, system_call};
 pub use call::Registers;
+pub use code::on_stub_memory;
 pub use fast_path::{FastPath, FastPathResult};
 pub use import::Import;
 pub use inline::obstacle_in;

@@ -1,9 +1,10 @@
 /* Puts itself in a mode that the agent's own work would trip, and then allocates more than a ring holds, on two threads.
- * Usage: modes mlockall | counter | lenient | refusing | trapping | strict | unmap */
+ * Usage: modes mlockall | counter | lenient | refusing | trapping | strict | unmap | child | forkless */
 #include "common.h"
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -15,16 +16,39 @@ static void *work(void *unused)
     return NULL;
 }
 
+/* Gives one system call an action. A clone that starts a thread is always allowed. */
 static void filter(int number, unsigned action)
 {
     struct sock_filter steps[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 16),
+        BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, number == SYS_clone ? CLONE_THREAD : 0, 1, 0),
         BPF_STMT(BPF_RET | BPF_K, action),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
-    struct sock_fprog program = {4, steps};
+    struct sock_fprog program = {6, steps};
     CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program), "no filter");
+}
+
+static volatile sig_atomic_t traps;
+
+static void note_trap(int signal)
+{
+    traps++;
+}
+
+/* A vfork child's filter is not its parent's, and neither is libseccomp's test for the system call. */
+static void filter_in_child(void)
+{
+    CHECK(syscall(SYS_seccomp, SECCOMP_SET_MODE_STRICT, 1, NULL), "a flag was accepted");
+    pid_t pid = vfork();
+    if (!pid) {
+        filter(SYS_fallocate, SECCOMP_RET_KILL_PROCESS);
+        _exit(0);
+    }
+    reap(pid, 0, "the filtered child");
+    CHECK(!system("true"), "no shell");
 }
 
 static void lock_memory(void)
@@ -84,6 +108,14 @@ int main(int argc, char **argv)
         filter(SYS_openat, SECCOMP_RET_ERRNO | EPERM);
     if (!strcmp(mode, "trapping"))
         filter(SYS_openat, SECCOMP_RET_TRAP);
+    if (!strcmp(mode, "child"))
+        filter_in_child();
+    if (!strcmp(mode, "forkless")) {
+        signal(SIGSYS, note_trap);
+        filter(SYS_clone, SECCOMP_RET_TRAP);
+        syscall(SYS_clone, (long)SIGCHLD, 0L, 0L, 0L, 0L);
+        CHECK(traps == 1, "the handler did not run");
+    }
     if (!strcmp(mode, "unmap"))
         unmap_rings();
 

@@ -6,7 +6,7 @@ use hook::{SystemCall, system_call};
 
 use crate::sys::lock::{self, Guarded, Held};
 use crate::sys::settings::settings;
-use crate::sys::{memory, thread};
+use crate::sys::{memory, sandbox, thread};
 
 /// The program's own handlers run on the stack too, if they ask for an alternate stack and it has set none.
 const SIGNAL_STACK_BYTES: usize = 256 << 10;
@@ -24,7 +24,7 @@ pub fn install(held: Held<'_>) {
     let mut old = libc::stack_t { ss_sp: std::ptr::null_mut(), ss_flags: 0, ss_size: 0 };
     // SAFETY: the kernel only writes `old`.
     let mut ask = || unsafe { system_call(libc::SYS_sigaltstack, [0, &raw mut old as usize, 0, 0, 0, 0]) };
-    if is_wanted() && ask() == 0 && old.ss_flags == libc::SS_DISABLE {
+    if is_wanted() && !sandbox::is_confined() && ask() == 0 && old.ss_flags == libc::SS_DISABLE {
         let make = || memory::map::<[u8; SIGNAL_STACK_BYTES]>().map_or(0, |stack| stack.as_ptr() as usize);
         let stack @ 1.. = *STACKS.borrow_mut(held).entry(thread::key()).or_insert_with(make) else { return };
         let new = libc::stack_t { ss_sp: stack as *mut _, ss_flags: 0, ss_size: SIGNAL_STACK_BYTES };

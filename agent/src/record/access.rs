@@ -25,7 +25,7 @@ pub enum Access {
 impl Access {
     /// Prepares for a change of user or root. `has_own_launcher` says whether a launcher serves this trace alone.
     pub fn before_change(&mut self, folder: &Folder, image: &Image, has_own_launcher: bool) {
-        if matches!(self, Self::Unchanged) {
+        if !matches!(self, Self::ThroughLauncher(_)) {
             let spares = has_own_launcher.then(|| Client::create(folder).ok()).flatten();
             *self = spares.map_or(Self::Uncertain, Self::ThroughLauncher);
         }

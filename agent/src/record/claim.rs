@@ -110,9 +110,9 @@ impl Local {
         self.first.get().filter(|_| fork::is_current(self.image.get())).map(|cell| unsafe { cell.as_ref() })
     }
 
-    /// Whether the thread has a recorder in the current image.
-    pub fn has_recorder(&self) -> bool {
-        self.first().is_some()
+    /// Whether the thread has a recorder in the current image, and no other task can be using that at the same time.
+    pub fn has_unshared_recorder(&self) -> bool {
+        self.first().is_some_and(|cell| !cell.is_shared.load(Relaxed))
     }
 
     /// The last words in the thread's first ring.

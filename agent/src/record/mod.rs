@@ -20,6 +20,7 @@ mod writer;
 pub use self::call_names::CallNames;
 pub use self::claim::{Local, ReadyRecorder, publish_staged, with_recorder, with_recorder_for_call};
 pub use self::image::{count_foreign, count_lost, is_on};
+pub use self::own_stack::set_stack_limit;
 pub use self::process_recorder::{ProcessRecorder, mark_incomplete, message};
 pub use self::thread_recorder::ThreadRecorder;
 pub use self::writer::stop_reading_counter;

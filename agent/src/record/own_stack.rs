@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use crate::sys::arch::thread_pointer;
 use crate::sys::environment::initial_stack_top;
 use crate::sys::thread::{self, static_thread_local};
 
@@ -19,11 +20,22 @@ const MAX_STEP_BYTES: usize = 64 << 20;
 struct Local {
     start: Cell<usize>,
     end: Cell<usize>,
-    /// Whether the page below `start` cannot be read: it is the guard page.
-    is_whole: Cell<bool>,
+    /// No address below this is on the stack: it is where the guard page was found, or what libc told the kernel. 0 if unknown.
+    limit: Cell<usize>,
 }
 
 static_thread_local!(Local, "inject_stack_local");
+
+/// Tells a thread that is about to start where its stack ends, since it may have no guard page.
+///
+/// # Safety
+///
+/// libc must have set up the storage at `pointer`, and no thread may be using it.
+pub unsafe fn set_stack_limit(pointer: usize, lowest: usize) {
+    let offset = (std::ptr::from_ref(Local::current()) as usize).wrapping_sub(thread_pointer());
+    // SAFETY: static storage is at the same offset from every thread's pointer, and nothing else is using this thread's.
+    unsafe { &*(pointer.wrapping_add(offset) as *const Local) }.limit.set(lowest);
+}
 
 /// The addresses of the thread's own stack that are known to be readable, if `stack_pointer` is on that stack.
 #[inline(always)]
@@ -43,12 +55,12 @@ fn extend(local: &Local, stack_pointer: usize) -> Option<Range<usize>> {
         local.end.set(top);
     }
     let mut start = local.start.get();
-    if local.is_whole.get() || start.wrapping_sub(stack_pointer) > MAX_STEP_BYTES {
+    if stack_pointer < local.limit.get() || start.wrapping_sub(stack_pointer) > MAX_STEP_BYTES {
         return None;
     }
     while start > stack_pointer {
         if !hook::is_readable(start - 1) {
-            local.is_whole.set(true);
+            local.limit.set(start);
             return None;
         }
         start = (start - 1) & !(PAGE_BYTES - 1);

@@ -82,10 +82,13 @@ pub fn invalidate() {
     hook::gate::close();
 }
 
-/// Validates the gates for `epoch`, unless it has ended. The caller must hold the agent's lock, under which all that the
-/// gates rely on is changed: no change can then come between the check and the opening.
+/// Validates the gates for `epoch`, unless it has ended. The caller must hold the agent's lock, so that no subscriber can come
+/// between the check and the opening. A foreign thread is announced without the lock, which the second check is for.
 pub fn open_gates(epoch: Epoch) {
     if epoch.is_current() {
         hook::gate::open();
+        if Epoch::current() != Some(epoch) {
+            hook::gate::close();
+        }
     }
 }

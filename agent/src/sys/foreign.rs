@@ -43,12 +43,14 @@ fn check_with_care() -> bool {
     if seen & bit_of(pointer) == 0 { arch::looks_native() } else { arch::is_native_pointer(pointer) }
 }
 
-/// Takes note that a thread is about to get this thread pointer.
-pub fn expect_thread_pointer(pointer: usize) {
-    if !arch::is_native_pointer(pointer) {
+/// Takes note that a thread is about to get this thread pointer. Returns whether it is native.
+pub fn expect_thread_pointer(pointer: usize) -> bool {
+    let is_native = arch::is_native_pointer(pointer);
+    if !is_native {
         SEEN.fetch_or(bit_of(pointer), SeqCst);
         fast_path::invalidate();
     }
+    is_native
 }
 
 /// Has every hook pass its calls on, or work again.

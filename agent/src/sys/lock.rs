@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use super::robust_futex::{is_held_here, may_be_held_here, prepare_to_share};
 use super::side_stack::SideStack;
 use super::thread::without_signals;
-use super::{arch, fast_path, foreign, fork, memory, robust_futex};
+use super::{arch, fast_path, foreign, fork, memory, own_pages, robust_futex};
 
 /// Proof that the calling thread holds the lock, and is on the agent's stack.
 #[derive(Clone, Copy)]
@@ -72,6 +72,8 @@ pub fn hold<T>(work: impl FnOnce() -> T) -> T {
         if !robust_futex::acquire() {
             memory::recover();
             IS_CHANGING.store(true, Relaxed);
+        } else if fork::lacks_image() {
+            memory::recover();
         }
         let result = work();
         robust_futex::release();
@@ -112,6 +114,7 @@ pub fn with<T>(work: impl FnOnce(Held<'_>) -> T) -> Option<T> {
 pub fn start(callbacks: Callbacks, prepare: impl FnOnce(Held<'_>) -> bool, install: impl FnOnce(Held<'_>)) {
     if CALLBACKS.get().is_none() {
         arch::learn_native_threads();
+        hook::on_stub_memory(own_pages::add);
         fork::watch();
         let _ = CALLBACKS.set(callbacks);
     }

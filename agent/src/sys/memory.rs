@@ -11,6 +11,7 @@ use dlmalloc::Dlmalloc;
 use rustix::io::{self, Errno};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::thread::sleep_us;
 use super::{arena, own_pages, sandbox};
 
 /// Maps zeroed pages for a `T`.
@@ -134,7 +135,7 @@ impl Heap {
     /// Hooks allocate only under the agent's lock, so nobody waits here for long.
     fn with<T>(&self, work: impl FnOnce(&mut Dlmalloc<Pages>) -> T) -> T {
         while self.locked.swap(true, Acquire) {
-            rustix::thread::sched_yield();
+            sleep_us(1);
         }
         // SAFETY: the lock is held.
         let result = work(unsafe { &mut *self.blocks.get() });
@@ -143,16 +144,17 @@ impl Heap {
     }
 }
 
-/// Begins a new heap if the holder of the agent's lock has died inside this one. The caller must be the next holder.
+/// Begins a new heap if the holder of the agent's lock has died inside this one, or a fork has left it behind there. The caller must be the next holder.
 pub(super) fn recover() {
     // A thread that allocates without the agent's lock may be inside for a moment.
-    let is_stuck = (0..100).all(|_| {
-        super::thread::sleep_us(1000);
-        HEAP.locked.load(Acquire)
-    });
+    let is_stuck = HEAP.locked.load(Acquire)
+        && (0..100).all(|_| {
+            sleep_us(1000);
+            HEAP.locked.load(Acquire)
+        });
     if is_stuck {
         ABANDONED_RANGES.store(ranges().count(), Relaxed);
-        // SAFETY: the task that locked the heap is dead, so nothing else refers to it.
+        // SAFETY: the task that locked the heap is gone, so nothing else refers to it.
         unsafe { HEAP.blocks.get().write(Dlmalloc::new_with_allocator(Pages)) };
         HEAP.locked.store(false, Release);
     }

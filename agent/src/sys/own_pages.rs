@@ -28,7 +28,7 @@ pub fn add(start: usize, bytes: usize) {
         entry.start.store(start, Relaxed);
         entry.end.store((start + bytes).next_multiple_of(hook::page_size()), Release);
     }
-    if LOCKS_FUTURE.load(Relaxed) {
+    if LOCKS_FUTURE.load(Relaxed) && !super::sandbox::is_confined() {
         // SAFETY: unlocking changes no contents.
         let _ = unsafe { rustix::mm::munlock(start as *mut _, bytes) };
     }

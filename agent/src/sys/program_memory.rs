@@ -37,20 +37,29 @@ pub unsafe fn read_string<'a>(address: usize, limit: usize) -> Option<&'a CStr> 
     Some(unsafe { CStr::from_bytes_with_nul_unchecked(std::slice::from_raw_parts(address as *const u8, length + 1)) })
 }
 
+/// An entry of an array of strings. The kernel does not need such an array to be aligned.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+pub struct StringPointer(*const c_char);
+
+impl StringPointer {
+    pub fn get(self) -> *const c_char {
+        self.0
+    }
+}
+
 /// A null-terminated array of strings such as `envp`, without its null, if all of it can be read and each string is shorter
 /// than `limit`.
 ///
 /// # Safety
 ///
 /// The program must not change or unmap any of it during `'a`.
-pub unsafe fn read_strings<'a>(address: usize, limit: usize) -> Option<&'a [*const c_char]> {
+pub unsafe fn read_strings<'a>(address: usize, limit: usize) -> Option<&'a [StringPointer]> {
     let mut count = 0;
     while let string @ 1.. = read_value::<usize>(address.checked_add(count * size_of::<usize>())?)? {
         hook::c_string_length(string, limit)?;
         count += 1;
     }
-    // SAFETY: that many aligned pointers have just been read there.
-    address
-        .is_multiple_of(align_of::<usize>())
-        .then(|| unsafe { std::slice::from_raw_parts(address as *const _, count) })
+    // SAFETY: that many pointers have just been read there.
+    Some(unsafe { std::slice::from_raw_parts(address as *const _, count) })
 }

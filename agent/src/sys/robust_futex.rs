@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustix::thread::futex::{self, Flags, OWNER_DIED, WAITERS};
 
 use super::fork::{self, wiped_page};
+use super::sandbox;
 use super::thread::{self, static_thread_local};
 
 const HOLDER_MASK: u32 = !(WAITERS | OWNER_DIED);
@@ -17,7 +18,7 @@ const HOLDER_MASK: u32 = !(WAITERS | OWNER_DIED);
 const OWN_PROCESS: u32 = HOLDER_MASK;
 
 struct Local {
-    /// The ID under which a task with this storage holds the lock, or 0. A child that was killed leaves its own here.
+    /// The ID under which a task with this storage holds the lock, or 0. A child that was killed leaves its own here, until the next hold.
     holder: Cell<u32>,
     /// Whether a child has ever been given this thread's storage.
     is_shared: Cell<bool>,
@@ -49,14 +50,7 @@ pub fn is_held_here() -> bool {
     #[cold]
     fn is_own_hold() -> bool {
         let local = Local::current();
-        if !local.is_shared.get() || local.holder.get() == own_id() {
-            return true;
-        }
-        // The hold is another task's. If that has died, it is forgotten here.
-        if wiped_page().lock.load(Relaxed) & HOLDER_MASK != local.holder.get() {
-            local.holder.set(0);
-        }
-        false
+        !local.is_shared.get() || local.holder.get() == own_id()
     }
     may_be_held_here() && is_own_hold()
 }
@@ -65,7 +59,7 @@ pub fn is_held_here() -> bool {
 pub(super) fn acquire() -> bool {
     let word = &wiped_page().lock;
     let id = own_id();
-    if id != OWN_PROCESS {
+    if id != OWN_PROCESS && !sandbox::is_confined() {
         let head = ROBUST_LIST.as_ptr() as usize;
         ROBUST_LIST[0].store(head, Relaxed);
         ROBUST_LIST[2].store(word.as_ptr() as usize, Relaxed);

@@ -82,7 +82,7 @@ fn a_child_that_dies_with_the_agents_lock_hangs_nobody() {
 #[test]
 fn modes_that_the_program_sets_lose_no_event() {
     let sandbox = sandbox_with("modes");
-    let on_any_machine = ["mlockall", "lenient", "refusing", "trapping", "unmap"];
+    let on_any_machine = ["mlockall", "lenient", "refusing", "trapping", "unmap", "child", "forkless"];
     for mode in on_any_machine.into_iter().chain(cfg!(target_arch = "x86_64").then_some("counter")) {
         runs(&sandbox, &["./modes", mode]);
         assert!(integer(&sandbox.exact_summary()["heap"]["allocations"]) > 100_000, "{mode}");

@@ -19,15 +19,21 @@ fn function_of_libc(held: Held<'_>, name: &str) -> Option<usize> {
 /// `dlopen`, or another library asks to, as libpthread does before glibc 2.34.
 pub fn check_for_earlier_blocks(held: Held<'_>) {
     let modules = modules(held);
-    let cause = match modules.iter().find(|loaded| !loaded.is_agent && loaded.module.asks_to_start_first()) {
+    let first = modules.iter().find(|loaded| !loaded.is_agent && loaded.module.asks_to_start_first());
+    let is_opened = first.is_none() && Environment::of_libc().is_some();
+    let cause = match first {
         Some(first) => format!("{} starts first", first.path()),
-        None if Environment::of_libc().is_some() => "it was opened with dlopen".into(),
+        None if is_opened => "it was opened with dlopen".into(),
         None => return,
     };
     let Some(mallinfo) = function_of_libc(held, "mallinfo") else { return };
     // SAFETY: that is its type. It allocates nothing, and no hook is in yet that could wait for the agent's lock.
     let used = unsafe { std::mem::transmute::<usize, extern "C" fn() -> libc::mallinfo>(mallinfo)() };
-    if used.uordblks != 0 || used.hblkhd != 0 {
+    // Another allocator cannot be asked, and is taken to have been used.
+    if modules.iter().any(|loaded| loaded.owner == Owner::Allocator) && is_opened
+        || used.uordblks != 0
+        || used.hblkhd != 0
+    {
         let reason = format!("blocks were allocated before the agent started, since {cause}");
         record::mark_incomplete(held, reason);
     }

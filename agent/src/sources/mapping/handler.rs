@@ -92,7 +92,9 @@ fn around_own_pages(number: i64, arguments: &[usize; 6], make: &dyn Fn(&[usize; 
     let takes_range =
         [libc::SYS_munmap, libc::SYS_madvise, libc::SYS_mprotect, libc::SYS_pkey_mprotect].contains(&number);
     let overlaps = || own_pages::all().any(|own| own.start < range.end && range.start < own.end);
-    if !takes_range || range.is_empty() || !overlaps() || !address.is_multiple_of(hook::page_size()) {
+    // Granting every right harms nothing, and another patcher may need it in order to write to a stub.
+    let grants_all = number != libc::SYS_munmap && number != libc::SYS_madvise && arguments[2] & 7 == 7;
+    if !takes_range || grants_all || range.is_empty() || !overlaps() || !address.is_multiple_of(hook::page_size()) {
         return make(arguments);
     }
     let make_part = |part: std::ops::Range<usize>| {

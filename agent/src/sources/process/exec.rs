@@ -13,13 +13,14 @@ use protocol::program;
 use protocol::settings::Settings;
 use rustix::fd::BorrowedFd;
 use rustix::fs::{self, Access};
+use rustix::io::Errno;
 use trace::folder::Folder;
 use trace::message::{Ending, Exec, Message};
 
 use crate::record::modules::modules;
 use crate::record::{self, ProcessRecorder, ThreadRecorder, with_recorder_for_call};
 use crate::sys::lock::{self, Held};
-use crate::sys::program_memory::{read_string, read_strings};
+use crate::sys::program_memory::{StringPointer, read_string, read_strings};
 use crate::sys::{fork, sandbox, thread};
 
 /// The kernel refuses a longer string in an environment, even with the largest pages.
@@ -61,7 +62,7 @@ pub fn is_launched() -> bool {
 struct Request<'a> {
     folder: BorrowedFd<'a>,
     path: &'a CStr,
-    variables: &'a [*const c_char],
+    variables: &'a [StringPointer],
 }
 
 /// An environment with the handoff added.
@@ -98,7 +99,7 @@ impl<'a> Request<'a> {
 
     fn entries(&self) -> impl DoubleEndedIterator<Item = &'a [u8]> {
         // SAFETY: `read` has found each to be a string.
-        self.variables.iter().map(|&entry| unsafe { CStr::from_ptr(entry) }.to_bytes())
+        self.variables.iter().map(|entry| unsafe { CStr::from_ptr(entry.get()) }.to_bytes())
     }
 
     /// The program's own `LD_PRELOAD`, as the loader would find it.
@@ -126,7 +127,11 @@ impl<'a> Request<'a> {
         let preload = handoff::preload_entry(agent, self.preloaded());
         let mut array = Vec::new();
         array.try_reserve_exact(self.variables.len() + 3).map_err(|_| "the agent was out of memory")?;
-        array.extend(self.variables.iter().chain(&[preload.as_ptr(), handoff.settings.as_ptr(), ptr::null()]));
+        array.extend(self.variables.iter().map(|entry| entry.get()).chain([
+            preload.as_ptr(),
+            handoff.settings.as_ptr(),
+            ptr::null(),
+        ]));
         Ok(Environment { array, _preload: preload })
     }
 
@@ -137,7 +142,11 @@ impl<'a> Request<'a> {
             Ok(match program::obstacle(self.folder, self.path) {
                 Ok(Some(obstacle)) => Some(Err(obstacle.to_string())),
                 Ok(None) => Some(self.environment(handoff).map_err(String::from)),
-                Err(_) => None,
+                // The exec will fail in the same way.
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS | Errno::LOOP | Errno::NAMETOOLONG | Errno::BADF) => {
+                    None
+                }
+                Err(cause) => Some(Err(format!("its file could not be looked at: {cause}"))),
             })
         };
         let environment = sandbox::unless_confined(look)
@@ -197,7 +206,7 @@ pub unsafe fn on_exec(call: &SystemCall) -> Option<isize> {
     let request = Request::read(&call.arguments, first)?;
     let failed = || Message::ExecFailed(thread::pid());
     record::publish_staged();
-    if fork::shares_memory() && record::Local::current().has_recorder() {
+    if fork::shares_memory() && record::Local::current().has_unshared_recorder() {
         // The plan's memory is the arena's, and must not be freed.
         let plan = std::mem::ManuallyDrop::new(without_lock(request.bytes_needed(), || request.plan())?);
         // SAFETY: the program is about to make this call.

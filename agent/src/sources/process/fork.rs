@@ -8,12 +8,12 @@ use crate::record::{self, ProcessRecorder};
 use crate::subscribe::shared_lock;
 use crate::sys::arch::{CLONE_TLS_ARGUMENT, FORKS, thread_pointer_set_by};
 use crate::sys::program_memory::read_value;
-use crate::sys::{foreign, lock};
+use crate::sys::{foreign, lock, sandbox};
 
 /// What kind of child a call asks for.
 struct Child {
     flags: i32,
-    /// 0 if it goes on on its parent's stack, or a copy of that.
+    /// Its stack's top for `clone`, and its lowest address for `clone3`. 0 if it goes on on its parent's stack, or a copy of that.
     stack: usize,
     /// Its thread pointer, if the flags have `CLONE_SETTLS`.
     tls: usize,
@@ -37,10 +37,11 @@ impl Child {
     }
 }
 
-fn expect_thread_pointer(pointer: usize) {
+/// Returns whether libc has set up the storage at that pointer.
+fn expect_thread_pointer(pointer: usize) -> bool {
     // Noticing a fork forgets the foreign threads, so it must not come later.
     lock::notice_fork();
-    foreign::expect_thread_pointer(pointer);
+    foreign::expect_thread_pointer(pointer)
 }
 
 pub fn on_set_thread_pointer(call: &SystemCall) -> Option<isize> {
@@ -62,7 +63,10 @@ pub unsafe fn on_fork(call: &SystemCall) -> Option<isize> {
         rights::prepare();
     }
     if flags & CLONE_SETTLS != 0 {
-        expect_thread_pointer(tls);
+        if expect_thread_pointer(tls) && call.number() == libc::SYS_clone3 {
+            // SAFETY: libc has set up that storage, and its thread has not started.
+            unsafe { record::set_stack_limit(tls, stack) };
+        }
     } else if flags & CLONE_VM != 0 {
         lock::prepare_to_share();
         if record::is_on() {
@@ -70,7 +74,8 @@ pub unsafe fn on_fork(call: &SystemCall) -> Option<isize> {
         }
     }
     // Any child but a plain copy must start from the site itself. One with memory of its own is noticed at its first event.
-    if flags & (CLONE_VM | CLONE_VFORK | CLONE_SETTLS) != 0 || stack != 0 {
+    // So must any under a seccomp filter that may trap the call, since signals are blocked below.
+    if flags & (CLONE_VM | CLONE_VFORK | CLONE_SETTLS) != 0 || stack != 0 || sandbox::is_confined() {
         return None;
     }
     // With both locks held, the child's copy of what they guard is whole. The child begins its image at

@@ -13,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::record::modules::modules;
 use crate::sys::lock::{self, Held};
 use crate::sys::maps::existing;
-use crate::sys::own_pages;
+use crate::sys::{own_pages, sandbox};
 
 fn agents_ranges(held: Held<'_>) -> Vec<Range<usize>> {
     let page = hook::page_size();
@@ -55,6 +55,9 @@ fn lock_program(agents: &[Range<usize>], flags: i32) -> Option<isize> {
 /// The program must be about to make the call.
 pub unsafe fn on_mlockall(call: &SystemCall) -> Option<isize> {
     let flags = call.arguments[0] as i32;
+    if sandbox::is_confined() {
+        return None;
+    }
     lock::with(|held| {
         let agents = agents_ranges(held);
         // SAFETY: the program was about to make this call.

@@ -3,7 +3,7 @@
 use hook::{Call, SystemCall};
 
 use crate::record::ProcessRecorder;
-use crate::sys::{foreign, fork, lock};
+use crate::sys::{foreign, fork, lock, sandbox};
 
 /// The context of a function that has no user among its arguments.
 pub const NO_USER: usize = usize::MAX;
@@ -26,7 +26,7 @@ pub fn on_change_of_root(_: &SystemCall) -> Option<isize> {
 /// The handler of libc's functions. The context is the index of the new effective user among the arguments.
 pub unsafe extern "C-unwind" fn before_change(call: &Call) -> usize {
     let is_unchanged = |&user: &usize| [u32::MAX, rustix::process::geteuid().as_raw()].contains(&(user as u32));
-    if !call.arguments.get(call.context()).is_some_and(is_unchanged) {
+    if !sandbox::is_confined() && !call.arguments.get(call.context()).is_some_and(is_unchanged) {
         prepare();
     }
     // SAFETY: the program made this call.

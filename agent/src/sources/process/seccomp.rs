@@ -4,10 +4,12 @@
 
 use hook::{SystemCall, system_call};
 use libc::*;
+use trace::clock;
 
+use super::bpf::evaluate;
 use crate::record::{self, ProcessRecorder};
 use crate::sys::program_memory::read_value;
-use crate::sys::{arch, foreign, lock, sandbox, thread};
+use crate::sys::{arch, foreign, fork, lock, sandbox, thread};
 
 /// Stands for a pointer or a length among a call's arguments.
 const ANY: u64 = 0x1000;
@@ -47,66 +49,19 @@ const OPTIONAL: &[Use] = &[
     (SYS_prlimit64, [0, RLIMIT_FSIZE as u64, 0, ANY]),
     (SYS_tgkill, [ANY, ANY, 0, 0]),
     (SYS_getppid, [0; 4]),
+    (SYS_getuid, [0; 4]),
+    (SYS_geteuid, [0; 4]),
+    (SYS_getgid, [0; 4]),
+    (SYS_getegid, [0; 4]),
     (SYS_mremap, [ANY, 0, ANY, MREMAP_MAYMOVE as u64]),
 ];
 
-/// Runs a classic BPF program on a `struct seccomp_data`. `instruction` gives the word at an index. Returns `None` for
-/// a program that the kernel would refuse.
-fn evaluate(instruction: impl Fn(usize) -> Option<u64>, data: &[u32; 16]) -> Option<u32> {
-    let mut accumulator = 0u32;
-    let mut index = 0u32;
-    let mut scratch = [0u32; 16];
-    let mut next = 0;
-    loop {
-        let word = instruction(next)?;
-        let code = u32::from(word as u16);
-        let constant = (word >> 32) as u32;
-        let operand = if code & BPF_X == 0 { constant } else { index };
-        let load = || match code & 0xe0 {
-            BPF_ABS => data.get(constant as usize / 4).copied(),
-            BPF_MEM => scratch.get(constant as usize).copied(),
-            BPF_LEN => Some(size_of_val(data) as u32),
-            _ => Some(constant),
-        };
-        next += 1;
-        match (code & 7, code & 0xf0) {
-            (BPF_LD, _) => accumulator = load()?,
-            (BPF_LDX, _) => index = load()?,
-            (BPF_ST, _) => *scratch.get_mut(constant as usize)? = accumulator,
-            (BPF_STX, _) => *scratch.get_mut(constant as usize)? = index,
-            (BPF_ALU, operation) => accumulator = calculate(operation, accumulator, operand)?,
-            (BPF_JMP, BPF_JA) => next += constant as usize,
-            (BPF_JMP, test) => {
-                let holds = match test {
-                    BPF_JEQ => accumulator == operand,
-                    BPF_JGT => accumulator > operand,
-                    BPF_JGE => accumulator >= operand,
-                    _ => accumulator & operand != 0,
-                };
-                next += usize::from((word >> if holds { 16 } else { 24 }) as u8);
-            }
-            (BPF_RET, source) => return Some(if source == 0 { constant } else { accumulator }),
-            (_, 0) => index = accumulator,
-            _ => accumulator = index,
-        }
-    }
-}
+/// The program's own calls that the agent makes for it under the lock, where the program's handler cannot serve a trap.
+const MADE_UNDER_LOCK: &[Use] =
+    &[(SYS_clone, [SIGCHLD as u64, 0, 0, 0]), (SYS_mlockall, [MCL_CURRENT as u64, 0, 0, 0])];
 
-fn calculate(operation: u32, left: u32, right: u32) -> Option<u32> {
-    Some(match operation {
-        BPF_ADD => left.wrapping_add(right),
-        BPF_SUB => left.wrapping_sub(right),
-        BPF_MUL => left.wrapping_mul(right),
-        BPF_DIV => left.checked_div(right)?,
-        BPF_OR => left | right,
-        BPF_AND => left & right,
-        BPF_LSH => left.wrapping_shl(right),
-        BPF_RSH => left.wrapping_shr(right),
-        BPF_NEG => left.wrapping_neg(),
-        BPF_XOR => left ^ right,
-        _ => return None,
-    })
-}
+/// Needed for every timestamp once the CPU's counter is forbidden.
+const KERNEL_CLOCK: &[Use] = &[(SYS_clock_gettime, [CLOCK_MONOTONIC as u64, ANY, 0, 0])];
 
 /// What a filter does with a call, without the action's data. `filter` is the address of a `struct sock_fprog`.
 fn action(filter: usize, &(number, arguments): &Use) -> Option<u32> {
@@ -137,10 +92,14 @@ pub unsafe fn install(call: &SystemCall, filter: Option<usize>) -> Option<isize>
             uses.iter().all(|one| action(filter, one).is_none_or(|action| actions.contains(&action)))
         })
     };
-    let stops_hooks = !allows(ESSENTIAL, &[SECCOMP_RET_ALLOW, SECCOMP_RET_LOG]);
-    let only_fails = allows(OPTIONAL, &[SECCOMP_RET_ALLOW, SECCOMP_RET_LOG, SECCOMP_RET_ERRNO]);
+    const PASSES: &[u32] = &[SECCOMP_RET_ALLOW, SECCOMP_RET_LOG];
+    let stops_hooks = !allows(ESSENTIAL, PASSES) || clock::is_counter_forbidden() && !allows(KERNEL_CLOCK, PASSES);
+    let traps = |one: &Use| filter.and_then(|filter| action(filter, one)) == Some(SECCOMP_RET_TRAP);
+    let only_fails = allows(OPTIONAL, &[SECCOMP_RET_ALLOW, SECCOMP_RET_LOG, SECCOMP_RET_ERRNO])
+        && !MADE_UNDER_LOCK.iter().any(traps);
     let was_confined = sandbox::is_confined();
-    if !was_confined && !allows(OPTIONAL, &[SECCOMP_RET_ALLOW, SECCOMP_RET_LOG]) {
+    let is_harmless = only_fails && allows(OPTIONAL, PASSES);
+    if !is_harmless && !was_confined && !fork::shares_memory() {
         // The launcher's spares serve a filter that only fails these calls.
         let has_spares = only_fails && super::is_launched();
         lock::with(|held| ProcessRecorder::get(held).map(|mut recorder| recorder.before_change_of_rights(has_spares)));
@@ -149,13 +108,13 @@ pub unsafe fn install(call: &SystemCall, filter: Option<usize>) -> Option<isize>
         return None;
     }
     record::publish_staged();
-    sandbox::set_confined(true);
+    let before = sandbox::confine();
     foreign::set_all_foreign(stops_hooks);
     // SAFETY: the program was about to make this call.
     let result = unsafe { system_call(call.number(), call.arguments) };
     if result < 0 {
         foreign::set_all_foreign(false);
-        sandbox::set_confined(was_confined);
+        sandbox::restore(before);
     } else if stops_hooks {
         // Whatever the hooks pass on from here is counted too, but the trace must be incomplete even if that is nothing.
         record::count_lost(rustix::io::Errno::PERM);
@@ -170,7 +129,8 @@ pub unsafe fn install(call: &SystemCall, filter: Option<usize>) -> Option<isize>
 /// The program must be about to make it.
 pub unsafe fn on_seccomp(call: &SystemCall) -> Option<isize> {
     let filter = match call.arguments[0] as u32 {
-        SECCOMP_SET_MODE_STRICT => None,
+        // libseccomp asks for the strict mode with a flag, which the kernel refuses, to see whether the call exists.
+        SECCOMP_SET_MODE_STRICT if call.arguments[1] as u32 == 0 && call.arguments[2] == 0 => None,
         SECCOMP_SET_MODE_FILTER => Some(call.arguments[2]),
         _ => return None,
     };
