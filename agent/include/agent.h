@@ -14,10 +14,13 @@
 extern "C" {
 #endif
 
+/* The version of this header. Each release that adds to it counts up by one, and takes nothing away. */
+#define AGENT_VERSION 2
+
 /* Kinds of event, which are also the bits of a set. */
 enum {
     AGENT_ALLOC = 1 << 0,        /* After a block was allocated. */
-    AGENT_FREE = 1 << 1,         /* Before a block is freed or reallocated. */
+    AGENT_FREE = 1 << 1,         /* Before a block is freed or reallocated. `size` is 0 unless the call gives it. */
     AGENT_ALLOC_FAILED = 1 << 2, /* `address` is the block that a failed realloc has kept, or 0. */
     AGENT_MAP = 1 << 3,          /* After a range was mapped. */
     AGENT_UNMAP = 1 << 4,        /* Before a call that may take a range's pages away. */
@@ -47,6 +50,9 @@ enum {
     AGENT_IS_HANDLE = 1 << 9   /* `address` is the handle of an array, or one from cuMemCreate. */
 };
 
+/* A flag in the `detail` of an AGENT_HEAP_CALL: the call is a free, so setting `error` does nothing. Since version 2. */
+enum { AGENT_CANNOT_FAIL = 1 << 0 };
+
 /* Flags for agent_subscribe. */
 enum {
     /* The callback runs with agent_lock held. Not for the two kinds of call. */
@@ -55,10 +61,12 @@ enum {
      * AGENT_LOCKED. */
     AGENT_REPLAY = 1 << 1,
     /* Install no hook: the host reports mappings through agent_report. */
-    AGENT_EXTERNAL = 1 << 2
+    AGENT_EXTERNAL = 1 << 2,
+    /* Save the call stack of each event that is queued, for agent_call_stack. Since version 2. */
+    AGENT_KEEP_STACKS = 1 << 3
 };
 
-/* Later releases add fields at the end. */
+/* Later releases add fields at the end. agent_event_size tells which of them the running agent has. */
 struct agent_event {
     uint32_t kind;
     /* For AGENT_UNMAP, 1 if only the pages go and the range stays mapped. */
@@ -79,14 +87,23 @@ struct agent_event {
     int64_t device;
 };
 
-/* It returns 0, or anything else to get no more events. */
+/* The AGENT_VERSION and the sizeof(struct agent_event) of the agent that runs the callbacks. It may be older or newer
+ * than this header.
+ *
+ * The library of version 1 lacks these two functions, agent_try_lock and agent_call_stack. To run with it too, declare
+ * those that you use with `#pragma weak`, and test each for null. */
+uint32_t agent_version(void);
+uint32_t agent_event_size(void);
+
+/* A callback returns 0, or anything else to get no more events. */
 typedef int (*agent_callback)(struct agent_event *event, void *context);
 
 /* Lower priorities run first, and equal ones in the order of subscription. `release`, if not null, is
  * called with the context when the callback can no longer run, even if this fails.
  *
  * Returns a handle, which is positive, or a negated error: EINVAL for unknown bits, EUSERS beyond 64
- * subscriptions, ENOTSUP if the hooks are turned off or cannot be installed. */
+ * subscriptions, ENOTSUP if the hooks are turned off or cannot be installed, or if a function that frees memory
+ * cannot be patched. */
 int64_t agent_subscribe(uint32_t kinds, int32_t priority, uint32_t flags, agent_callback callback, void *context,
                         void (*release)(void *context));
 
@@ -100,6 +117,17 @@ void agent_unsubscribe(int64_t handle);
 void agent_lock(void);
 void agent_unlock(void);
 
+/* Like agent_lock, but never waits. Returns 0 if it has taken the lock, -EBUSY if another thread holds it, or -ENOTSUP
+ * if agent_version is 1. */
+int agent_try_lock(void);
+
+/* In a callback, writes the call stack of its event into `frames`, innermost first. The first frame is the program's
+ * call that caused the event. Each is an address within a call instruction.
+ *
+ * Returns the number of frames written, or -ENOTSUP if agent_version is 1. Heap, mapping and GPU events have a stack,
+ * and so has the entry to a function. A queued event has one only with AGENT_KEEP_STACKS. */
+intptr_t agent_call_stack(uintptr_t *frames, size_t capacity);
+
 /* Delivers an AGENT_MAP or AGENT_UNMAP named "external". */
 void agent_report(uint32_t kind, uintptr_t address, size_t size);
 
@@ -110,9 +138,9 @@ intptr_t agent_unhooked(long number, const uintptr_t arguments[6]);
  * as snprintf would. */
 int agent_self_test(uint32_t kinds, char *missing, size_t capacity);
 
-/* Subscribes to the entries and exits of the functions that a glob matches or, if that is null, of the one at
- * an address. Returns as agent_subscribe does; or ENOENT if there is none, or EPERM if one cannot be hooked,
- * and then writes why into `reason` as snprintf would. */
+/* Subscribes to the entries and exits of the functions that a glob matches or, if that is null, of the one that
+ * starts at an address. Returns as agent_subscribe does; or -ENOENT if there is no such function, or -EPERM if one
+ * cannot be hooked, and then writes why into `reason` as snprintf would. */
 int64_t agent_attach(const char *glob, uintptr_t address, agent_callback callback, void *context,
                      void (*release)(void *context), char *reason, size_t capacity);
 

@@ -8,11 +8,12 @@
 //! | --- | --- |
 //! | See events as they happen | [`subscribe`], or [`Subscriber`] for the options |
 //! | Share state with the rest of the program | [`Subscriber::subscribe_with`] |
+//! | Find where an event came from | [`call_stack`], [`Subscriber::stacks`] |
 //! | Change or fail calls | [`Subscriber::intercept`] |
 //! | See a function's calls, or replace it | [`attach`], [`replace`] |
 //! | Mark a part of the program for the trace | [`region`], [`record_calls`] |
 //! | See events later, with no restrictions | [`Subscriber::channel`], [`Subscriber::spawn`] |
-//! | SyscallHook a program that does not link this crate | [`subscriber!`] |
+//! | Subscribe in a program that does not link this crate | [`subscriber!`] |
 //!
 //! Nothing is hooked until the first subscription, and no trace is written. All the copies of this crate in
 //! a process, and `libagent.so`, share one set of hooks.
@@ -39,8 +40,8 @@ mod start;
 
 pub use api::{
     Call, Error, Event, Events, Frame, Function, GpuMemory, Lock, LockGuard, Original, Record, Region, Subscriber,
-    Subscription, attach, record_calls, record_thread_calls, region, replace, report_map, report_unmap, self_test,
-    subscribe, unhooked,
+    Subscription, attach, call_stack, record_calls, record_thread_calls, region, replace, report_map, report_unmap,
+    self_test, subscribe, unhooked,
 };
 
 pub use trace::gpu::Space;
@@ -48,7 +49,7 @@ pub use trace::gpu::Space;
 /// For this crate's macros and the rest of inject. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::api::{dispatcher, self_test_for_c};
+    pub use crate::api::{c, dispatcher};
     pub use crate::start::before_constructors;
     pub use crate::subscribe::abi::{Callback, Release};
     pub use crate::sys::memory::Allocator;

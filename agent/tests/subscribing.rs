@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, mpsc};
 use std::{ptr, thread};
 
-use inject_agent::{Call, Event, Events, Lock, Subscriber, Subscription, subscribe};
+use inject_agent::{Call, Error, Event, Events, Function, Lock, Subscriber, Subscription, call_stack, subscribe};
 
 const PAGE: usize = 4096;
 
@@ -73,7 +73,7 @@ fn a_call_can_be_failed_changed_or_answered() {
 
     // SAFETY: the test only looks at the result.
     let _answering = on_call("malloc", 106_001, -1, |call| unsafe { call.set_result(0x1230) });
-    // SAFETY: as above.
+    // SAFETY: the answer is never used as a block.
     assert_eq!(black_box(unsafe { libc::malloc(106_001) }).addr(), 0x1230);
 }
 
@@ -225,4 +225,129 @@ fn asynchronous_subscribers_do_not_feed_each_other() {
     black_box(vec![0u8; 116_001]);
     drop(subscriptions);
     assert_eq!(HEARD.load(SeqCst), 2);
+}
+
+#[test]
+fn only_the_start_of_a_function_can_be_attached_to() {
+    #[inline(never)]
+    extern "C" fn triple(value: u64) -> u64 {
+        black_box(value) * 3
+    }
+    for offset in 1..6 {
+        let refusal = inject_agent::attach(Function::At(triple as *const () as usize + offset), |_| {}).unwrap_err();
+        assert!(refusal.to_string().contains("says that a function starts there"), "{refusal}");
+    }
+    assert_eq!(triple(5), 15);
+}
+
+#[test]
+fn try_lock_now_never_waits() {
+    static VALUE: Lock<()> = Lock::new(());
+    static STAGE: AtomicUsize = AtomicUsize::new(0);
+    let wait_for = |stage| {
+        while STAGE.load(SeqCst) != stage {
+            thread::yield_now();
+        }
+    };
+    // The hooks go in first, since installing them waits for the holder.
+    let _subscription = subscribe(Events::UNMAP, |_| {}).unwrap();
+    let holder = thread::spawn(move || {
+        let _held = VALUE.lock();
+        let is_refused = matches!(VALUE.try_lock_now(), Err(Error::Busy));
+        STAGE.store(1, SeqCst);
+        wait_for(2);
+        is_refused
+    });
+    wait_for(1);
+    let is_refused = matches!(VALUE.try_lock_now(), Err(Error::Busy));
+    STAGE.store(2, SeqCst);
+    assert!(holder.join().unwrap() && is_refused);
+    // The other tests take the lock too, now and then.
+    while VALUE.try_lock_now().is_err() {
+        thread::yield_now();
+    }
+}
+
+#[test]
+fn try_fail_says_whether_the_call_will_fail() {
+    static ANSWERS: Lock<Vec<bool>> = Lock::new(Vec::new());
+    let try_fail = |call: &mut Call| ANSWERS.lock().push(call.try_fail(libc::ENOMEM));
+    let block = black_box(Vec::<u8>::with_capacity(117_000));
+    let address = block.as_ptr().addr();
+    let _subscriptions = [
+        on_call("malloc", 117_001, -1, try_fail),
+        on_call("malloc", 117_002, 0, try_fail),
+        on_call("free", address, -1, try_fail),
+    ];
+    let failed = [117_001, 117_002].map(|size| black_box(&mut Vec::<u8>::new()).try_reserve_exact(size).is_err());
+    drop(block);
+    let answers = ANSWERS.lock().clone();
+    assert_eq!((failed, &answers[..3]), ([true, false], &[true, false, false][..]));
+}
+
+/// Calls `malloc` and `free`, and returns the addresses of the frames outside this function, by libc's unwinder.
+#[inline(never)]
+fn allocate_and_backtrace(size: usize) -> Vec<usize> {
+    let mut frames = [ptr::null_mut(); 8];
+    // SAFETY: the block is freed once, and the array has room for that many frames.
+    unsafe {
+        libc::free(black_box(libc::malloc(size)));
+        libc::backtrace(frames.as_mut_ptr(), 8);
+    }
+    frames[1..].iter().map(|return_address| return_address.addr() - 1).collect()
+}
+
+/// The first address of the module that an address is in.
+fn module_of(address: usize) -> usize {
+    // SAFETY: zeros are a valid `Dl_info`, and `dladdr` only fills it in.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(address as *const c_void, &mut found);
+        found.dli_fbase.addr()
+    }
+}
+
+/// Whether the frames in this program are one in `allocate_and_backtrace`, and then those that it has returned.
+fn is_stack_of(stack: &[inject_agent::Frame], outer: &[usize]) -> bool {
+    let start = allocate_and_backtrace as *const () as usize;
+    let is_in_program = |address: &usize| module_of(*address) == module_of(start);
+    let own = Vec::from_iter(stack.iter().map(|frame| frame.address).filter(is_in_program));
+    own.len() > outer.len() && (start..start + 200).contains(&own[0]) && own[1..].starts_with(outer)
+}
+
+#[test]
+fn a_call_stack_has_the_programs_frames_and_none_of_the_linked_agents() {
+    static STACKS: Lock<Vec<Vec<inject_agent::Frame>>> = Lock::new(Vec::new());
+    let _subscription = Subscriber::new(Events::ALL)
+        .subscribe_with(&STACKS, |stacks, event| {
+            if matches!(*event, Event::Alloc { size, .. } | Event::Map { size, .. } if size >> 20 == 118) {
+                stacks.push(call_stack(32).unwrap());
+            }
+        })
+        .unwrap();
+    let outer = allocate_and_backtrace(118 << 20);
+    let stacks = STACKS.lock().clone();
+    // The allocator's `mmap` comes first, with a hook's frames between the allocator's and the program's.
+    assert!(stacks.len() == 2 && stacks.iter().all(|stack| is_stack_of(stack, &outer)), "{stacks:x?} {outer:x?}");
+    assert_eq!(stacks[1][1].address, outer[0]);
+    assert_eq!(call_stack(32).unwrap(), []);
+}
+
+#[test]
+fn records_have_stacks_if_asked_even_when_the_event_was_queued() {
+    static HELD: Lock<()> = Lock::new(());
+    for depth in [0, 9] {
+        let (subscription, records) = Subscriber::new(Events::UNMAP).stacks(depth).channel().unwrap();
+        let direct = allocate_and_backtrace(119 << 20);
+        let held = HELD.lock();
+        unmap(map(119 << 20), 119 << 20);
+        drop(held);
+        drop(subscription);
+        let own =
+            records.iter().filter(|record| matches!(record.event, Event::Unmap { size, .. } if size >> 20 == 119));
+        let stacks = Vec::from_iter(own.map(|record| record.stack));
+        assert_eq!(Vec::from_iter(stacks.iter().map(Vec::len)), [depth; 2]);
+        assert!(depth == 0 || is_stack_of(&stacks[0], &direct[..4]), "{stacks:x?}");
+        assert!(depth == 0 || stacks[1].iter().any(|frame| frame.address == direct[1]), "{stacks:x?}");
+    }
 }

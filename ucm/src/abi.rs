@@ -50,7 +50,7 @@ impl Event {
 
     pub fn set(&mut self, field: Field, value: usize) {
         match field {
-            // SAFETY: as above.
+            // SAFETY: the index is checked, and words are at multiples of 8.
             Word(at) => unsafe { self.0[at / 4..][..2].as_mut_ptr().cast::<usize>().write(value) },
             Int(at) => self.0[at / 4] = value as i32,
         }
@@ -65,18 +65,28 @@ impl Event {
     }
 }
 
-/// An event that is a call: its bit, the system call, its result, and its arguments in that call's order.
-pub struct Native(pub c_int, pub &'static str, pub Field, pub &'static [Field]);
+/// An event that is a call, which libucm terms native.
+pub struct Native {
+    pub bit: c_int,
+    pub system_call: &'static str,
+    pub result: Field,
+    /// In the system call's order.
+    pub arguments: &'static [Field],
+}
+
+const fn native(bit: c_int, system_call: &'static str, result: Field, arguments: &'static [Field]) -> Native {
+    Native { bit, system_call, result, arguments }
+}
 
 pub const NATIVES: [Native; 8] = [
-    Native(1 << 0, "mmap", Word(0), &[Word(8), Word(16), Int(24), Int(28), Int(32), Word(40)]),
-    Native(1 << 1, "munmap", Int(0), &[Word(8), Word(16)]),
-    Native(1 << 2, "mremap", Word(0), &[Word(8), Word(16), Word(24), Int(32)]),
-    Native(1 << 3, "shmat", Word(0), &[Int(8), Word(16), Int(24)]),
-    Native(1 << 4, "shmdt", Int(0), &[Word(8)]),
-    Native(SBRK, "brk", Word(0), &[Word(8)]),
-    Native(1 << 6, "madvise", Int(0), &[Word(8), Word(16), Int(24)]),
-    Native(BRK, "brk", Int(0), &[Word(8)]),
+    native(1 << 0, "mmap", Word(0), &[Word(8), Word(16), Int(24), Int(28), Int(32), Word(40)]),
+    native(1 << 1, "munmap", Int(0), &[Word(8), Word(16)]),
+    native(1 << 2, "mremap", Word(0), &[Word(8), Word(16), Word(24), Int(32)]),
+    native(1 << 3, "shmat", Word(0), &[Int(8), Word(16), Int(24)]),
+    native(1 << 4, "shmdt", Int(0), &[Word(8)]),
+    native(SBRK, "brk", Word(0), &[Word(8)]),
+    native(1 << 6, "madvise", Int(0), &[Word(8), Word(16), Int(24)]),
+    native(BRK, "brk", Int(0), &[Word(8)]),
 ];
 
 /// `ucm_global_config_t`.

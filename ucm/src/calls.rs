@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 unsafe extern "C" {
-    /// libc's note of the break.
+    /// libc's copy of the program break.
     static mut __curbrk: usize;
 }
 
@@ -18,12 +18,12 @@ thread_local! {
 type Make = unsafe fn(c_long, [usize; 6]) -> isize;
 
 unsafe fn quietly(number: c_long, arguments: [usize; 6]) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: the client has asked for this system call, and answers for its arguments.
     unsafe { (agent::internal::dispatcher().unhooked)(number, &arguments) }
 }
 
 unsafe fn with_events(number: c_long, arguments: [usize; 6]) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: the client has asked for this system call, and answers for its arguments.
     unsafe { (agent::internal::dispatcher().published)(number, &arguments) }
 }
 
@@ -41,20 +41,20 @@ macro_rules! both_forms {
     ($($loud:ident, $quiet:ident: $body:ident($($name:ident: $type:ty),*);)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $loud($($name: $type),*) -> isize {
-            // SAFETY: the caller's promise.
+            // SAFETY: the client has asked for this system call, and answers for its arguments.
             unsafe { $body(with_events, &[$($name as usize),*]) }
         }
 
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $quiet($($name: $type),*) -> isize {
-            // SAFETY: the caller's promise.
+            // SAFETY: the client has asked for this system call, and answers for its arguments.
             unsafe { $body(quietly, &[$($name as usize),*]) }
         }
     )*};
 }
 
 unsafe fn plain<const NUMBER: c_long>(make: Make, arguments: &[usize]) -> isize {
-    // SAFETY: the caller's promise.
+    // SAFETY: the client has asked for this system call, and answers for its arguments.
     as_libc(unsafe { make(NUMBER, std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0))) })
 }
 
@@ -83,16 +83,17 @@ pub fn break_in_libc() -> usize {
 }
 
 unsafe fn set_break(make: Make, arguments: &[usize]) -> isize {
-    // SAFETY: the caller's promise, and libc's note must follow the break.
+    // SAFETY: the client has asked for this break, and libc's copy of it must be kept up to date.
     unsafe { __curbrk = make(libc::SYS_brk, [arguments[0], 0, 0, 0, 0, 0]) as usize };
     if break_in_libc() < arguments[0] { fail(libc::ENOMEM) } else { 0 }
 }
 
 unsafe fn move_break(make: Make, arguments: &[usize]) -> isize {
-    // SAFETY: the first call only asks where the break is; the second is the caller's promise.
+    // SAFETY: the first call only asks where the break is; the client has asked for the second.
     unsafe {
         set_break(quietly, &[0]);
-        let (old, outer) = (break_in_libc(), IN_OWN_SBRK.replace(true));
+        let old = break_in_libc();
+        let outer = IN_OWN_SBRK.replace(true);
         let failed = set_break(make, &[old.wrapping_add(arguments[0])]) != 0;
         IN_OWN_SBRK.set(outer);
         if failed { -1 } else { old as isize }
@@ -106,7 +107,8 @@ pub fn is_in_sbrk() -> bool {
     let sbrk = SBRK.get_or_init(|| {
         // SAFETY: `dladdr1` fills in both when it succeeds.
         unsafe {
-            let (start, mut symbol) = (libc::dlsym(libc::RTLD_DEFAULT, c"__sbrk".as_ptr()), null_mut());
+            let start = libc::dlsym(libc::RTLD_DEFAULT, c"__sbrk".as_ptr());
+            let mut symbol = null_mut();
             libc::dladdr1(start, &mut std::mem::zeroed(), &mut symbol, RTLD_DL_SYMENT);
             start as usize
                 ..start as usize + symbol.cast::<libc::Elf64_Sym>().as_ref().map_or(0, |symbol| symbol.st_size as usize)
@@ -147,6 +149,6 @@ pub extern "C" fn ucm_vm_munmap(address: usize, size: usize) {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucm_dlopen(path: *const c_char, flags: c_int) -> *mut c_void {
-    // SAFETY: the caller's promise. New libraries are hooked however they are opened.
+    // SAFETY: the client answers for the path and for the library's constructors. New libraries are hooked however they are opened.
     unsafe { libc::dlopen(path, flags) }
 }

@@ -36,7 +36,7 @@ fn handlers() -> MutexGuard<'static, Vec<(Arc<Handler>, Vec<Subscription>)>> {
 
 impl Handler {
     fn call(&self, kind: c_int, event: &mut abi::Event) {
-        // SAFETY: the caller of `ucm_set_event_handler` gave it for this.
+        // SAFETY: the caller of `ucm_set_event_handler` gave this callback for this argument.
         unsafe { (self.callback)(kind, event, self.argument as *mut c_void) };
     }
 
@@ -65,19 +65,21 @@ impl Handler {
     }
 
     fn on_call(&self, call: &mut Call) {
-        let (events, is_break) = (self.events.load(Relaxed), call.name() == "brk");
+        let events = self.events.load(Relaxed);
+        let is_break = call.name() == "brk";
         // libc asks where the break is by trying to set it to 0.
         let skipped = match is_break {
             true if events & (abi::SBRK | abi::BRK) == 0 || call.arguments()[0] == 0 => return,
             true if calls::is_in_sbrk() => abi::BRK,
             _ => abi::SBRK,
         };
-        let wanted = |native: &&Native| native.0 & events & !skipped != 0 && native.1 == call.name();
-        let Some(&Native(kind, _, result, fields)) = NATIVES.iter().find(wanted) else { return };
+        let wanted = |native: &&Native| native.bit & events & !skipped != 0 && native.system_call == call.name();
+        let Some(&Native { bit: kind, result, arguments: fields, .. }) = NATIVES.iter().find(wanted) else { return };
         // `sbrk` counts from the old break, and returns it.
         let base = if kind == abi::SBRK { calls::break_in_libc() } else { 0 };
-        let (mut event, mut arguments, outcome) =
-            (abi::Event::default(), call.arguments(), call.result().and_then(Result::ok));
+        let mut event = abi::Event::default();
+        let mut arguments = call.arguments();
+        let outcome = call.result().and_then(Result::ok);
         event.set(result, outcome.map_or(usize::MAX, |value| if is_break { base } else { value }));
         fields.iter().zip(arguments).for_each(|(&field, value)| event.set(field, value.wrapping_sub(base)));
         let before: [usize; 6] = std::array::from_fn(|index| fields.get(index).map_or(0, |&field| event.get(field)));
@@ -87,7 +89,7 @@ impl Handler {
                 *argument = event.get(field).wrapping_add(base);
             }
         }
-        // SAFETY: libucm lets a handler do both, and it answers for them.
+        // SAFETY: libucm lets a handler change the arguments and the result, and the handler answers for them.
         unsafe {
             *call.arguments_mut() = arguments;
             if outcome.is_none() && event.get(result) != usize::MAX {
@@ -131,10 +133,12 @@ fn subscribe(handler: &Arc<Handler>, events: c_int, priority: c_int) -> Result<V
         (events & bits != 0).then_some(if needs_hooks { subscriber } else { subscriber.external() })
     };
     if events & (abi::SBRK | abi::BRK) != 0 {
-        // Its first use loads a library.
+        // The first backtrace loads a library, which must not happen in a callback.
         calls::is_in_sbrk();
     }
-    let (for_ranges, for_calls, for_gpus) = (handler.clone(), handler.clone(), handler.clone());
+    let for_ranges = handler.clone();
+    let for_calls = handler.clone();
+    let for_gpus = handler.clone();
     let gpus = subscriber(Events::GPU, abi::MEMORY_TYPES)
         .map(|subscriber| subscriber.subscribe(move |event| for_gpus.on_gpu(event)));
     let ranges = subscriber(Events::MAP | Events::UNMAP, abi::VM_MAPPED | abi::VM_UNMAPPED);
@@ -174,7 +178,7 @@ pub extern "C" fn ucm_unset_event_handler(events: c_int, callback: Callback, arg
         (handler.callback as usize, handler.argument) == (callback as usize, argument)
             && handler.events.fetch_and(!events, Relaxed) & !events == 0
     };
-    // They are dropped, which waits for their callbacks, after the list is unlocked.
+    // Dropping a subscription waits for its callbacks, so the list is unlocked first.
     let ended: Vec<_> = handlers().extract_if(.., is_left_with_none).collect();
     drop(ended);
 }
@@ -201,7 +205,8 @@ fn test(events: c_int) -> Status {
         // SAFETY: it is the counter below, which outlives the subscription.
         unsafe { &*seen.cast::<AtomicI32>() }.fetch_or(kind, Relaxed);
     }
-    let (seen, events) = (AtomicI32::new(0), events & (abi::NATIVE | abi::VM_MAPPED | abi::VM_UNMAPPED));
+    let seen = AtomicI32::new(0);
+    let events = events & (abi::NATIVE | abi::VM_MAPPED | abi::VM_UNMAPPED);
     let handler =
         Arc::new(Handler { callback: note, argument: seen.as_ptr() as usize, events: AtomicI32::new(events) });
     let subscriptions = subscribe(&handler, events | abi::NO_INSTALL, -1);

@@ -2,7 +2,8 @@
 
 use std::ffi::{c_char, c_int};
 
-use super::{Error, Events, self_test};
+use super::{Error, Events, dispatcher};
+use crate::subscribe::abi;
 
 /// Defines the C functions in the calling library.
 #[doc(hidden)]
@@ -51,9 +52,68 @@ macro_rules! c_functions {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn agent_self_test(kinds: u32, missing: *mut ::core::ffi::c_char, capacity: usize) -> i32 {
             // SAFETY: `missing` has room for `capacity` bytes.
-            unsafe { $crate::internal::self_test_for_c(kinds, missing, capacity) }
+            unsafe { $crate::internal::c::self_test(kinds, missing, capacity) }
+        }
+
+        /// See `agent.h`.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn agent_version() -> u32 {
+            $crate::internal::c::version()
+        }
+
+        /// See `agent.h`.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn agent_event_size() -> u32 {
+            $crate::internal::c::event_size()
+        }
+
+        /// See `agent.h`.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn agent_try_lock() -> i32 {
+            $crate::internal::c::try_lock()
+        }
+
+        /// See `agent.h`.
+        ///
+        /// # Safety
+        ///
+        /// `frames` must have room for `capacity` addresses.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn agent_call_stack(frames: *mut usize, capacity: usize) -> isize {
+            // SAFETY: `frames` has room for `capacity` addresses.
+            unsafe { $crate::internal::c::call_stack(frames, capacity) }
         }
     };
+}
+
+/// `agent_version`.
+pub fn version() -> u32 {
+    dispatcher().additions().map_or(1, |additions| additions.version)
+}
+
+/// `agent_event_size`.
+pub fn event_size() -> u32 {
+    dispatcher().additions().map_or(abi::EVENT_BYTES_V1, |additions| additions.event_bytes)
+}
+
+/// `agent_try_lock`.
+pub fn try_lock() -> c_int {
+    match dispatcher().additions().map(|additions| (additions.try_lock)()) {
+        Some(true) => 0,
+        Some(false) => -libc::EBUSY,
+        None => -libc::ENOTSUP,
+    }
+}
+
+/// `agent_call_stack`.
+///
+/// # Safety
+///
+/// `frames` must have room for `capacity` addresses.
+pub unsafe fn call_stack(frames: *mut usize, capacity: usize) -> isize {
+    let Some(additions) = dispatcher().additions() else { return -libc::ENOTSUP as isize };
+    // SAFETY: `frames` has room for `capacity` addresses.
+    unsafe { (additions.call_stack)(frames, capacity) as isize }
 }
 
 /// `agent_self_test`.
@@ -61,12 +121,11 @@ macro_rules! c_functions {
 /// # Safety
 ///
 /// `missing` must have room for `capacity` bytes.
-pub unsafe fn self_test_for_c(kinds: u32, missing: *mut c_char, capacity: usize) -> c_int {
-    let calls =
-        [(crate::subscribe::abi::HEAP_CALL, Events::HEAP), (crate::subscribe::abi::MAPPING_CALL, Events::MAPPINGS)];
+pub unsafe fn self_test(kinds: u32, missing: *mut c_char, capacity: usize) -> c_int {
+    let calls = [(abi::HEAP_CALL, Events::HEAP), (abi::MAPPING_CALL, Events::MAPPINGS)];
     let events =
         calls.iter().filter(|(kind, _)| kinds & kind != 0).fold(Events(kinds), |all, &(_, family)| all | family);
-    let (count, text) = match self_test(events) {
+    let (count, text) = match super::self_test(events) {
         Ok(()) => (0, String::new()),
         Err(Error::Missing(names)) => (names.len(), names.join(", ")),
         Err(other) => (1, other.to_string()),

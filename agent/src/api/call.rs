@@ -33,11 +33,30 @@ impl Call {
 
     /// Has it fail with an error number, without being made. `operator new` throws.
     ///
-    /// It does nothing to a call that has a result already, or to a free.
+    /// It does nothing to a call that has a result already, or to a free. [`Call::try_fail`] says when that is so.
     pub fn fail(&mut self, errno: i32) {
         if self.raw.settled == 0 {
             self.raw.error = errno.clamp(1, 4095);
             self.raw.settled = 1;
+        }
+    }
+
+    /// Like [`Call::fail`], but returns whether the call will now fail with that error. It is left as it was if it has
+    /// been made already, if an earlier subscriber has settled it, or if it is a free.
+    #[must_use = "`fail` is for when the answer does not matter"]
+    pub fn try_fail(&mut self, errno: i32) -> bool {
+        let can_fail = self.raw.settled == 0 && !self.cannot_fail();
+        if can_fail {
+            self.fail(errno);
+        }
+        can_fail
+    }
+
+    fn cannot_fail(&self) -> bool {
+        match super::dispatcher().additions() {
+            Some(_) => self.raw.detail & abi::CANNOT_FAIL != 0,
+            // Version 1 has no such flag. Each of its functions that free has one of these words in its name.
+            None => ["free", "delete", "dallocx"].iter().any(|word| self.name().contains(word)),
         }
     }
 

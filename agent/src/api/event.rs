@@ -34,6 +34,21 @@ impl Events {
     /// All that happens to ranges.
     pub const MAPPINGS: Self = Self(abi::MAP | abi::UNMAP | abi::PROTECT);
 
+    /// Every kind that this release has.
+    pub const ALL: Self = Self(Self::HEAP.0 | Self::MAPPINGS.0 | Self::MODULES.0 | Self::FUNCTIONS.0 | Self::GPU.0);
+
+    /// Whether this set has every kind that `other` has.
+    ///
+    /// ```
+    /// use inject_agent::Events;
+    ///
+    /// assert!(Events::ALL.contains(Events::HEAP | Events::UNMAP));
+    /// assert!(!Events::FREE.contains(Events::HEAP));
+    /// ```
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
     /// Whether the two have a kind in common.
     pub fn intersects(self, other: Self) -> bool {
         self.0 & other.0 != 0

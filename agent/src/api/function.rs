@@ -15,7 +15,7 @@ pub enum Function {
     /// Those that a glob matches, in the program or among the exports of its libraries. `MODULE!GLOB` looks at all
     /// the functions of some modules. Names may be raw or demangled.
     Named(String),
-    /// The one that starts at an address.
+    /// The one that starts at an address. Any other address is refused.
     At(usize),
 }
 
@@ -45,8 +45,8 @@ impl Function {
 /// Calls `callback` with an [`Event::Enter`] and an [`Event::Exit`] for each call of some functions, in the thread
 /// that makes it. The functions of the modules that are loaded now are searched.
 ///
-/// Attach before starting threads if you can. After that most functions cannot be patched: one in a library is
-/// then hooked at the imports of it, and any other is [`Error::Refused`].
+/// Attach before starting threads if you can, since some functions cannot be patched while threads run. Such a function
+/// is hooked where other modules import it. If none does, the result is [`Error::Refused`].
 ///
 /// ```
 /// use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

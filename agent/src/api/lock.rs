@@ -3,7 +3,7 @@
 use std::cell::{RefCell, RefMut};
 use std::ops::{Deref, DerefMut};
 
-use super::dispatcher;
+use super::{Error, additions, dispatcher};
 
 /// The only lock that a callback may take. [`Subscriber::subscribe_with`] takes it for the callback.
 ///
@@ -35,10 +35,25 @@ impl<T> Lock<T> {
         LockGuard { value: self.0.borrow_mut(), _held: held }
     }
 
-    /// Waits for the value, unless this thread has it already.
+    /// Returns `None` if this thread has the value already. If another thread has it, this **waits**;
+    /// [`Lock::try_lock_now`] does not.
     pub fn try_lock(&self) -> Option<LockGuard<'_, T>> {
         let held = Held::take();
         Some(LockGuard { value: self.0.try_borrow_mut().ok()?, _held: held })
+    }
+
+    /// Returns the value if that needs no waiting.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if this thread has the value already, or if another thread holds any `Lock`. [`Error::OldAgent`]
+    /// if the hooks belong to the first release.
+    pub fn try_lock_now(&self) -> Result<LockGuard<'_, T>, Error> {
+        if !(additions("Lock::try_lock_now")?.try_lock)() {
+            return Err(Error::Busy);
+        }
+        let held = Held(std::marker::PhantomData);
+        Ok(LockGuard { value: self.0.try_borrow_mut().map_err(|_| Error::Busy)?, _held: held })
     }
 }
 

@@ -1,7 +1,8 @@
 //! The public API. It is a client of the dispatcher, which may be another copy's, and knows only that one's table of C functions.
 
-mod c;
+pub mod c;
 mod call;
+mod call_stack;
 mod event;
 mod function;
 mod gpu;
@@ -15,8 +16,8 @@ mod subscribe;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Acquire;
 
-pub use self::c::self_test_for_c;
 pub use self::call::Call;
+pub use self::call_stack::call_stack;
 pub use self::event::{Event, Events};
 pub use self::function::{Function, Original, attach, replace};
 pub use self::gpu::GpuMemory;
@@ -26,7 +27,7 @@ pub use self::region::{Region, record_calls, record_thread_calls, region};
 pub use self::self_test::self_test;
 pub use self::subscribe::{Error, Subscriber, Subscription, subscribe};
 use crate::loader;
-use crate::subscribe::abi::{self, Table};
+use crate::subscribe::abi::{self, Additions, Table};
 
 static CHOSEN: OnceLock<&'static Table> = OnceLock::new();
 
@@ -35,6 +36,11 @@ static CHOSEN: OnceLock<&'static Table> = OnceLock::new();
 pub fn dispatcher() -> &'static Table {
     // Not `get_or_init`: a thread that holds the loader's lock could then wait for one that wants it.
     CHOSEN.get().copied().unwrap_or_else(choose)
+}
+
+/// The functions that the first release lacks, or an error that says which `feature` needs them.
+fn additions(feature: &'static str) -> Result<&'static Additions, Error> {
+    dispatcher().additions().ok_or(Error::OldAgent(feature))
 }
 
 #[cold]

@@ -11,7 +11,7 @@ use std::time::Instant;
 use ringbuf::traits::{Consumer, Observer, Producer, Split};
 use ringbuf::{HeapCons, HeapProd, HeapRb};
 
-use super::{Error, Events, Lock, Record, Subscriber, Subscription};
+use super::{Error, Events, Lock, Record, Subscriber, Subscription, call_stack};
 use crate::subscribe::abi;
 use crate::sys::thread::{pid, tid};
 
@@ -104,7 +104,10 @@ impl Subscriber {
                     tid: tid(),
                     time_ns: start.elapsed().as_nanos() as u64,
                     event: event.clone(),
-                    stack: Vec::new(),
+                    stack: match self.stack_depth {
+                        0 => Vec::new(),
+                        depth => call_stack(depth).unwrap_or_default(),
+                    },
                 });
             }
         })?;

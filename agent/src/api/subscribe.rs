@@ -4,18 +4,18 @@ use std::ffi::{c_int, c_void};
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{Call, Event, Events, Lock, dispatcher};
+use super::{Call, Event, Events, Lock, additions, dispatcher};
 use crate::subscribe::abi;
 use crate::sys::log;
 
-/// Why there is no subscription, or a self-test has failed.
+/// Why a function of this crate has failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The process has as many as it can.
     #[error("the process has 64 subscriptions already")]
     TooMany,
-    /// Some of the events would not arrive.
+    /// Some of the events would not arrive, or a function that frees memory cannot be patched.
     #[error("the hooks for these events are turned off by a setting, or cannot be installed")]
     Unsupported,
     /// These calls were made, and their events did not arrive.
@@ -24,6 +24,12 @@ pub enum Error {
     /// No function matches, or one cannot be hooked. The text says which, and why.
     #[error("{0}")]
     Refused(String),
+    /// A [`Lock`] is held.
+    #[error("the lock is held")]
+    Busy,
+    /// The process's hooks belong to a copy of the agent that is too old for this feature.
+    #[error("{0} needs a newer release of inject than the one that has hooked this process")]
+    OldAgent(&'static str),
     /// The system refused.
     #[error(transparent)]
     System(#[from] std::io::Error),
@@ -93,12 +99,13 @@ pub struct Subscriber {
     events: Events,
     priority: i32,
     flags: u32,
+    pub(super) stack_depth: usize,
 }
 
 impl Subscriber {
     /// A subscriber to these events, of priority 0.
     pub fn new(events: Events) -> Self {
-        Self { events, priority: 0, flags: 0 }
+        Self { events, priority: 0, flags: 0, stack_depth: 0 }
     }
 
     /// Lower priorities run first, and equal ones in the order of subscription.
@@ -111,6 +118,15 @@ impl Subscriber {
     /// told of though it is going.
     pub fn replay(self) -> Self {
         Self { flags: self.flags | abi::REPLAY, ..self }
+    }
+
+    /// Has [`Subscriber::spawn`] and [`Subscriber::channel`] put up to `depth` frames in each [`Record::stack`]. For
+    /// [`Subscriber::subscribe_with`], it makes [`call_stack`] work for queued events too.
+    ///
+    /// [`Record::stack`]: crate::Record::stack
+    /// [`call_stack`]: crate::call_stack
+    pub fn stacks(self, depth: usize) -> Self {
+        Self { stack_depth: depth, ..self }
     }
 
     /// Installs no hook: the host calls [`report_map`] and [`report_unmap`] itself. Without hooks, what the
@@ -183,10 +199,15 @@ impl Subscriber {
         kinds: u32,
         closure: impl Fn(&mut abi::Event) + Send + Sync + 'static,
     ) -> Result<Subscription, Error> {
+        let mut flags = self.flags;
+        if self.stack_depth > 0 {
+            additions("Subscriber::stacks")?;
+            flags |= abi::KEEP_STACKS;
+        }
         let (callback, context, release) = boxed(closure);
         // SAFETY: both functions are for this context.
         Subscription::from_handle(unsafe {
-            (dispatcher().subscribe)(kinds, self.priority, self.flags, Some(callback), context, Some(release))
+            (dispatcher().subscribe)(kinds, self.priority, flags, Some(callback), context, Some(release))
         })
     }
 }

@@ -6,28 +6,38 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use trace::record::CallId;
 
-/// The calls of one source, which get consecutive numbers.
+/// The most rows that one source's table may have.
+const MAX_ROWS: usize = 256;
+
+/// The calls of one source. Rows that have the same name share a number.
 pub struct CallNames {
     count: usize,
     name: fn(usize) -> &'static CStr,
-    first: AtomicU8,
+    numbers: [AtomicU8; MAX_ROWS],
 }
 
 impl CallNames {
-    /// `name` gives the name for each index below `count`.
+    /// `name` gives the name for each row below `count`.
     pub const fn new(count: usize, name: fn(usize) -> &'static CStr) -> Self {
-        Self { count, name, first: AtomicU8::new(0) }
+        assert!(count <= MAX_ROWS);
+        Self { count, name, numbers: [const { AtomicU8::new(0) }; MAX_ROWS] }
     }
 
-    /// Numbers these calls after those that are in `all`, and adds their names to it.
+    /// Adds each of this source's names to `all` once, and numbers each call by its name's place there.
     pub fn append_to(&self, all: &mut Vec<String>) {
-        assert!(all.len() + self.count <= 1 << u8::BITS, "a record has one byte for its call");
-        self.first.store(all.len() as u8, Relaxed);
-        all.extend((0..self.count).map(|index| (self.name)(index).to_string_lossy().into_owned()));
+        let first = all.len();
+        for (row, number) in self.numbers[..self.count].iter().enumerate() {
+            let name = (self.name)(row).to_string_lossy();
+            let place = all[first..].iter().position(|known| *known == name).map_or(all.len(), |index| first + index);
+            if place == all.len() {
+                all.push(name.into_owned());
+            }
+            number.store(place.try_into().expect("a record has one byte for its call"), Relaxed);
+        }
     }
 
-    /// The number of the source's call at `index`.
-    pub fn id(&self, index: usize) -> CallId {
-        CallId(self.first.load(Relaxed) + index as u8)
+    /// The number of the call in a row.
+    pub fn id(&self, row: usize) -> CallId {
+        CallId(self.numbers[row % MAX_ROWS].load(Relaxed))
     }
 }

@@ -6,25 +6,33 @@ use std::sync::atomic::AtomicU32;
 use super::{attach, on_demand};
 use crate::record::stack::Start;
 use crate::sources::{functions, mapping};
-use crate::subscribe::abi::{self, Callback, Event, Release, Table};
+use crate::subscribe::abi::{self, Additions, Callback, Event, Release, Table, WholeTable};
 use crate::subscribe::slots::{self, Subscriber};
-use crate::subscribe::{self, Phase, shared_lock};
+use crate::subscribe::{self, Phase, call_stack, shared_lock};
 
-static TABLE: Table = Table {
-    size: size_of::<Table>() as u32,
-    running: AtomicU32::new(0),
-    subscribe,
-    unsubscribe: slots::remove,
-    lock: shared_lock::acquire,
-    unlock: shared_lock::release,
-    thread_state,
-    report,
-    unhooked,
-    published,
-    configure,
-    attach: attach::attach,
-    replace: attach::replace,
-    mark: functions::mark,
+static TABLE: WholeTable = WholeTable {
+    table: Table {
+        size: size_of::<WholeTable>() as u32,
+        running: AtomicU32::new(0),
+        subscribe,
+        unsubscribe: slots::remove,
+        lock: shared_lock::acquire,
+        unlock: shared_lock::release,
+        thread_state,
+        report,
+        unhooked,
+        published,
+        configure,
+        attach: attach::attach,
+        replace: attach::replace,
+        mark: functions::mark,
+    },
+    additions: Additions {
+        version: abi::VERSION,
+        event_bytes: abi::EVENT_BYTES as u32,
+        try_lock: shared_lock::try_acquire,
+        call_stack: call_stack::write_current,
+    },
 };
 
 // `Table::own` refers to the symbol, so the note is linked wherever the table is used.

@@ -13,7 +13,8 @@ use crate::loader::{self, Source};
 use crate::sources::heap::{self, Heap};
 use crate::subscribe::slots::{self, Subscriber};
 use crate::subscribe::{self, abi, watchdog};
-use crate::sys::{lock, log, settings};
+use crate::sys::lock::{self, Held};
+use crate::sys::{log, settings};
 
 /// The values that [`configure`] has been given.
 static CONFIGURED: Mutex<Option<Settings>> = Mutex::new(None);
@@ -59,10 +60,12 @@ pub fn prepare_for_subscriber(kinds: u32) -> io::Result<()> {
         check()?;
         loader::discover_in_running_process();
         // The heap goes first: from then on, a linked agent that holds its lock never waits for the allocator's.
-        lock::with(|held| {
-            loader::enable(held, |source| source.name() == Heap.name());
-            heap::enable_callback_heap();
-        });
+        let hook_heap = |held: Held<'_>| {
+            heap::enable_callback_heap(held, || loader::enable(held, |source| source.name() == Heap.name()))
+                .inspect_err(|reason| log::at(Level::Warn, format_args!("cannot subscribe: {reason}")))
+                .ok()
+        };
+        lock::with(hook_heap).flatten().ok_or(Errno::NOTSUP)?;
         lock::with(|held| loader::enable(held, |_| true));
         IS_HOOKED.store(true, Release);
     }
@@ -80,14 +83,14 @@ pub unsafe fn add_subscriber(subscriber: Subscriber, priority: i32, flags: u32) 
         let is_locked = flags & (abi::LOCKED | abi::REPLAY) != 0;
         // A locked callback's events may be queued, and a call cannot wait in a queue to be changed.
         let queues_calls = is_locked && kinds & (abi::HEAP_CALL | abi::MAPPING_CALL) != 0;
-        let is_known = kinds >> abi::KINDS == 0 && flags <= abi::LOCKED | abi::REPLAY | abi::EXTERNAL;
+        let is_known = kinds >> abi::KINDS == 0 && flags & !abi::FLAGS == 0;
         let callback = callback.filter(|_| is_known && !queues_calls).ok_or(Errno::INVAL)?;
         if !subscribe::Local::current().is_in_callback() {
             loader::pin(callback as *const _, settings().pinning);
         }
         prepare_for_subscriber(if flags & abi::EXTERNAL == 0 { kinds } else { 0 })?;
         watchdog::install();
-        slots::add(subscriber, priority, is_locked)
+        slots::add(subscriber, priority, if is_locked { flags | abi::LOCKED } else { flags })
     };
     add().unwrap_or_else(|error| {
         if let Some(release) = release {

@@ -4,7 +4,11 @@
 use std::ffi::{c_char, c_int, c_long, c_void};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
+use hook::Registers;
 use trace::gpu::Memory;
+
+/// The version of this interface. Each release that adds to it counts up by one.
+pub const VERSION: u32 = 2;
 
 // The kinds of event, which are also the bits of a set.
 pub const ALLOC: u32 = 1 << 0;
@@ -35,10 +39,15 @@ pub const GPU_KINDS: u32 = GPU_ALLOC | GPU_FREE | GPU_ALLOC_FAILED | GPU_MAP | G
 pub const HAS_STREAM: u32 = 1 << 8;
 pub const IS_HANDLE: u32 = 1 << 9;
 
+/// A flag in the detail of a [`HEAP_CALL`]: the function has no way to report a failure.
+pub const CANNOT_FAIL: u32 = 1 << 0;
+
 // The flags of a subscription.
 pub const LOCKED: u32 = 1 << 0;
 pub const REPLAY: u32 = 1 << 1;
 pub const EXTERNAL: u32 = 1 << 2;
+pub const KEEP_STACKS: u32 = 1 << 3;
+pub const FLAGS: u32 = LOCKED | REPLAY | EXTERNAL | KEEP_STACKS;
 
 // What `Table::mark` can do.
 pub const MARK_ENTER: u32 = 0;
@@ -69,6 +78,24 @@ pub struct Event {
     pub settled: u32,
     pub stream: usize,
     pub device: i64,
+    /// Only the dispatcher may use this field, which is no part of the interface. New fields go before it.
+    pub(crate) origin: Origin,
+}
+
+/// The size of `struct agent_event`.
+pub const EVENT_BYTES: usize = std::mem::offset_of!(Event, origin);
+/// The size of `struct agent_event` in version 1, whose table does not say.
+pub const EVENT_BYTES_V1: u32 = 120;
+
+/// Where an event's call stack can be found.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    /// The event has none.
+    Unknown,
+    /// By unwinding from the program's call, which is still under way.
+    Call(Registers),
+    /// In a copy that was made when the event was queued.
+    Saved(*const [usize]),
 }
 
 impl Event {
@@ -88,7 +115,14 @@ impl Event {
             settled: 0,
             stream: 0,
             device: 0,
+            origin: Origin::Unknown,
         }
+    }
+
+    /// This event, with the call stack that `registers` lead to. Their call must last until it has been published.
+    #[inline(always)]
+    pub(crate) fn called_from(self, registers: Registers) -> Self {
+        Self { origin: Origin::Call(registers), ..self }
     }
 
     pub fn of_gpu(kind: u32, name: &[u8], memory: &Memory) -> Self {
@@ -105,10 +139,10 @@ pub type Callback = unsafe extern "C" fn(*mut Event, *mut c_void) -> c_int;
 /// Frees a callback's context.
 pub type Release = unsafe extern "C" fn(*mut c_void);
 
-/// The functions of one copy. Each copy has an ELF note that points to its table.
+/// The functions that every copy has had since version 1. Each copy has an ELF note that points to its table.
 #[repr(C)]
 pub struct Table {
-    /// The table's size in bytes.
+    /// The table's size in bytes, with the additions that follow it.
     pub size: u32,
     /// Not 0 once this copy has started, and so owns the hooks.
     pub running: AtomicU32,
@@ -138,6 +172,26 @@ pub struct Table {
     pub mark: unsafe extern "C" fn(u32, *const u8, usize),
 }
 
+/// What version 2 has added after the [`Table`]. A later version adds another structure after this one.
+#[repr(C)]
+pub struct Additions {
+    /// The copy's [`VERSION`].
+    pub version: u32,
+    /// The copy's [`EVENT_BYTES`].
+    pub event_bytes: u32,
+    /// Takes the shared lock unless another thread has it, and returns whether it has.
+    pub try_lock: extern "C" fn() -> bool,
+    /// Writes at most so many frames of the current event's call stack, and returns their number.
+    pub call_stack: unsafe extern "C" fn(*mut usize, usize) -> usize,
+}
+
+/// All that this version's note points to.
+#[repr(C)]
+pub struct WholeTable {
+    pub table: Table,
+    pub additions: Additions,
+}
+
 /// The owner and type of the note that points to a [`Table`]. Its body is the 32-bit distance from itself to the table.
 pub const NOTE: (&[u8], u32) = (b"inject\0", 1);
 /// The owner and type of the note that points to a variable in which a module wants to find [`Table::mark`].
@@ -152,6 +206,13 @@ impl Table {
     pub unsafe fn from_note(body: *const i32) -> &'static Self {
         // SAFETY: the body holds the distance to a static table in the same module, which stays loaded.
         unsafe { &*body.wrapping_byte_offset(*body as isize).cast() }
+    }
+
+    /// The functions of version 2, unless this table is of an older copy.
+    pub fn additions(&'static self) -> Option<&'static Additions> {
+        let whole = std::ptr::from_ref(self).addr() as *const WholeTable;
+        // SAFETY: a table that gives this size or more is the start of a `WholeTable`.
+        (self.size as usize >= size_of::<WholeTable>()).then(|| unsafe { &(*whole).additions })
     }
 
     /// This copy's table. It is found as any other copy's is, by its note, which `start/abi_table.rs` defines.
@@ -178,12 +239,12 @@ mod tests {
             ($($constant:ident)*; $($field:ident)*) => {[
                 $((concat!("AGENT_", stringify!($constant)), $constant as usize),)*
                 $((concat!("offsetof(struct agent_event, ", stringify!($field), ")"), offset_of!(Event, $field)),)*
-                ("sizeof(struct agent_event)", size_of::<Event>()),
+                ("sizeof(struct agent_event)", EVENT_BYTES),
             ]};
         }
         let facts = facts!(
             ALLOC FREE ALLOC_FAILED MAP UNMAP PROTECT LOAD UNLOAD HEAP_CALL MAPPING_CALL ENTER EXIT LOCKED REPLAY EXTERNAL
-            GPU_ALLOC GPU_FREE GPU_ALLOC_FAILED GPU_MAP GPU_UNMAP HAS_STREAM IS_HANDLE
+            GPU_ALLOC GPU_FREE GPU_ALLOC_FAILED GPU_MAP GPU_UNMAP HAS_STREAM IS_HANDLE VERSION CANNOT_FAIL KEEP_STACKS
             MARK_ENTER MARK_EXIT MARK_PROCESS_OFF MARK_PROCESS_ON MARK_THREAD_OFF MARK_THREAD_ON;
             kind detail name name_length address size arguments result error settled stream device
         );

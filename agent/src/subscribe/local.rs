@@ -19,6 +19,8 @@ pub struct DeferredFree {
 pub struct Local {
     /// The slots whose callbacks it is in: the first `depth` of these.
     pub(super) running: [Cell<u8>; MAX_DEPTH],
+    /// The event that each of those callbacks is handling.
+    pub(super) events: [Cell<*const abi::Event>; MAX_DEPTH],
     pub(super) depth: Cell<u8>,
     /// Its ID in the shared lock's word, once it has one.
     pub(super) lock_id: Cell<u32>,
@@ -40,6 +42,11 @@ impl Local {
     #[inline(always)]
     pub fn is_in_callback(&self) -> bool {
         self.depth.get() != 0 || self.holds.get() != 0
+    }
+
+    /// The events whose callbacks the thread is in, outermost first.
+    pub(super) fn events(&self) -> impl Iterator<Item = *const abi::Event> {
+        self.events.iter().take(self.depth.get().into()).map(Cell::get)
     }
 
     /// The thread's state, as [`abi::Table::thread_state`] returns it.

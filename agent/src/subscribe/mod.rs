@@ -5,6 +5,7 @@
 //! that is on. A callback may have interrupted the allocator, so its frees are `deferred`.
 
 pub mod abi;
+pub mod call_stack;
 pub mod deferred;
 mod local;
 pub mod shared_lock;

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use rustix::thread::futex;
 
 use super::abi::{self, Event};
-use super::slots::deliver_to;
+use super::call_stack;
+use super::slots::{deliver_to, keeps_stacks};
 use super::{Local, deferred};
 use crate::sys::lock;
 use crate::sys::queue::Queue;
@@ -33,6 +34,8 @@ struct Queued {
     event: Event,
     /// A copy of the module's path, if the event's name is one. The original would not last.
     _path: Option<CString>,
+    /// The frames that the event's origin points to.
+    _stack: Vec<usize>,
 }
 
 fn own_id() -> u32 {
@@ -47,20 +50,38 @@ fn is_held_here() -> bool {
     WORD.load(Relaxed) & !FLAGS == own_id()
 }
 
-/// Waits for the lock. The thread may hold it already.
-pub extern "C" fn acquire() {
+/// Counts a hold, and takes the lock unless another thread has it. Returns whether this thread has it now.
+#[inline(always)]
+fn begin_hold() -> bool {
     let thread = Local::current();
     let id = own_id();
     lock::notice_fork();
     thread.holds.update(|holds| holds + 1);
     if is_held_here() {
         thread.nested_holds.update(|nested| nested + 1);
-    } else if WORD.compare_exchange(0, id, Acquire, Relaxed).is_err() {
+        return true;
+    }
+    WORD.compare_exchange(0, id, Acquire, Relaxed).is_ok()
+}
+
+/// Waits for the lock. The thread may hold it already.
+pub extern "C" fn acquire() {
+    if !begin_hold() {
+        let id = own_id();
         let take_or_mark = |word: u32| Some(if word == 0 { id } else { word } | CONTENDED);
         while let Ok(word @ 1..) = WORD.fetch_update(Acquire, Relaxed, take_or_mark) {
             let _ = futex::wait(&WORD, futex::Flags::PRIVATE, word | CONTENDED, None);
         }
     }
+}
+
+/// Takes the lock unless another thread holds it, and returns whether it has.
+pub extern "C" fn try_acquire() -> bool {
+    let is_taken = begin_hold();
+    if !is_taken {
+        Local::current().holds.update(|holds| holds - 1);
+    }
+    is_taken
 }
 
 fn unlock() {
@@ -102,8 +123,9 @@ pub fn deliver(handle: i64, event: &mut Event) {
         // SAFETY: an event's name is a string.
         let copy = || unsafe { std::ffi::CStr::from_ptr(event.name) }.to_owned();
         let path = (event.kind & (abi::LOAD | abi::UNLOAD) != 0).then(|| lock::hold(copy));
-        let event = Event { name: path.as_ref().map_or(event.name, |path| path.as_ptr()), ..*event };
-        QUEUE.push(Queued { handle, event, _path: path });
+        let mut event = Event { name: path.as_ref().map_or(event.name, |path| path.as_ptr()), ..*event };
+        let stack = call_stack::save(&mut event, keeps_stacks(handle));
+        QUEUE.push(Queued { handle, event, _path: path, _stack: stack });
         WORD.fetch_or(PENDING, SeqCst);
         return;
     }

@@ -6,8 +6,8 @@
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release as Publish};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release as Publish, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, compiler_fence};
 
 use rustix::io::{self, Errno};
 
@@ -42,6 +42,7 @@ pub struct Subscriber {
 struct Slot {
     state: AtomicU32,
     locked: AtomicBool,
+    keeps_stacks: AtomicBool,
     /// The priority and then a serial number, so that keys are in the order of calls.
     key: AtomicU64,
     subscriber: UnsafeCell<Subscriber>,
@@ -53,7 +54,13 @@ unsafe impl Sync for Slot {}
 static TABLE: [Slot; SLOTS] = [const {
     let subscriber =
         UnsafeCell::new(Subscriber { kinds: 0, detach: None, callback: None, context: ptr::null_mut(), release: None });
-    Slot { state: AtomicU32::new(0), locked: AtomicBool::new(false), key: AtomicU64::new(0), subscriber }
+    Slot {
+        state: AtomicU32::new(0),
+        locked: AtomicBool::new(false),
+        keeps_stacks: AtomicBool::new(false),
+        key: AtomicU64::new(0),
+        subscriber,
+    }
 }; SLOTS];
 /// A bit for each slot that is not free.
 static CLAIMED: AtomicU64 = AtomicU64::new(0);
@@ -86,8 +93,8 @@ fn find(handle: i64) -> Option<(usize, u64)> {
     Some((index, TABLE[index].key.load(Relaxed))).filter(|&(index, key)| handle_of(index, key) == handle)
 }
 
-/// Puts a subscriber in a free slot, and returns its handle. If `locked`, its callback runs under the shared lock.
-pub fn add(subscriber: Subscriber, priority: i32, locked: bool) -> io::Result<i64> {
+/// Puts a subscriber in a free slot, and returns its handle. The `flags` are `abi`'s.
+pub fn add(subscriber: Subscriber, priority: i32, flags: u32) -> io::Result<i64> {
     let with_one_more = |claimed: u64| Some(claimed | claimed.checked_add(1)?);
     let index =
         CLAIMED.fetch_update(Acquire, Relaxed, with_one_more).map_err(|_| Errno::USERS)?.trailing_ones() as usize;
@@ -96,13 +103,19 @@ pub fn add(subscriber: Subscriber, priority: i32, locked: bool) -> io::Result<i6
     // SAFETY: the slot is claimed, and nobody can enter it yet.
     unsafe { *slot.subscriber.get() = subscriber };
     // Whoever sees the new key sees whether to lock.
-    slot.locked.store(locked, Relaxed);
+    slot.locked.store(flags & abi::LOCKED != 0, Relaxed);
+    slot.keeps_stacks.store(flags & abi::KEEP_STACKS != 0, Relaxed);
     slot.key.store(key, Publish);
     slot.state.store(LIVE | HELD, Publish);
     let kinds = if subscriber.detach.is_some() { 0 } else { subscriber.kinds };
     (0..abi::KINDS).filter(|bit| kinds >> bit & 1 == 1).for_each(|bit| _ = WANTED[bit].fetch_or(1 << index, AcqRel));
     fast_path::invalidate();
     Ok(handle_of(index, key))
+}
+
+/// Whether a subscription wants the call stacks of its queued events.
+pub(super) fn keeps_stacks(handle: i64) -> bool {
+    TABLE[index_of(handle)].keeps_stacks.load(Relaxed)
 }
 
 /// Stops further calls of a slot.
@@ -180,8 +193,14 @@ fn call(thread: &Local, index: usize, key: u64, event: &mut Event) {
     if slot.state.fetch_update(Acquire, Relaxed, |state| (state & LIVE != 0).then(|| state + 1)).is_err() {
         return;
     }
+    // A signal handler's callback uses the same entries until the depth is raised, and reads them from then on.
+    let current_event = &thread.events[usize::from(depth)];
+    current_event.set(event);
+    compiler_fence(SeqCst);
     thread.depth.set(depth + 1);
+    compiler_fence(SeqCst);
     running.set(index as u8);
+    current_event.set(event);
     // SAFETY: this thread is counted in the slot's state, so the slot is not freed or written.
     let Subscriber { kinds, callback, context, .. } = unsafe { *slot.subscriber.get() };
     if let Some(callback) = callback.filter(|_| slot.key.load(Relaxed) == key && kinds & event.kind != 0) {

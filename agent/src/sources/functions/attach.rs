@@ -76,8 +76,14 @@ fn find(held: Held<'_>, wanted: Wanted<'_>) -> Result<Vec<(LoadedModule, select:
             let loaded = modules
                 .at(address)
                 .ok_or_else(|| Failure { error: Errno::NOENT, reason: format!("{address:#x} is in no module") })?;
-            let name = format!("{}+{:#x}", loaded.file_name(), address - loaded.module.bias()).into();
-            let nameless = select::Found { name, function: Function { address, size: 0 }, is_indirect: false };
+            let name = format!("{}+{:#x}", loaded.file_name(), address - loaded.module.bias());
+            // A patch anywhere else could split an instruction, and would take other data for a return address.
+            if !loaded.module.is_function_start(address) {
+                let reason = format!("cannot hook {name}: no symbol or unwind entry says that a function starts there");
+                return Err(Failure { error: Errno::NOENT, reason });
+            }
+            let nameless =
+                select::Found { name: name.into(), function: Function { address, size: 0 }, is_indirect: false };
             let found =
                 select::defined(loaded, |symbol| symbol.function.address == address && !symbol.is_indirect).pop();
             all.push((loaded.clone(), found.unwrap_or(nameless)));

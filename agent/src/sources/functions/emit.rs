@@ -1,5 +1,6 @@
 //! Tells the trace and subscribers of an entry or an exit.
 
+use hook::Call;
 use trace::record::{CallId, Head, Kind};
 
 use super::local::Local;
@@ -70,14 +71,15 @@ pub fn record_exit(function: &Traced, frame: Frame, end: End) {
     );
 }
 
-/// Tells the subscribers in `slots` of an entry, which has `arguments`, or of an exit. The vector registers are kept:
+/// Tells the subscribers in `slots` of an entry, which has a `call` unless it is a region's, or of an exit. The vector registers are kept:
 /// the function's callers may keep values in any register, and its own arguments may be wide.
 #[inline(never)]
-fn publish(slots: u64, function: &Traced, arguments: Option<&[usize; 6]>, end: End) {
+fn publish(slots: u64, function: &Traced, kind: u32, call: Option<&Call>, end: End) {
     arch::keeping_vectors(&mut || {
-        let kind = if arguments.is_some() { abi::ENTER } else { abi::EXIT };
         let mut event = Event::new(kind, function.name().to_bytes(), function.address, 0);
-        event.arguments = arguments.copied().unwrap_or_default();
+        if let Some(call) = call {
+            event = Event { arguments: call.arguments, ..event }.called_from(call.caller());
+        }
         if let End::Returned(result) = end {
             event.result = result;
             event.settled = 1;
@@ -88,7 +90,7 @@ fn publish(slots: u64, function: &Traced, arguments: Option<&[usize; 6]>, end: E
 
 /// Opens a call on the thread, and returns whether it could.
 #[inline(always)]
-pub fn open(thread: &Local, function: &'static Traced, frame: Frame, arguments: &[usize; 6]) -> bool {
+pub fn open(thread: &Local, function: &'static Traced, frame: Frame, call: Option<&Call>) -> bool {
     if !thread.frames.push(frame) {
         record::count_lost(rustix::io::Errno::NOMEM);
         return false;
@@ -97,7 +99,7 @@ pub fn open(thread: &Local, function: &'static Traced, frame: Frame, arguments: 
         record_entry(function, frame);
     }
     if let slots @ 1.. = function.subscribers(frame.is_chosen) {
-        publish(slots, function, Some(arguments), End::WithoutResult);
+        publish(slots, function, abi::ENTER, call, End::WithoutResult);
     }
     true
 }
@@ -113,6 +115,6 @@ pub fn close(thread: &Local, index: usize, end: End) {
     if let Some((function, slots @ 1..)) =
         frame.function.map(|function| (function, function.subscribers(frame.is_chosen)))
     {
-        publish(slots, function, None, end);
+        publish(slots, function, abi::EXIT, None, end);
     }
 }

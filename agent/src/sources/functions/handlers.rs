@@ -100,7 +100,7 @@ pub unsafe extern "C-unwind" fn enter(call: &Call) -> usize {
         end_slowly(thread, tail_caller, stack_pointer, End::WithoutResult);
     }
     let frame = Frame { stack_pointer, function: Some(function), is_recorded, is_chosen };
-    let is_open = open(thread, function, frame, &call.arguments);
+    let is_open = open(thread, function, frame, Some(call));
     fast_path::validate(thread, function);
     match (thunk, inherited) {
         (Some(thunk), None) if is_open => return thunk.entry(),

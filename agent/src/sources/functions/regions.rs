@@ -50,7 +50,7 @@ pub unsafe extern "C" fn mark(what: u32, name: *const u8, length: usize) {
             let is_recorded = switches::is_recording(thread, thread.frames.depth());
             if let Some(region) = named_region() {
                 let frame = Frame { function: Some(region), is_recorded, is_chosen: true, ..Frame::BLANK };
-                open(thread, region, frame, &[0; 6]);
+                open(thread, region, frame, None);
             }
         }
         abi::MARK_EXIT => {

@@ -59,7 +59,8 @@ impl Request<'_> {
     fn publish(self, kind: u32, memory: &Memory, error: i32) {
         if subscribe::wants(kind) {
             subscribe::publish(
-                &mut Event { error, ..Event::of_gpu(kind, self.row.name.to_bytes(), memory) },
+                &mut Event { error, ..Event::of_gpu(kind, self.row.name.to_bytes(), memory) }
+                    .called_from(self.call.caller()),
                 Phase::Any,
             );
         }

@@ -6,7 +6,7 @@
 use hook::Call;
 use trace::record::{Head, Kind};
 
-use super::functions::Shape;
+use super::functions::{Quirk, Shape};
 use super::local::Local;
 use super::target::Target;
 use super::validation::{VALIDATION, validate};
@@ -41,7 +41,7 @@ fn publish_allocation(call: &Call, block: usize) {
     if callback_heap::is_enabled() {
         let target = Target::of(call);
         let (kind, address) =
-            if block == 0 { (abi::ALLOC_FAILED, target.old_block(call)) } else { (abi::ALLOC, block) };
+            if block == 0 { (abi::ALLOC_FAILED, target.kept_block(call)) } else { (abi::ALLOC, block) };
         if subscribe::wants(abi::ALLOC | abi::ALLOC_FAILED) {
             intercept::publish(call, &mut Event::new(kind, target.name, address, target.size(call, block)), Phase::Any);
         }
@@ -53,15 +53,16 @@ fn publish_allocation(call: &Call, block: usize) {
 }
 
 #[inline(always)]
-fn publish_free(call: &Call, block: usize) {
+pub fn publish_free(call: &Call, block: usize) {
     if subscribe::wants(abi::FREE) && block != 0 {
-        intercept::publish(call, &mut Event::new(abi::FREE, Target::of(call).name, block, 0), Phase::Any);
+        let target = Target::of(call);
+        intercept::publish(call, &mut Event::new(abi::FREE, target.name, block, target.freed_size(call)), Phase::Any);
     }
 }
 
 /// Tells the trace and subscribers that `call` has returned `block`, or has failed if that is 0.
 #[inline(always)]
-fn emit_allocation(thread: &record::Local, call: &Call, block: usize) {
+pub fn emit_allocation(thread: &record::Local, call: &Call, block: usize) {
     if Target::of(call).records_new(call, block) {
         with_recorder(
             thread,
@@ -100,7 +101,7 @@ unsafe fn serve_apart(call: &Call) -> Option<usize> {
 ///
 /// The program must have made the call.
 #[cold]
-unsafe fn pass_on(call: &Call) -> usize {
+pub unsafe fn pass_on(call: &Call) -> usize {
     record::count_foreign();
     // A callback's block must not reach the allocator, so it stays as it is.
     // SAFETY: the program made this call.
@@ -109,7 +110,7 @@ unsafe fn pass_on(call: &Call) -> usize {
 
 /// Makes the call as the thread's outermost one. Returns its result, and whether it is still to be recorded.
 #[inline(always)]
-unsafe fn forward_in_scope(thread: &record::Local, call: &Call, is_event: bool) -> (usize, bool) {
+pub unsafe fn forward_in_scope(thread: &record::Local, call: &Call, is_event: bool) -> (usize, bool) {
     let outer = thread.allocator_scope.replace(Scope::of(call, &Target::of(call).module));
     // SAFETY: the program made this call.
     let result = Local::current().sampler.around(
@@ -140,12 +141,7 @@ pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
         return result;
     }
     let thread = record::Local::current();
-    let block = |result: usize| match Target::of(call).shape {
-        // SAFETY: the function has just stored a pointer there.
-        Shape::AllocateInto(_) if result as i32 == 0 => unsafe { *(call.arguments[0] as *const usize) },
-        Shape::AllocateInto(_) => 0,
-        _ => result,
-    };
+    let block = |result: usize| Target::of(call).new_block(call, result);
     if let Some(outer) = thread.allocator_scope.get().served_by(call) {
         // SAFETY: the allocator made this call.
         let result = unsafe { forward_nested(thread, call) };
@@ -233,8 +229,9 @@ pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
     // SAFETY: the program made this call, and it is made once.
     let forward = || unsafe { forward_in_scope(thread, call, true) }.0;
     let record = |recorder: &mut ThreadRecorder, before: u64| {
-        let new = forward();
-        if new != 0 || only_freed(new) {
+        let result = forward();
+        let new = target.new_block(call, result);
+        if new != 0 || only_freed(new) || target.quirk == Quirk::FreesOnFailure {
             record_free(recorder, call, old, before);
         } else if target.is_sampled {
             sample::remember(old);
@@ -242,19 +239,21 @@ pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
         if !only_freed(new) && target.records_new(call, new) {
             record_allocation(recorder, call, new, target.size(call, new));
         }
-        new
+        result
     };
     publish_free(call, old);
     if !target.records_old(old) {
-        let new = forward();
+        let result = forward();
+        let new = target.new_block(call, result);
         if !only_freed(new) {
             emit_allocation(thread, call, new);
         }
-        return new;
+        return result;
     }
-    let new = with_recorder(thread, |recorder| recorder.around_release(record)).unwrap_or_else(forward);
+    let result = with_recorder(thread, |recorder| recorder.around_release(record)).unwrap_or_else(forward);
+    let new = target.new_block(call, result);
     if !only_freed(new) {
         publish_allocation(call, new);
     }
-    new
+    result
 }

@@ -9,14 +9,14 @@ use protocol::settings::Level;
 use trace::record::Owner;
 
 use super::align::{self, Aligner, USUAL_ALIGNMENT};
-use super::functions::{self, FUNCTIONS, Shape};
+use super::functions::{self, FUNCTIONS, Quirk, Shape};
 use super::local::Local;
 use super::target::Target;
-use super::{handlers, sample};
+use super::{callback_heap, handlers, sample};
 use crate::loader::patcher;
 use crate::record;
 use crate::record::allocator_scope::has_gates;
-use crate::record::modules::LoadedModule;
+use crate::record::modules::{LoadedModule, modules};
 use crate::sys::lock::{Guarded, Held};
 use crate::sys::log;
 use crate::sys::settings::settings;
@@ -97,6 +97,35 @@ impl Installer<'_> {
         self.loaded.module.forwards(function).is_some_and(|goal| self.found.values().any(|other| other.address == goal))
     }
 
+    /// The quirk for a function's patch, which gets the calls of its aliases too. One of those may not be told the size.
+    fn quirk_of_patch(&self, row: usize, function: Function) -> Quirk {
+        let mut aliases = self.found.iter().filter(|(_, other)| other.address == function.address);
+        match FUNCTIONS[row].quirk {
+            Quirk::Sized if aliases.any(|(&alias, _)| FUNCTIONS[alias].quirk != Quirk::Sized) => Quirk::None,
+            quirk => quirk,
+        }
+    }
+
+    /// Whether a block from the callback heap could reach a function that has no patch, past the hooks at its imports.
+    fn could_get_callbacks_block(&self, row: usize) -> bool {
+        let functions::Function { symbol, shape, quirk, .. } = FUNCTIONS[row];
+        if !matches!(shape, Shape::Free | Shape::Reallocate(..)) || quirk == Quirk::WholeHeap {
+            return false;
+        }
+        if self.loaded.module.is_program() || ["free", "realloc"].contains(&symbol) {
+            return true;
+        }
+        // The other functions of the C and C++ libraries pass the block on to those two.
+        let soname = Exports::of(&self.loaded.module).soname().unwrap_or_default();
+        let passes_on =
+            self.loaded.owner == Owner::Libc || soname.starts_with(b"libstdc++.") || soname.starts_with(b"libc++");
+        // A module that only calls the function through its PLT never learns the address.
+        let takes_address = |loaded: &LoadedModule| {
+            loaded.module.imports().any(|import| import.name == symbol.as_bytes() && !import.call_only)
+        };
+        !passes_on && modules(self.held).iter().any(takes_address)
+    }
+
     fn hook_all(&self) -> BTreeMap<&'static str, Hooked> {
         // With both ways turned off, the hooks are still needed to serve callbacks.
         let ways = settings().map(|settings| (settings.malloc_hooks, settings.malloc_reloc));
@@ -105,8 +134,9 @@ impl Installer<'_> {
         let mut all = BTreeMap::new();
         for (&row, &function) in &self.found {
             let symbol = FUNCTIONS[row].symbol;
-            let (target, hook) = Target::hook(row, self.loaded, function, self.preserve);
             let is_alias = patches.contains_key(&function.address);
+            let quirk = if is_alias { FUNCTIONS[row].quirk } else { self.quirk_of_patch(row, function) };
+            let (target, hook) = Target::hook(row, quirk, self.loaded, function, self.preserve);
             let patch = *patches
                 .entry(function.address)
                 .or_insert_with(|| by_patch.then(|| self.attach(function, self.with_gate(symbol, hook))));
@@ -118,6 +148,11 @@ impl Installer<'_> {
                 let what = if matches!(refusal, hook::Refusal::System(_)) { "the heap functions" } else { symbol };
                 let reason = format!("cannot patch {what} in {}, because {refusal}{rest}", self.loaded.path());
                 record::mark_incomplete(self.held, reason);
+                if self.could_get_callbacks_block(row) {
+                    callback_heap::note_unpatched_free(self.held, self.loaded.module.is_program(), || {
+                        format!("{symbol} in {} cannot be patched, because {refusal}", self.loaded.path())
+                    });
+                }
             }
             let with_handler = match past_patch {
                 Some(_) => function.address,

@@ -1,7 +1,7 @@
 //! Heap events.
 //!
 //! `install` finds the allocators' `functions` in each module, and leads each to a handler, with a `target` that describes
-//! it. Most calls take the `fast_path`, and the rest go on to the `handlers`. Subscribers can `intercept` a call, and
+//! it. Most calls take the `fast_path`, and the rest go on to the `handlers` or to `quirks`. Subscribers can `intercept` a call, and
 //! their own allocations come from the `callback_heap`. Settings can `sample` the blocks, and `align` them.
 
 mod align;
@@ -13,6 +13,7 @@ mod install;
 mod intercept;
 mod libc_allocator;
 mod local;
+mod quirks;
 mod sample;
 mod target;
 mod validation;

@@ -9,10 +9,10 @@ use hook::{Call, Handler, Hook, Preserve};
 use trace::record::Events;
 use trace::record::{CallId, Owner};
 
-use super::functions::{self, CALL_NAMES, FUNCTIONS, Shape, Size};
+use super::functions::{self, CALL_NAMES, FUNCTIONS, Quirk, Shape, Size};
 use super::handlers::{allocate, free, reallocate};
 use super::local::Local;
-use super::{fast_path, sample};
+use super::{fast_path, quirks, sample};
 use crate::record::modules::LoadedModule;
 use crate::sys::settings::settings;
 
@@ -22,17 +22,27 @@ enum Alignment {
     Usual,
     /// The one in this argument.
     At(usize),
-    /// A page's, which also serves the allocators' own ways to ask.
+    /// The one in this argument, for the address at the offset that is in the next.
+    WithOffset(usize),
+    /// Its logarithm is in the low six bits of this argument, which has jemalloc's flags.
+    InFlags(usize),
     Page,
 }
 
 impl Alignment {
-    fn of(symbol: &str) -> Self {
+    fn of(symbol: &str, shape: Shape) -> Self {
+        let after_size = match shape.size() {
+            Some(Size::At(index) | Size::Product(_, index)) => index + 1,
+            _ => return Self::Usual,
+        };
         let has = |parts: &[&str]| parts.iter().any(|part| symbol.contains(part));
         match () {
             () if has(&["posix_memalign", "align_val_t"]) => Self::At(1),
             () if has(&["memalign", "aligned_alloc"]) => Self::At(0),
-            () if has(&["valloc", "aligned", "allocx"]) => Self::Page,
+            () if has(&["aligned_at", "aligned_offset"]) => Self::WithOffset(after_size),
+            () if has(&["aligned"]) => Self::At(after_size),
+            () if has(&["allocx"]) => Self::InFlags(after_size),
+            () if has(&["valloc"]) => Self::Page,
             () => Self::Usual,
         }
     }
@@ -46,6 +56,7 @@ pub struct Target {
     pub call: CallId,
     pub name: &'static [u8],
     pub shape: Shape,
+    pub quirk: Quirk,
     address: usize,
     /// Where to make a deferred free, so that it is an event: this function, or for a
     /// reallocation the free of its family.
@@ -63,12 +74,20 @@ pub struct Target {
 }
 
 impl Target {
-    /// The hook for a row of [`FUNCTIONS`].
-    pub fn hook(row: usize, loaded: &LoadedModule, function: Function, preserve: Preserve) -> (&'static Self, Hook) {
-        let functions::Function { symbol, name, shape } = &FUNCTIONS[row];
+    /// The hook for a row of [`FUNCTIONS`]. `quirk` stands in for the row's.
+    pub fn hook(
+        row: usize,
+        quirk: Quirk,
+        loaded: &LoadedModule,
+        function: Function,
+        preserve: Preserve,
+    ) -> (&'static Self, Hook) {
+        let functions::Function { symbol, name, shape, .. } = &FUNCTIONS[row];
         let records = settings().is_some_and(|settings| settings.caught_events().contains(Events::HEAP));
         let is_sampled = settings().is_some_and(|settings| settings.sample_bytes != 0);
         let handler: Handler = match shape {
+            _ if matches!(quirk, Quirk::InPlace | Quirk::InPlaceReturningSize) => quirks::resize_in_place,
+            _ if quirk == Quirk::WholeHeap => quirks::destroy_heap,
             Shape::Allocate(Size::At(0)) if records && !is_sampled => fast_path::allocate,
             Shape::Free if records && !is_sampled => fast_path::free,
             Shape::Allocate(_) | Shape::AllocateInto(_) => allocate,
@@ -79,6 +98,7 @@ impl Target {
             call: CALL_NAMES.id(row),
             name: name.to_bytes(),
             shape: *shape,
+            quirk,
             address: function.address,
             free: AtomicUsize::new(0),
             records,
@@ -86,7 +106,7 @@ impl Target {
             stack_depth: settings().map_or(0, |settings| settings.stack_depth),
             may_throw: (symbol.starts_with("_Zn") || symbol.contains("_new")) && !symbol.contains("nothrow"),
             keeps_registers: preserve == Preserve::Everything,
-            alignment: Alignment::of(symbol),
+            alignment: Alignment::of(symbol, *shape),
             module: loaded.module.range(),
             in_libc: loaded.owner == Owner::Libc,
         }));
@@ -125,16 +145,55 @@ impl Target {
     pub fn old_block(&self, call: &Call) -> usize {
         match self.shape {
             Shape::Free => call.arguments[0],
+            // SAFETY: the function itself reads that pointer, unless it is null.
+            Shape::Reallocate(..) if self.quirk == Quirk::ThroughPointer => unsafe {
+                (call.arguments[0] as *const usize).as_ref().copied().unwrap_or(0)
+            },
             Shape::Reallocate(index, _) => call.arguments[index % 6],
             _ => 0,
         }
+    }
+
+    /// Whether it stores the new block through its first argument, and returns 0 or an error number.
+    #[inline(always)]
+    pub fn returns_error(&self) -> bool {
+        matches!(self.shape, Shape::AllocateInto(_)) || self.quirk == Quirk::ThroughPointer
+    }
+
+    /// The block that `call` has produced, given its `result`; or 0.
+    #[inline(always)]
+    pub fn new_block(&self, call: &Call, result: usize) -> usize {
+        match self.returns_error() {
+            // SAFETY: the function has just stored a pointer there.
+            true if result as i32 == 0 => unsafe { *(call.arguments[0] as *const usize) },
+            true => 0,
+            false => result,
+        }
+    }
+
+    /// The block that the program still has after `call` has failed, or 0.
+    #[inline(always)]
+    pub fn kept_block(&self, call: &Call) -> usize {
+        if self.quirk == Quirk::FreesOnFailure { 0 } else { self.old_block(call) }
+    }
+
+    /// The size of the block that `call` frees, or 0 if the function is not told it.
+    #[inline(always)]
+    pub fn freed_size(&self, call: &Call) -> usize {
+        if self.quirk == Quirk::Sized { call.arguments[1] } else { 0 }
+    }
+
+    /// The offset in the new block that `call` wants aligned.
+    pub fn aligned_offset(&self, call: &Call) -> usize {
+        if let Alignment::WithOffset(index) = self.alignment { call.arguments[index + 1] } else { 0 }
     }
 
     /// An alignment that satisfies `call`.
     pub fn alignment(&self, call: &Call) -> usize {
         match self.alignment {
             Alignment::Usual => 1,
-            Alignment::At(index) => call.arguments[index],
+            Alignment::At(index) | Alignment::WithOffset(index) => call.arguments[index],
+            Alignment::InFlags(index) => 1 << (call.arguments[index] & 63),
             Alignment::Page => hook::page_size(),
         }
     }
@@ -143,15 +202,14 @@ impl Target {
     #[inline(always)]
     pub fn size(&self, call: &Call, block: usize) -> usize {
         let argument = |index: usize| call.arguments.get(index).copied().unwrap_or(0);
-        match self.shape {
-            Shape::Allocate(size) | Shape::AllocateInto(size) | Shape::Reallocate(_, size) => match size {
-                Size::At(index) => argument(index),
-                Size::Product(count, each) => argument(count).saturating_mul(argument(each)),
-                // SAFETY: the function has returned a string.
-                Size::OfString if block != 0 => unsafe { CStr::from_ptr(block as *const _) }.count_bytes() + 1,
-                Size::OfString => 0,
-            },
-            Shape::Free => 0,
+        match self.shape.size() {
+            Some(Size::At(index)) => argument(index),
+            Some(Size::Product(count, each)) => argument(count).saturating_mul(argument(each)),
+            // SAFETY: the function has returned a string.
+            Some(Size::OfString) if block != 0 => unsafe { CStr::from_ptr(block as *const _) }.count_bytes() + 1,
+            // SAFETY: the function has returned a string of 16-bit units.
+            Some(Size::OfWideString) if block != 0 => unsafe { quirks::wide_string_bytes(block as *const u16) },
+            Some(Size::OfString | Size::OfWideString) | None => 0,
         }
     }
 }

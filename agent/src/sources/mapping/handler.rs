@@ -67,7 +67,7 @@ pub fn handle(
         return make(arguments);
     };
     publish::around(
-        name_at(index).to_bytes(),
+        publish::Cause { name: name_at(index).to_bytes(), from },
         Request::new(number, arguments),
         #[inline(always)]
         move |request| {

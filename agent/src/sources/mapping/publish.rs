@@ -1,17 +1,34 @@
 //! Tells subscribers of a mapping call: first the ranges that it may take away, then the call, then what it did.
 
+use hook::Registers;
+
 use super::effects::{Effect, Request, can_matter};
 use crate::subscribe::abi::{self, Event};
 use crate::subscribe::{self, Phase};
 
+/// The call that events are about.
+#[derive(Clone, Copy)]
+pub struct Cause<F> {
+    pub name: &'static [u8],
+    /// Gives the registers that its call stack starts at.
+    pub from: F,
+}
+
+impl<F: Fn() -> Registers> Cause<F> {
+    #[inline(always)]
+    fn event(&self, kind: u32, address: usize, size: usize) -> Event {
+        Event::new(kind, self.name, address, size).called_from((self.from)())
+    }
+}
+
 #[inline(always)]
-fn publish_losses(request: Request<'_>, name: &[u8]) {
+fn publish_losses(request: Request<'_>, cause: Cause<impl Fn() -> Registers + Copy>) {
     if subscribe::wants(abi::UNMAP) && can_matter(request.number, *request.arguments) {
         request.possible_losses(
             #[inline(always)]
             |effect, address, size| {
                 let detail = (effect == Effect::Discard).into();
-                subscribe::publish(&mut Event { detail, ..Event::new(abi::UNMAP, name, address, size) }, Phase::Any);
+                subscribe::publish(&mut Event { detail, ..cause.event(abi::UNMAP, address, size) }, Phase::Any);
             },
         );
     }
@@ -23,16 +40,16 @@ fn intercept(
     number: i64,
     arguments: &[usize; 6],
     before: usize,
-    name: &[u8],
+    cause: Cause<impl Fn() -> Registers + Copy>,
     make: impl Fn(Request<'_>) -> isize,
 ) -> isize {
-    let mut event = Event { arguments: *arguments, ..Event::new(abi::MAPPING_CALL, name, 0, 0) };
+    let mut event = Event { arguments: *arguments, ..cause.event(abi::MAPPING_CALL, 0, 0) };
     subscribe::publish(&mut event, Phase::Before);
     let mut request = Request { number, arguments, before };
     let wanted = event.arguments;
     if wanted != *request.arguments {
         request = Request::new(request.number, &wanted);
-        publish_losses(request, name);
+        publish_losses(request, cause);
     }
     // The kernel refuses to move the break by answering with the old one.
     let is_break = request.number == libc::SYS_brk;
@@ -52,20 +69,20 @@ fn intercept(
         _ if is_break => request.before as isize,
         error => -(error as isize),
     };
-    publish_gains(request, name, result);
+    publish_gains(request, cause, result);
     result
 }
 
 #[inline(always)]
-fn publish_gains(request: Request<'_>, name: &[u8], result: isize) {
+fn publish_gains(request: Request<'_>, cause: Cause<impl Fn() -> Registers + Copy>, result: isize) {
     if request.number != libc::SYS_mremap {
         request.effects(
             result,
             #[inline(always)]
             |effect, address, size| match effect {
-                Effect::Map { .. } => subscribe::publish(&mut Event::new(abi::MAP, name, address, size), Phase::Any),
+                Effect::Map { .. } => subscribe::publish(&mut cause.event(abi::MAP, address, size), Phase::Any),
                 Effect::Protect(prot) => subscribe::publish(
-                    &mut Event { detail: prot.into(), ..Event::new(abi::PROTECT, name, address, size) },
+                    &mut Event { detail: prot.into(), ..cause.event(abi::PROTECT, address, size) },
                     Phase::Any,
                 ),
                 Effect::Unmap | Effect::Discard => {}
@@ -73,19 +90,23 @@ fn publish_gains(request: Request<'_>, name: &[u8], result: isize) {
         );
     } else if result >= 0 {
         // Subscribers were told that all of the old range could go, so all of the new one is a gain.
-        subscribe::publish(&mut Event::new(abi::MAP, name, result as usize, request.arguments[2]), Phase::Any);
+        subscribe::publish(&mut cause.event(abi::MAP, result as usize, request.arguments[2]), Phase::Any);
     }
 }
 
 /// Makes the call through `make`, unless a subscriber settles it, and returns as the kernel would.
 #[inline(always)]
-pub fn around(name: &[u8], request: Request<'_>, make: impl Fn(Request<'_>) -> isize) -> isize {
-    publish_losses(request, name);
+pub fn around(
+    cause: Cause<impl Fn() -> Registers + Copy>,
+    request: Request<'_>,
+    make: impl Fn(Request<'_>) -> isize,
+) -> isize {
+    publish_losses(request, cause);
     if subscribe::wants(abi::MAPPING_CALL) {
         // The request is passed in parts, so that it need not be in memory, and its number stays a constant here.
-        return intercept(request.number, request.arguments, request.before, name, make);
+        return intercept(request.number, request.arguments, request.before, cause, make);
     }
     let result = make(request);
-    publish_gains(request, name, result);
+    publish_gains(request, cause, result);
     result
 }
