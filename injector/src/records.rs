@@ -50,9 +50,7 @@ pub struct Delivery {
 impl Default for Delivery {
     /// Every event, without stacks.
     fn default() -> Self {
-        use agent::Events;
-        let events = Events::HEAP | Events::MAPPINGS | Events::MODULES | Events::FUNCTIONS | Events::GPU;
-        Self { events, with_stacks: false }
+        Self { events: agent::Events::ALL, with_stacks: false }
     }
 }
 

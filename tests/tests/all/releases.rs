@@ -1,5 +1,5 @@
-//! The previous release's subscribers with today's agent, and the reverse. That release is built from the repository's
-//! history.
+//! The previous release's subscribers with today's agent, and the reverse. That release is built from its source
+//! in `tests/releases/`, so that a shallow clone can run these tests too.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,15 +19,14 @@ fn succeed(command: &mut Command, cause: &str) {
 /// The source of the previous release, with `libagent.so` and the crate built in its `target/release`.
 static PREVIOUS: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = source("../target/releases").join(PREVIOUS_RELEASE);
-    // The archive's files have the time of the commit, so unpacking them again causes no rebuild.
-    let archive = folder.with_extension("tar");
     fs::create_dir_all(&folder).unwrap();
-    succeed(
-        Command::new("git").current_dir(source("..")).args(["archive", PREVIOUS_RELEASE, "-o"]).arg(&archive),
-        "this test needs the repository's history; in a shallow clone, run `git fetch --unshallow`",
-    );
-    succeed(Command::new("tar").current_dir(&folder).arg("-xf").arg(&archive), "cannot unpack the previous release");
-    let build = ["build", "--release", "--locked", "--target-dir=target", "-p", "inject-preload", "-p", "inject-agent"];
+    // The archive's files have the time of the commit, so unpacking them again causes no rebuild.
+    let archive = source(format!("releases/{PREVIOUS_RELEASE}.tar.gz"));
+    succeed(Command::new("tar").current_dir(&folder).arg("-xf").arg(archive), "cannot unpack the previous release");
+    // The archive has only the agent's crates.
+    let members = r#"s/^\(.*members\) = .*/\1 = ["agent", "preload"]/"#;
+    succeed(Command::new("sed").current_dir(&folder).args(["-i", members, "Cargo.toml"]), "cannot edit its manifest");
+    let build = ["build", "--release", "--target-dir=target"];
     succeed(Command::new(env!("CARGO")).current_dir(&folder).args(build), "cannot build the previous release");
     folder
 });
@@ -54,14 +53,14 @@ fn run_rust(linked: &Path, preloaded: &Path, flags: &[&str]) -> String {
 }
 
 #[test]
-#[ignore = "needs git and the repository's history: scripts/test runs it"]
+#[ignore = "needs a minute to build the previous release: scripts/test runs it"]
 fn the_previous_releases_subscribers_work_with_todays_agent() {
     assert_eq!(run_c(&PREVIOUS, &release("")), "2 events of 120 bytes\n");
     assert_eq!(run_rust(&PREVIOUS.join("target/release"), &release(""), &[]), "1 event, failed: true\nrefused: true\n");
 }
 
 #[test]
-#[ignore = "needs git and the repository's history: scripts/test runs it"]
+#[ignore = "needs a minute to build the previous release: scripts/test runs it"]
 fn todays_subscribers_work_with_the_previous_agent_and_say_what_it_lacks() {
     let previous = PREVIOUS.join("target/release");
     assert_eq!(run_c(&source(".."), &previous), "2 events of 120 bytes\nversion 1\n");
