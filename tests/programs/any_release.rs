@@ -31,6 +31,9 @@ fn main() -> Result<(), inject_agent::Error> {
     }
     // The first release would accept this, so a refusal shows whose hooks are in use.
     #[cfg(not(today))]
-    println!("refused: {}", inject_agent::attach(inject_agent::Function::At(main as *const () as usize + 1), |_| {}).is_err());
+    println!(
+        "refused: {}",
+        inject_agent::attach(inject_agent::Function::At(main as *const () as usize + 1), |_| {}).is_err()
+    );
     Ok(())
 }
