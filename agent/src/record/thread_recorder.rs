@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use rustix::io::{self, Errno};
 use trace::clock;
 use trace::drain::Scratch;
-use trace::message::Message;
 use trace::record::{CallId, Head, Kind};
 
 use super::ProcessRecorder;
@@ -123,19 +122,6 @@ impl ThreadRecorder {
         if self.unrecorded_tid != 0 || !self.writer.push_if_room(|| record) {
             self.push_slowly(&record);
         }
-    }
-
-    /// The record of a message, for [`ThreadRecorder::push_unstamped`].
-    pub fn encode_message(message: Message) -> Option<Vec<u64>> {
-        let words = message.into_words()?;
-        let head = Head::new(Kind::Message, CallId(0), words.len() as u16, thread::tid());
-        Some([&[head.0, 0], &words[..]].concat())
-    }
-
-    /// Gives a record of any length its timestamp, and records it.
-    pub fn push_unstamped(&mut self, record: &mut [u64]) {
-        record[1] = self.now();
-        self.push_slowly(record);
     }
 
     /// Runs `work` on this recorder's stack, with no lock, and with its allocations in an arena of at least `bytes`. They stay

@@ -13,7 +13,7 @@ pub mod slots;
 pub mod watchdog;
 
 pub use self::local::{Local, as_callback};
-pub use self::slots::{Phase, publish, publish_among, slots_wanting, wants};
+pub use self::slots::{Phase, publish, publish_among, publish_inline, slots_wanting, wants};
 
 /// Forgets the threads that a fork has left behind.
 pub fn after_fork() {

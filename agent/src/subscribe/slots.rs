@@ -229,10 +229,22 @@ pub(super) fn deliver_to(handle: i64, event: &mut Event) {
 /// Shows an event to its subscribers, in order.
 #[inline(always)]
 pub fn publish(event: &mut Event, phase: Phase) {
+    publish_to_all::<false>(event, phase);
+}
+
+/// [`publish`] with the code for a single subscriber in place, which is larger and saves a function's frame.
+#[inline(always)]
+pub fn publish_inline(event: &mut Event, phase: Phase) {
+    publish_to_all::<true>(event, phase);
+}
+
+#[inline(always)]
+fn publish_to_all<const INLINE: bool>(event: &mut Event, phase: Phase) {
     let slots = WANTED[event.kind.trailing_zeros() as usize % abi::KINDS].load(Acquire);
     if slots.is_power_of_two() && phase == Phase::Any {
         let index = slots.trailing_zeros() as usize;
-        deliver(index, TABLE[index].key.load(Acquire), event);
+        let key = TABLE[index].key.load(Acquire);
+        if INLINE { deliver_inline(index, key, event) } else { deliver(index, key, event) }
     } else if slots != 0 {
         publish_in_order(slots, event, phase);
     }
@@ -245,12 +257,18 @@ pub fn publish_among(slots: u64, event: &mut Event) {
 
 #[inline(never)]
 fn deliver(index: usize, key: u64, event: &mut Event) {
+    deliver_inline(index, key, event);
+}
+
+#[inline(always)]
+fn deliver_inline(index: usize, key: u64, event: &mut Event) {
     if TABLE[index % SLOTS].locked.load(Relaxed) {
         shared_lock::deliver(handle_of(index, key), event);
     } else {
+        let thread = Local::current();
         lock::notice_fork();
-        call(Local::current(), index, key, event);
-        deferred::release(Local::current());
+        call(thread, index, key, event);
+        deferred::release(thread);
     }
 }
 

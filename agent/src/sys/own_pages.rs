@@ -64,6 +64,8 @@ pub fn parts_outside<I: Iterator<Item = Range<usize>>>(
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     #[test]
     fn a_range_is_split_around_holes_in_any_order() {
         let parts = |range| Vec::from_iter(super::parts_outside(range, || [50..60, 10..20, 20..30].into_iter()));
@@ -71,6 +73,4 @@ mod tests {
         assert_eq!(parts(15..55), [Range { start: 30, end: 50 }]);
         assert_eq!(parts(12..28), []);
     }
-
-    use std::ops::Range;
 }

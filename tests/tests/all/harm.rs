@@ -64,7 +64,7 @@ fn a_bad_pointer_gets_efault() {
 }
 
 #[test]
-fn a_child_that_is_killed_in_an_exec_costs_its_parent_nothing() {
+fn a_child_that_is_killed_while_it_looks_for_a_program_costs_its_parent_nothing() {
     let sandbox = sandbox_with("killed_children");
     runs(&sandbox, &["./killed_children", "exec"]);
     sandbox.exact_summary();

@@ -4,7 +4,7 @@ use hook::Registers;
 
 use super::effects::{Effect, Request, can_matter};
 use crate::subscribe::abi::{self, Event};
-use crate::subscribe::{self, Phase};
+use crate::subscribe::{self, Phase, publish_inline};
 
 /// The call that events are about.
 #[derive(Clone, Copy)]
@@ -21,14 +21,15 @@ impl<F: Fn() -> Registers> Cause<F> {
     }
 }
 
+/// Shows subscribers the ranges that a call may take away.
 #[inline(always)]
-fn publish_losses(request: Request<'_>, cause: Cause<impl Fn() -> Registers + Copy>) {
+pub fn publish_losses(request: Request<'_>, cause: Cause<impl Fn() -> Registers + Copy>) {
     if subscribe::wants(abi::UNMAP) && can_matter(request.number, *request.arguments) {
         request.possible_losses(
             #[inline(always)]
             |effect, address, size| {
                 let detail = (effect == Effect::Discard).into();
-                subscribe::publish(&mut Event { detail, ..cause.event(abi::UNMAP, address, size) }, Phase::Any);
+                publish_inline(&mut Event { detail, ..cause.event(abi::UNMAP, address, size) }, Phase::Any);
             },
         );
     }
@@ -73,15 +74,16 @@ fn intercept(
     result
 }
 
+/// Shows subscribers what a call has mapped or protected.
 #[inline(always)]
-fn publish_gains(request: Request<'_>, cause: Cause<impl Fn() -> Registers + Copy>, result: isize) {
+pub fn publish_gains(request: Request<'_>, cause: Cause<impl Fn() -> Registers + Copy>, result: isize) {
     if request.number != libc::SYS_mremap {
         request.effects(
             result,
             #[inline(always)]
             |effect, address, size| match effect {
-                Effect::Map { .. } => subscribe::publish(&mut cause.event(abi::MAP, address, size), Phase::Any),
-                Effect::Protect(prot) => subscribe::publish(
+                Effect::Map { .. } => publish_inline(&mut cause.event(abi::MAP, address, size), Phase::Any),
+                Effect::Protect(prot) => publish_inline(
                     &mut Event { detail: prot.into(), ..cause.event(abi::PROTECT, address, size) },
                     Phase::Any,
                 ),
@@ -90,7 +92,7 @@ fn publish_gains(request: Request<'_>, cause: Cause<impl Fn() -> Registers + Cop
         );
     } else if result >= 0 {
         // Subscribers were told that all of the old range could go, so all of the new one is a gain.
-        subscribe::publish(&mut cause.event(abi::MAP, result as usize, request.arguments[2]), Phase::Any);
+        publish_inline(&mut cause.event(abi::MAP, result as usize, request.arguments[2]), Phase::Any);
     }
 }
 

@@ -5,13 +5,15 @@ use std::cell::Cell;
 use hook::{SystemCall, system_call};
 use trace::record::Owner;
 
-use super::calls::index_of;
-use super::effects::can_matter;
+use super::calls::{index_of, name_at};
+use super::effects::{Request, can_matter};
 use super::handler::handle;
+use super::publish::{Cause, publish_gains, publish_losses};
 use crate::loader::SyscallHandler;
+use crate::record;
 use crate::record::stack::Start;
 use crate::subscribe::{self, abi};
-use crate::sys::arch;
+use crate::sys::{arch, lock};
 
 /// The handler for a system call in code of `owner`, if it is a mapping call.
 pub fn handler_for(number: i64, owner: Owner) -> Option<SyscallHandler> {
@@ -40,9 +42,10 @@ fn drops_own_frames(arguments: &[usize; 6], call: &SystemCall) -> bool {
 
 /// # Safety
 ///
-/// The program must be about to make the call, which has this number.
-#[cfg_attr(not(debug_assertions), inline(always))]
-unsafe fn make(number: i64, call: &SystemCall) -> Option<isize> {
+/// The program must be about to make the call.
+#[inline(never)]
+unsafe fn on_any_call(call: &SystemCall) -> Option<isize> {
+    let number = call.number();
     // Such a call is recorded as if it had succeeded, and then made at its site, when the agent's frames are gone.
     let is_left_to_site = &Cell::new(false);
     let make = move |arguments: &[usize; 6]| {
@@ -54,18 +57,23 @@ unsafe fn make(number: i64, call: &SystemCall) -> Option<isize> {
         unsafe { system_call(number, *arguments) }
     };
     let result = handle(number, &call.arguments, move || call.site(), Start::Site, make);
-    (number != libc::SYS_madvise || !is_left_to_site.get()).then_some(result)
+    (!is_left_to_site.get()).then_some(result)
 }
 
+/// The handler for `mmap` and `munmap`. A process that only has subscribers to ranges, such as one with a registration
+/// cache, takes a short way through it.
 unsafe fn on_call<const NUMBER: i64>(call: &SystemCall) -> Option<isize> {
+    if record::is_on() || subscribe::wants(abi::MAPPING_CALL) || lock::may_be_held_here() {
+        // SAFETY: the program is about to make this call.
+        return unsafe { on_any_call(call) };
+    }
+    let cause = Cause { name: name_at(index_of(NUMBER)?).to_bytes(), from: || call.site() };
+    let request = Request::new(NUMBER, &call.arguments);
+    publish_losses(request, cause);
     // SAFETY: the program is about to make this call, and `handler_for` has matched its number.
-    unsafe { make(NUMBER, call) }
-}
-
-#[inline(never)]
-unsafe fn on_any_call(call: &SystemCall) -> Option<isize> {
-    // SAFETY: the program is about to make this call.
-    unsafe { make(call.number(), call) }
+    let result = unsafe { system_call(NUMBER, call.arguments) };
+    publish_gains(request, cause, result);
+    Some(result)
 }
 
 /// Unlike libc's wrappers, the code around an inline system call may keep values in wide registers,

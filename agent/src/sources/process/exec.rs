@@ -1,9 +1,10 @@
 //! Takes the agent along into the next program, whatever environment that is given.
 //!
-//! This often runs in a `vfork` child, whose memory is its parent's, and which may be killed at any moment. There it takes
-//! no lock and leaves the agent's heap alone: it works on a thread recorder's stack, and allocates from that one's arena.
+//! This often runs in a `vfork` child, whose memory is its parent's, and which may be killed at any moment. There it looks
+//! for the program on a thread recorder's stack and in that one's arena, and takes the lock only to record what it has found.
 
 use std::ffi::{CStr, CString, c_char};
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -183,17 +184,12 @@ fn announce(held: Held<'_>, message: Message, ending: Ending) {
     }
 }
 
-/// Runs `work` without the lock or the heap, and records the message that it returns.
-fn without_lock<T>(arena_bytes: usize, work: impl FnOnce() -> Option<(T, Message)>) -> Option<T> {
-    let run = |recorder: &mut ThreadRecorder| {
-        let encode =
-            || work().and_then(|(value, message)| Some((value, ThreadRecorder::encode_message(message)?.leak())));
-        let outcome = recorder.run_in_arena(arena_bytes, encode).inspect_err(|&cause| record::count_lost(cause));
-        let (value, words) = outcome.ok()??;
-        recorder.push_unstamped(words);
-        Some(value)
+/// Plans an exec without the lock or the heap. Neither result may be dropped, since their memory is an arena's.
+fn plan_in_arena(request: &Request<'_>) -> Option<ManuallyDrop<(Plan, Message)>> {
+    let plan = |recorder: &mut ThreadRecorder| {
+        recorder.run_in_arena(request.bytes_needed(), || request.plan().map(ManuallyDrop::new))
     };
-    with_recorder_for_call(record::Local::current(), run)?
+    with_recorder_for_call(record::Local::current(), plan)?.inspect_err(|&cause| record::count_lost(cause)).ok()?
 }
 
 /// The handler of `execve` and `execveat`.
@@ -204,24 +200,17 @@ fn without_lock<T>(arena_bytes: usize, work: impl FnOnce() -> Option<(T, Message
 pub unsafe fn on_exec(call: &SystemCall) -> Option<isize> {
     let first = usize::from(call.number() == libc::SYS_execveat);
     let request = Request::read(&call.arguments, first)?;
-    let failed = || Message::ExecFailed(thread::pid());
     record::publish_staged();
-    if fork::shares_memory() && record::Local::current().has_unshared_recorder() {
-        // The plan's memory is the arena's, and must not be freed.
-        let plan = std::mem::ManuallyDrop::new(without_lock(request.bytes_needed(), || request.plan())?);
-        // SAFETY: the program is about to make this call.
-        let error = unsafe { plan.exec(call, first + 2) };
-        without_lock(request.bytes_needed(), || Some(((), failed())));
-        return Some(error);
-    }
-    let plan = lock::with(|held| {
-        let (plan, message) = request.plan()?;
-        announce(held, message, Ending::Exec);
-        Some(plan)
-    })??;
+    let is_in_arena = fork::shares_memory() && record::Local::current().has_unshared_recorder();
+    let planned =
+        if is_in_arena { plan_in_arena(&request)? } else { ManuallyDrop::new(lock::with(|_| request.plan())??) };
+    let (plan, message) = &*planned;
+    lock::with(|held| announce(held, message.clone(), Ending::Exec));
     // SAFETY: the program is about to make this call.
     let error = unsafe { plan.exec(call, first + 2) };
-    lock::with(|held| announce(held, failed(), Ending::Unknown));
-    lock::hold(|| drop(plan));
+    lock::with(|held| announce(held, Message::ExecFailed(thread::pid()), Ending::Unknown));
+    if !is_in_arena {
+        lock::hold(|| drop(ManuallyDrop::into_inner(planned)));
+    }
     Some(error)
 }
