@@ -87,6 +87,9 @@ static void unmap_rings(void)
             count++;
         }
     CHECK(count, "there are no rings");
+    /* These cover the rings and everything else, and are refused as a whole. */
+    CHECK(munmap(NULL, ~0ul) && munmap(NULL, ~0ul / 2) && mprotect(NULL, ~0ul / 2, PROT_NONE), "one was accepted");
+    CHECK(madvise(NULL, ~0ul, MADV_DONTNEED) && errno == EINVAL, "madvise was accepted");
 }
 
 int main(int argc, char **argv)

@@ -88,7 +88,9 @@ pub fn handle(
 #[inline(never)]
 fn around_own_pages(number: i64, arguments: &[usize; 6], make: &dyn Fn(&[usize; 6]) -> isize) -> isize {
     let [address, size, ..] = *arguments;
-    let range = address..address.wrapping_add(size);
+    // A range that wraps around is left empty here, for the kernel to refuse.
+    let end = address.checked_add(size).and_then(|end| end.checked_next_multiple_of(hook::page_size()));
+    let range = address..end.unwrap_or(0);
     let takes_range =
         [libc::SYS_munmap, libc::SYS_madvise, libc::SYS_mprotect, libc::SYS_pkey_mprotect].contains(&number);
     let overlaps = || own_pages::all().any(|own| own.start < range.end && range.start < own.end);
@@ -103,7 +105,19 @@ fn around_own_pages(number: i64, arguments: &[usize; 6], make: &dyn Fn(&[usize; 
         arguments[1] = part.len();
         make(&arguments)
     };
-    own_pages::parts_outside(range, own_pages::all).map(make_part).fold(0, isize::min)
+    let parts = || own_pages::parts_outside(range.clone(), own_pages::all);
+    // `munmap` does nothing if the range ends beyond the address space, so its last part goes first.
+    let first = parts().last().filter(|_| number == libc::SYS_munmap);
+    let mut outcome = 0;
+    for part in first.clone().into_iter().chain(parts().filter(|part| Some(part) != first.as_ref())) {
+        match make_part(part) {
+            0 => {}
+            // Only `madvise` goes on after a hole.
+            error if error == -(libc::ENOMEM as isize) && number == libc::SYS_madvise => outcome = error,
+            error => return error,
+        }
+    }
+    outcome
 }
 
 /// Whether a call that libc makes for itself serves its allocator, when calls to that are not followed.
