@@ -3,6 +3,7 @@
 //! A daemon's parent exits right after the fork, often before the child has run at all. The launcher could wait for
 //! orphans by becoming a subreaper, but a program that tests `getppid() == 1` would notice.
 
+use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,8 @@ use trace::folder::Folder;
 
 /// No machine uses up all its process IDs in this time.
 const TOO_SHORT_TO_WRAP: Duration = Duration::from_millis(500);
+/// If processes still come and go after this many listings, one of them is taken to be the run's, for now.
+const MAX_LISTINGS: usize = 16;
 
 pub struct Descendants {
     folder: Folder,
@@ -66,7 +69,30 @@ impl Descendants {
     }
 
     /// Whether any process may belong to the run.
+    ///
+    /// A process that is listed may fork and exit before it is looked at. So while one has gone, the list is read again.
     pub fn exist(&self, processes: &ProcessTable) -> bool {
+        let mut seen = HashSet::from([self.launcher_pid, std::process::id()]);
+        for _ in 0..MAX_LISTINGS {
+            let mut has_one_gone = false;
+            for pid in self.candidates(processes).into_iter().filter(|&pid| seen.insert(pid)) {
+                let start_ticks = processes.start_ticks(pid);
+                if start_ticks.is_some() && start_ticks < self.launcher_start_ticks {
+                    continue;
+                }
+                if self.may_belong(processes, pid) && self.has_own_rank(processes, pid) {
+                    return true;
+                }
+                has_one_gone |= processes.read(pid, "maps").is_none_or(|maps| maps.is_empty());
+            }
+            if !has_one_gone {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn candidates(&self, processes: &ProcessTable) -> Vec<u32> {
         let mut pids = processes.pids();
         // After a short run, this saves reading a file for every process of the machine.
         if let Some(first) = self.last_pid_at_start
@@ -75,10 +101,7 @@ impl Descendants {
         {
             pids.retain(|&pid| pid > first);
         }
-        pids.retain(|pid| ![self.launcher_pid, std::process::id()].contains(pid));
-        pids.into_iter().any(|pid| {
-            self.is_young_enough(processes, pid) && self.may_belong(processes, pid) && self.has_own_rank(processes, pid)
-        })
+        pids
     }
 
     /// The three checks are in the order of a fork and exec, so that a process cannot slip between two of them.
