@@ -149,8 +149,12 @@ impl Events {
     pub const MODULE: Self = Self(4);
     /// Allocations on a GPU.
     pub const GPU: Self = Self(8);
-    /// Every family.
+    /// The families that `--events` chooses from.
     pub const ALL: Self = Self(15);
+    /// The blocks of Python's own allocator.
+    pub const PYTHON: Self = Self(16);
+    /// The memory of PyTorch's tensors.
+    pub const TENSOR: Self = Self(32);
 
     /// Whether `family` is in the set.
     pub fn contains(self, family: Self) -> bool {

@@ -51,6 +51,9 @@ pub struct Values {
     pub aggregate: bool,
     pub residency: bool,
     pub ring_budget_bytes: u64,
+    pub python_frames: bool,
+    pub python_objects: bool,
+    pub tensors: bool,
     pub functions: Vec<Glob>,
     pub not_functions: Vec<Glob>,
     pub call_depth: usize,
@@ -153,6 +156,9 @@ impl Settings {
     pub fn without_trace(self) -> Self {
         let values = Values {
             events: Events::default(),
+            python_frames: false,
+            python_objects: false,
+            tensors: false,
             subscribers: Vec::new(),
             vt_hooks: None,
             toggle_signal: None,
@@ -174,9 +180,10 @@ impl Settings {
             (Events::MAP, self.mmap_hook_mode == MmapHookMode::None),
             (Events::GPU, !self.cuda_patch && !self.cuda_reloc),
         ];
-        Events(
-            missed.iter().filter(|(_, is_missed)| *is_missed).fold(self.events.0, |set, (family, _)| set & !family.0),
-        )
+        let asked = self.events.0
+            | (u32::from(self.python_objects) * Events::PYTHON.0)
+            | (u32::from(self.tensors) * Events::TENSOR.0);
+        Events(missed.iter().filter(|(_, is_missed)| *is_missed).fold(asked, |set, (family, _)| set & !family.0))
     }
 
     /// The names and values that were set.

@@ -126,6 +126,28 @@ pub const TABLE: &[Setting] = &[
         apply: |to, value| set(&mut to.ring_budget_bytes, size_or_share(value)),
         ..SIZE
     },
+    // Python
+    Setting {
+        name: "PYTHON_FRAMES",
+        default: "yes",
+        help: "Put Python's frames in call stacks.",
+        apply: |to, value| set(&mut to.python_frames, yes_or_no(value)),
+        ..SWITCH
+    },
+    Setting {
+        name: "PYTHON_OBJECTS",
+        help: "Also record each block of Python's own allocator.",
+        flag: Flag::Switch,
+        apply: |to, value| set(&mut to.python_objects, yes_or_no(value)),
+        ..SWITCH
+    },
+    Setting {
+        name: "TENSORS",
+        help: "Also record the memory that PyTorch hands to tensors.",
+        flag: Flag::Switch,
+        apply: |to, value| set(&mut to.tensors, yes_or_no(value)),
+        ..SWITCH
+    },
     // Functions
     Setting {
         name: "FUNCTION",
