@@ -43,7 +43,7 @@ pub struct Run {
     delivery: Delivery,
     drainer: Drainer,
     /// Keeps other runs from overwriting the trace.
-    lock: File,
+    locks: Vec<File>,
     /// Holds the trace, unless the caller keeps it.
     temporary: Option<TempDir>,
 }
@@ -63,10 +63,10 @@ impl Run {
                 (Folder::new(&temporary.path().join("trace"))?, Some(temporary))
             }
         };
-        let lock = claim_and_lock(&folder, Job::of(|_| None), settings.overwrite)
+        let claim = claim_and_lock(&folder, Job::alone(), settings.overwrite)
             .map_err(|error| io::Error::other(format!("cannot record into {:?}: {error}", folder.path())))?;
-        let drainer = Drainer::new(&folder, &settings, None);
-        Ok(Self { program, settings, folder, delivery, drainer, lock, temporary })
+        let drainer = Drainer::new(&folder, &settings);
+        Ok(Self { program, settings, folder, delivery, drainer, locks: claim.locks, temporary })
     }
 
     /// Passes events to `callback` until `try_wait` says that the program, process `pid`, has ended.
@@ -76,7 +76,7 @@ impl Run {
         mut try_wait: impl FnMut() -> io::Result<Option<ExitStatus>>,
         mut callback: impl FnMut(Record),
     ) -> io::Result<Outcome> {
-        let Self { program, settings, folder, delivery, drainer, lock, temporary } = self;
+        let Self { program, settings, folder, delivery, drainer, locks, temporary } = self;
         let mut translator = Translator::new(delivery);
         let mut watch = Watch::new(drainer, &settings, None);
         watch.set_viewer(|image, event| {
@@ -104,7 +104,7 @@ impl Run {
             let drainer = watch.into_drainer();
             thread::Builder::new().name("inject-writer".into()).spawn(move || {
                 let _ = Watch::new(drainer, &settings, None).follow_to_the_end();
-                drop(lock);
+                drop(locks);
             })?;
         }
         Ok(Outcome { status, warnings, stdout: Vec::new(), stderr: Vec::new() })

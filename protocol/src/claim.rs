@@ -1,4 +1,8 @@
 //! Makes a folder one run's own, so that two runs never mix their traces.
+//!
+//! The ranks of a job claim the same folder, from many machines, and a shared file system may have no locks that reach
+//! across those. So nothing that a rank does there can harm another rank, in any order: each records into a
+//! [part](Folder::part) of its own, under a name that has the run's ID, and deletes only what has another name.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -9,7 +13,7 @@ use rustix::io::{self, Errno};
 use rustix::thread::{Timespec, nanosleep};
 use trace::FORMAT_VERSION;
 use trace::file::{File, list};
-use trace::folder::{Folder, Manifest};
+use trace::folder::{Folder, Manifest, random};
 
 use crate::job::Job;
 use crate::processes::ProcessTable;
@@ -17,11 +21,12 @@ use crate::spares;
 
 /// How long to sleep before trying a claim again.
 const RETRY_DELAY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-/// How often a rank tries again when it finds no readable manifest. Where locks do not reach across machines, another
-/// rank may be writing it.
-const RETRIES_FOR_MANIFEST: u32 = 10;
+/// How often a rank tries again when it finds no readable manifest, which another rank may be writing.
+const RETRIES_FOR_MANIFEST: u32 = 40;
 /// How often to try again when the earlier run's processes have ended, and only its launcher is still finishing.
 const RETRIES_FOR_LAUNCHER: u32 = 60;
+/// A rank looks for running processes in at most this many parts of an earlier job, since all ranks look at once.
+const MAX_PARTS_CHECKED: usize = 32;
 
 /// Why a run cannot record into a folder.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -43,23 +48,54 @@ pub enum ClaimError {
     System(#[from] Errno),
 }
 
-/// `inject.PROGRAM.PID`. The ranks of a job use the job's ID in place of their PIDs, and so share the folder.
+/// A launcher's hold on a folder.
+pub struct Claim {
+    /// Where the run's processes record: the folder itself, or a rank's part of it.
+    pub folder: Folder,
+    /// No other run overwrites the trace until these are closed, even while no recorded process is running.
+    pub locks: Vec<File>,
+}
+
+/// `inject.PROGRAM.PID`. The ranks of a job use the job's ID in place of their PIDs, and so share the folder. If a rank
+/// has recorded there already, it goes on to `inject.PROGRAM.ID.2` and so forth, as the other ranks do.
 pub fn default_name(program: &OsStr, job: Job) -> PathBuf {
     let name = Path::new(program).file_name().unwrap_or_default().as_bytes();
-    let pid = job.rank.map_or(rustix::process::getpid().as_raw_pid() as u64, |_| job.id).to_string();
-    OsStr::from_bytes(&[b"inject.", &name[..name.len().min(200)], b".", pid.as_bytes()].concat()).into()
+    let numbered = |number: String| -> PathBuf {
+        OsStr::from_bytes(&[b"inject.", &name[..name.len().min(200)], b".", number.as_bytes()].concat()).into()
+    };
+    let Some(rank) = job.rank else { return numbered(rustix::process::getpid().as_raw_pid().to_string()) };
+    let is_used =
+        |path: &Path| Folder::new(path).is_ok_and(|folder| folder.part(job.id, rank, job.restarts).manifest().is_ok());
+    let mut path = numbered(job.id.to_string());
+    let mut runs = 1;
+    while is_used(&path) {
+        runs += 1;
+        path = numbered(format!("{}.{runs}", job.id));
+    }
+    path
 }
 
-/// Makes the folder this run's, creating it if need be. The other ranks of the run may be doing the same.
+/// Makes the folder this run's, creating it if need be, and returns where to record. The other ranks of the run may be
+/// doing the same.
 ///
 /// With `overwrite`, it deletes the trace of an earlier run, provided that the run has ended.
-pub fn claim(folder: &Folder, job: Job, overwrite: bool) -> Result<(), ClaimError> {
-    claim_and_lock(folder, job, overwrite).map(drop)
+pub fn claim(folder: &Folder, job: Job, overwrite: bool) -> Result<Folder, ClaimError> {
+    claim_and_lock(folder, job, overwrite).map(|claim| claim.folder)
 }
 
-/// [`claim`] for a launcher. No other run overwrites the folder until the returned file is closed, even while no
-/// recorded process is running.
-pub fn claim_and_lock(folder: &Folder, job: Job, overwrite: bool) -> Result<File, ClaimError> {
+/// [`claim`] for a launcher.
+pub fn claim_and_lock(folder: &Folder, job: Job, overwrite: bool) -> Result<Claim, ClaimError> {
+    let mut claim = Claim { folder: folder.clone(), locks: vec![claim_patiently(folder, job, overwrite)?] };
+    if let Some(rank) = job.rank {
+        // If the part is there already, an earlier run had the same ID. Each rank then replaces only its own part.
+        claim.folder = folder.part(job.id, rank, job.restarts);
+        claim.locks.push(claim_patiently(&claim.folder, Job::alone(), overwrite)?);
+    }
+    make_folders(&claim.folder.live())?;
+    Ok(claim)
+}
+
+fn claim_patiently(folder: &Folder, job: Job, overwrite: bool) -> Result<File, ClaimError> {
     let mut retries = 0;
     loop {
         match try_claim(folder, job, overwrite) {
@@ -73,39 +109,49 @@ pub fn claim_and_lock(folder: &Folder, job: Job, overwrite: bool) -> Result<File
 }
 
 fn try_claim(folder: &Folder, job: Job, overwrite: bool) -> Result<File, ClaimError> {
+    let ours = Manifest::Sound { version: FORMAT_VERSION, run: job.id };
+    if job.rank.is_some() && folder.manifest().is_ok_and(|manifest| manifest == ours) {
+        return Ok(lock_shared(folder)?);
+    }
     make_folders(folder.path())?;
-    // This lock puts simultaneous claims in order.
+    // Where it works, this lock puts the simultaneous claims of different runs in order.
     let directory = File::open(folder.path(), OFlags::RDONLY | OFlags::DIRECTORY)?;
     let _ = fs::flock(&directory, FlockOperation::LockExclusive);
-    // Runs of a job without a name all have the same ID. A rank detects an earlier run by the marker file that the
-    // same rank left then.
-    let marker = job.rank.filter(|_| job.is_nameless).map(|rank| folder.path().join(format!("{rank}.rank")));
-    let is_repeat = marker.as_ref().is_some_and(|marker| fs::stat(marker).is_ok());
     match folder.manifest() {
-        Ok(Manifest::Sound { version: FORMAT_VERSION, run }) if run == job.id && !is_repeat => {}
+        Ok(manifest) if manifest == ours => {}
         Ok(Manifest::Foreign) => return Err(ClaimError::Occupied),
         Ok(_) => {
-            check_run_has_ended(folder)?;
+            check_run_has_ended(folder, job)?;
             if !overwrite {
                 return Err(ClaimError::Taken);
             }
             remove_trace(folder)?;
+            remove_other_jobs(folder, job)?;
             folder.write_manifest(job.id)?;
         }
-        Err(Errno::NOENT) if list(folder.path())?.is_empty() => folder.write_manifest(job.id)?,
+        Err(Errno::NOENT) if list(folder.path())?.is_empty() => match folder.create_manifest(job.id) {
+            Err(Errno::EXIST) => return Err(ClaimError::Occupied),
+            created => created?,
+        },
         Err(Errno::NOENT) => return Err(ClaimError::Occupied),
         Err(error) => return Err(error.into()),
     }
-    marker.map(|marker| File::open(marker, OFlags::WRONLY | OFlags::CREATE)).transpose()?;
-    make_folders(&folder.live())?;
-    let manifest = open_manifest(folder, OFlags::RDONLY)?;
-    // On a file system without locks, only the run's processes show that it is going on.
-    let _ = fs::flock(&manifest, FlockOperation::NonBlockingLockShared);
-    Ok(manifest)
+    Ok(lock_shared(folder)?)
 }
 
 fn open_manifest(folder: &Folder, access: OFlags) -> io::Result<File> {
     File::open(folder.path().join("manifest"), access)
+}
+
+fn lock_shared(folder: &Folder) -> io::Result<File> {
+    let manifest = open_manifest(folder, OFlags::RDONLY)?;
+    // Another rank may hold the lock for a moment, to test it. On a file system without locks, only the run's processes
+    // show that it is going on.
+    if fs::flock(&manifest, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK) {
+        let _ = nanosleep(&RETRY_DELAY);
+        let _ = fs::flock(&manifest, FlockOperation::NonBlockingLockShared);
+    }
+    Ok(manifest)
 }
 
 /// The subfolders of `live` that events pass through under `--aggregate`. Each is laid out as a trace.
@@ -116,9 +162,15 @@ fn spools(folder: &Folder) -> Vec<Folder> {
 }
 
 /// Fails if a process or a launcher is still writing the trace. Files that a killed run has left do not count.
-fn check_run_has_ended(folder: &Folder) -> Result<(), ClaimError> {
-    let spools = spools(folder);
-    let mut unsealed = spools.iter().chain([folder]).flat_map(|folder| folder.live_images().unwrap_or_default());
+fn check_run_has_ended(folder: &Folder, job: Job) -> Result<(), ClaimError> {
+    let mut parts = Vec::from_iter(folder.ranks_folders_except(job.id).iter().flat_map(|path| Folder::parts_in(path)));
+    if let Some(rank) = job.rank.filter(|_| parts.len() > MAX_PARTS_CHECKED) {
+        let first = rank as usize % parts.len();
+        parts.rotate_left(first);
+        parts.truncate(MAX_PARTS_CHECKED);
+    }
+    let writers = parts.into_iter().chain([folder.clone()]).flat_map(|part| spools(&part).into_iter().chain([part]));
+    let mut unsealed = writers.flat_map(|folder| folder.live_images().unwrap_or_default());
     let mut processes = ProcessTable::default();
     if let Some(pid) = unsealed.find_map(|image| processes.writer_of(image)) {
         return Err(ClaimError::InUse { pid: Some(pid) });
@@ -131,7 +183,7 @@ fn check_run_has_ended(folder: &Folder) -> Result<(), ClaimError> {
     }
 }
 
-/// Deletes a trace's files, except the manifest.
+/// Deletes a trace's own files, except the manifest.
 fn remove_trace(folder: &Folder) -> io::Result<()> {
     for spool in spools(folder) {
         spares::remove(&spool);
@@ -139,15 +191,34 @@ fn remove_trace(folder: &Folder) -> io::Result<()> {
         spool.abandon();
     }
     spares::remove(folder);
-    folder.remove_records()
+    folder.remove_records()?;
+    folder.unlink_live();
+    Ok(())
+}
+
+/// Deletes the parts of earlier jobs. Of all the ranks that try, the one that manages to rename them does the work.
+fn remove_other_jobs(folder: &Folder, job: Job) -> io::Result<()> {
+    for ranks in folder.ranks_folders_except(job.id) {
+        let renamed = folder.path().join(format!("replaced-{:016x}", random()));
+        match fs::rename(&ranks, &renamed) {
+            Err(Errno::NOENT | Errno::STALE) => continue,
+            result => result?,
+        }
+        for part in Folder::parts_in(&renamed) {
+            remove_trace(&part)?;
+            part.abandon();
+        }
+        let _ = fs::rmdir(&renamed);
+    }
+    Ok(())
 }
 
 fn make_folders(path: &Path) -> io::Result<()> {
     match (fs::mkdir(path, Mode::RWXU), path.parent()) {
         (Err(Errno::EXIST), _) => Ok(()),
-        (Err(Errno::NOENT), Some(parent)) if fs::stat(parent).is_err() => {
+        (Err(Errno::NOENT), Some(parent)) => {
             make_folders(parent)?;
-            make_folders(path)
+            fs::mkdir(path, Mode::RWXU).or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
         }
         (made, _) => made,
     }

@@ -16,6 +16,7 @@ use crate::spares;
 struct Stat {
     /// Whether all its threads have exited, and it only waits to be reaped.
     is_zombie: bool,
+    parent: u32,
     /// When it started, in clock ticks since boot.
     start_ticks: u64,
     /// As from `wait`. The kernel shows 0 to a reader that may not know it.
@@ -68,6 +69,7 @@ impl ProcessTable {
         let field = |number_in_proc_manual: usize| fields.get(number_in_proc_manual - 3).copied();
         Some(Stat {
             is_zombie: field(3)? == "Z" && field(20)? == "1",
+            parent: field(4)?.parse().ok()?,
             start_ticks: field(22)?.parse().ok()?,
             wait_status: field(52)?.parse().ok()?,
         })
@@ -76,6 +78,11 @@ impl ProcessTable {
     /// When a process started, in clock ticks since boot.
     pub fn start_ticks(&self, pid: u32) -> Option<u64> {
         Some(self.stat(pid)?.start_ticks)
+    }
+
+    /// A process's parent, unless that is in an outer PID namespace.
+    pub fn parent(&self, pid: u32) -> Option<u32> {
+        Some(self.stat(pid)?.parent).filter(|&parent| parent != 0)
     }
 
     /// How a process has ended, or `None` if it is still running.

@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, OFlags};
-use rustix::io;
+use rustix::io::{self, Errno};
 use rustix::process::getcwd;
 
 use crate::FORMAT_VERSION;
@@ -14,6 +14,8 @@ use crate::file::{File, check_size_limit, list, read_small};
 
 const MANIFEST: &str = "manifest";
 const LIVE: &str = "live";
+/// With a run's ID after it, the subfolder that has a part for each rank of that job.
+const RANKS: &str = "ranks-";
 const SIGNATURE: &str = "inject trace\n";
 
 /// A number that no other process is likely to get.
@@ -134,30 +136,88 @@ impl Folder {
         &self.path
     }
 
-    /// Marks the folder as the trace of a run, in the current format.
+    /// Marks the folder as the trace of a run, in the current format. An earlier manifest is written over in place, so
+    /// that it keeps its locks and never reads as empty.
     pub fn write_manifest(&self, run: u64) -> io::Result<()> {
+        self.write_manifest_with(run, OFlags::empty())
+    }
+
+    /// [`Self::write_manifest`], which fails if there is one already.
+    pub fn create_manifest(&self, run: u64) -> io::Result<()> {
+        self.write_manifest_with(run, OFlags::EXCL)
+    }
+
+    fn write_manifest_with(&self, run: u64, flags: OFlags) -> io::Result<()> {
         let path = self.path.join(MANIFEST);
         let text = Manifest::text(FORMAT_VERSION, run);
         check_size_limit(|| Ok(text.len() as u64))?;
-        let manifest = File::open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
-        io::write(manifest, text.as_bytes()).map(drop).inspect_err(|_| _ = fs::unlink(&path))
+        let manifest = File::open(&path, OFlags::WRONLY | OFlags::CREATE | flags)?;
+        io::write(&manifest, text.as_bytes()).inspect_err(|_| _ = fs::unlink(&path))?;
+        fs::ftruncate(&manifest, text.len() as u64)
+    }
+
+    /// The part of a job's trace that one rank records into. It is laid out as a trace of its own.
+    pub fn part(&self, run: u64, rank: u32, restarts: u32) -> Self {
+        let name = if restarts == 0 { rank.to_string() } else { format!("{rank}.{restarts}") };
+        Self { path: self.ranks_folder(run).join(name) }
+    }
+
+    fn ranks_folder(&self, run: u64) -> PathBuf {
+        self.path.join(format!("{RANKS}{run:016x}"))
+    }
+
+    fn ranks_folders(&self) -> Vec<PathBuf> {
+        let mut names = list(&self.path).unwrap_or_default();
+        names.retain(|name| name.to_bytes().strip_prefix(RANKS.as_bytes()).is_some_and(|run| run.len() == 16));
+        names.iter().map(|name| self.path.join(OsStr::from_bytes(name.to_bytes()))).collect()
+    }
+
+    /// The subfolders that hold the parts of other jobs than `run`.
+    pub fn ranks_folders_except(&self, run: u64) -> Vec<PathBuf> {
+        self.ranks_folders().into_iter().filter(|path| *path != self.ranks_folder(run)).collect()
+    }
+
+    /// The parts in one of those subfolders, in the order of their ranks.
+    pub fn parts_in(ranks_folder: &Path) -> Vec<Self> {
+        let numbered = |name: CString| {
+            let name = name.into_string().ok()?;
+            let (rank, restarts) = name.split_once('.').unwrap_or((&name, "0"));
+            Some(([rank.parse::<u32>().ok()?, restarts.parse().ok()?], ranks_folder.join(&name)))
+        };
+        let mut parts = Vec::from_iter(list(ranks_folder).unwrap_or_default().into_iter().filter_map(numbered));
+        parts.sort();
+        parts.into_iter().map(|(_, path)| Self { path }).collect()
+    }
+
+    /// The folders that hold the trace's images and totals: this one, and each rank's part.
+    pub fn parts(&self) -> Vec<Self> {
+        let ranks_folders = match self.manifest() {
+            Ok(Manifest::Sound { run, .. }) => vec![self.ranks_folder(run)],
+            _ => self.ranks_folders(),
+        };
+        [self.clone()].into_iter().chain(ranks_folders.iter().flat_map(|path| Self::parts_in(path))).collect()
     }
 
     /// Removes the folder, if nothing was recorded in it.
     pub fn abandon(&self) {
         if self.images().is_ok_and(|images| images.is_empty()) {
             let _ = fs::unlink(self.path.join(MANIFEST));
+            self.unlink_live();
             let _ = fs::rmdir(self.path.join(LIVE));
             let _ = fs::rmdir(&self.path);
         }
     }
 
-    /// Deletes the trace's files, except the manifest.
+    /// Deletes the trace's files, except the manifest and the parts. Others may be deleting them too.
     pub fn remove_records(&self) -> io::Result<()> {
+        fn remove(path: impl rustix::path::Arg) -> io::Result<()> {
+            fs::unlink(path)
+                .or_else(|error| if matches!(error, Errno::NOENT | Errno::STALE) { Ok(()) } else { Err(error) })
+        }
         let _ = fs::unlink(self.path.join("names"));
-        self.files_ending(".rank").into_iter().chain(self.totals()).try_for_each(fs::unlink)?;
-        self.live_images().unwrap_or_default().into_iter().try_for_each(|name| fs::unlink(self.image(name).rings))?;
-        self.images()?.into_iter().try_for_each(|name| fs::unlink(self.image(name).events))
+        self.files_ending(".rank").into_iter().chain(self.totals()).try_for_each(remove)?;
+        self.live_images().unwrap_or_default().into_iter().try_for_each(|name| remove(self.image(name).rings))?;
+        self.images()?.into_iter().try_for_each(|name| remove(self.image(name).events))
     }
 
     fn files_ending(&self, ending: &str) -> Vec<PathBuf> {
@@ -190,6 +250,23 @@ impl Folder {
     /// The subfolder for the files that are needed only while processes run.
     pub fn live(&self) -> PathBuf {
         self.path.join(LIVE)
+    }
+
+    /// Replaces the empty [`Self::live`] folder with a link to a new folder in `storage`.
+    pub fn link_live_to(&self, storage: &Path) -> io::Result<()> {
+        let target = Self::new(storage)?.path.join(format!("inject-rings-{:016x}", random()));
+        fs::mkdir(&target, fs::Mode::RWXU)?;
+        fs::rmdir(self.live()).and_then(|()| fs::symlink(&target, self.live())).inspect_err(|_| _ = fs::rmdir(&target))
+    }
+
+    /// Undoes [`Self::link_live_to`], unless files are left behind the link.
+    pub fn unlink_live(&self) {
+        if let Ok(target) = fs::readlink(self.live(), Vec::new())
+            && matches!(fs::rmdir(&target), Ok(()) | Err(Errno::NOENT))
+        {
+            let _ = fs::unlink(self.live());
+            let _ = fs::mkdir(self.live(), fs::Mode::RWXU);
+        }
     }
 
     /// The images that still have rings.

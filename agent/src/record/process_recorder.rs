@@ -154,8 +154,7 @@ impl ProcessRecorder {
     pub fn before_change_of_rights(&mut self, is_launched: bool) {
         if let Some(image) = self.own_image().filter(|_| !sandbox::is_confined()) {
             self.pool.reserve(image);
-            // A rank shares its trace with other launchers.
-            self.access.before_change(&self.folder, image, is_launched && self.info.rank.is_none());
+            self.access.before_change(&self.folder, image, is_launched);
         }
     }
 

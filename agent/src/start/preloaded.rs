@@ -7,7 +7,7 @@ use std::path::Path;
 use hook::symbols::Exports;
 use protocol::claim::{ClaimError, claim, default_name};
 use protocol::handoff::Sender;
-use protocol::job::Job;
+use protocol::job::{Job, Rank};
 use protocol::settings::{self, Level, Rate, Settings};
 use trace::clock::{self, Clock};
 use trace::folder::{Folder, Place};
@@ -68,11 +68,12 @@ fn settings_from(environment: &Environment, job: Job) -> Settings {
 }
 
 /// With a bare preload: reads the settings from the environment, and claims a folder.
-fn first_of_run(environment: &Environment, job: Job) -> Option<(Settings, Folder)> {
+fn first_of_run(environment: &Environment) -> Option<(Settings, Folder)> {
+    let job = Job::of(|name| environment.variable(name));
     let settings = Some(settings_from(environment, job)).filter(|settings| !settings.is_off)?;
     let program = OsStr::from_bytes(environment.arguments().next().unwrap_or_default());
     let path = settings.output.clone().unwrap_or_else(|| default_name(program, job));
-    let claimed = |folder: Folder| claim(&folder, job, settings.overwrite).map(|()| folder);
+    let claimed = |folder: Folder| claim(&folder, job, settings.overwrite);
     match Folder::new(&path).map_err(ClaimError::from).and_then(claimed) {
         Ok(folder) => {
             if settings.output.is_none() && settings.log_level >= Level::Warn && job.rank.unwrap_or(0) == 0 {
@@ -120,19 +121,19 @@ fn begin_trace(held: Held<'_>) -> Option<()> {
         return None;
     }
     let mut environment = Environment::of_libc().unwrap_or_else(Environment::initial);
-    let job = Job::of(|name| environment.variable(name));
+    let rank = Rank::of(|name| environment.variable(name));
     let (sender, settings, folder) = match environment.take_handoff() {
         Some((sender, settings)) => {
             let folder = Folder::new(settings.output.as_ref()?).ok()?;
             (Some(sender), settings, folder)
         }
         None if !is_asked_to_record(&environment) => return None,
-        None => first_of_run(&environment, job).map(|(settings, folder)| (None, settings, folder))?,
+        None => first_of_run(&environment).map(|(settings, folder)| (None, settings, folder))?,
     };
     let place = Place::here();
     let followed = sender.is_some_and(|sender| sender != Sender::Launcher);
     let is_launched = sender.is_some_and(|sender| sender != Sender::Agent);
-    let info = Info { rank: job.rank, followed, ..describe(&environment, &settings, place) };
+    let info = Info { rank: rank.map(|rank| rank.number), followed, ..describe(&environment, &settings, place) };
     let begun = ProcessRecorder::begin(held, folder.clone(), place, info).inspect_err(|error| {
         // If an earlier image ran this program, its trace shows the gap, and the program's stderr is best left alone.
         if !followed {

@@ -3,7 +3,7 @@
 //!
 //! A process that can open the trace's files does not depend on this. One that has changed its user or root does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use protocol::processes::ProcessTable;
@@ -16,6 +16,7 @@ use trace::folder::{Folder, ImageFiles, ImageName};
 use trace::live::{MappedSlot, RING_WORDS, Status};
 use trace::message::Ending;
 
+use super::changes::Changes;
 use super::descendants::Descendants;
 
 /// A ring is drained when it holds this many words. Less makes small chunks, which compress badly.
@@ -41,8 +42,6 @@ struct LiveImage {
     /// The IDs, as the launcher sees them, that its process may have: one as a rule, and none once it has ended.
     /// `None` if `/proc` cannot tell.
     pids: Option<Vec<u32>>,
-    /// Whether this launcher drains it. Another launcher of the same job may have been first.
-    is_ours_to_drain: bool,
     /// How its process has ended, and when that was noticed.
     ended: Option<(Ending, Instant)>,
     schedule: Schedule,
@@ -100,22 +99,18 @@ impl LiveImage {
 
 impl Drop for LiveImage {
     fn drop(&mut self) {
-        if self.is_ours_to_drain {
-            self.status().set_watched(false);
-        }
+        self.status().set_watched(false);
     }
 }
 
 pub struct Drainer {
     folder: Folder,
-    /// Whether the other ranks of a job write into the folder too, perhaps from other machines.
-    is_shared: bool,
+    /// Present if the folder may be on a shared file system, where it is listed only when it has changed.
+    changes: Option<Changes>,
     samples_residency: bool,
     processes: ProcessTable,
     descendants: Descendants,
     images: BTreeMap<ImageName, LiveImage>,
-    /// The images in a shared folder whose processes cannot be seen from here.
-    remote: BTreeSet<ImageName>,
     /// Whether the last survey met a rings file that was still being set up.
     met_unfinished_file: bool,
     /// Present once a process has prepared to change its user or root.
@@ -124,16 +119,15 @@ pub struct Drainer {
 }
 
 impl Drainer {
-    /// Must be made before the program starts. `rank` is this launcher's, if it shares the folder with other ranks.
-    pub fn new(folder: &Folder, settings: &Settings, rank: Option<u32>) -> Self {
+    /// Must be made before the program starts.
+    pub fn new(folder: &Folder, settings: &Settings) -> Self {
         Self {
             folder: folder.clone(),
-            is_shared: rank.is_some(),
+            changes: None,
             samples_residency: settings.residency,
             processes: ProcessTable::default(),
-            descendants: Descendants::starting_now(folder, rank),
+            descendants: Descendants::starting_now(folder, None),
             images: BTreeMap::new(),
-            remote: BTreeSet::new(),
             met_unfinished_file: false,
             spares: None,
             scratch: Scratch::boxed(),
@@ -144,8 +138,9 @@ impl Drainer {
         &self.folder
     }
 
-    pub fn is_shared(&self) -> bool {
-        self.is_shared
+    /// Makes this the drainer of one rank of a job, which shares a file system with many others.
+    pub fn for_rank(self) -> Self {
+        Self { changes: Some(Changes::of(self.folder.live())), ..self }
     }
 
     /// The launcher's [`Place::space`](trace::folder::Place::space).
@@ -155,8 +150,7 @@ impl Drainer {
 
     /// Drains each ring that is full enough, and says whether there was one.
     pub fn drain(&mut self) -> bool {
-        let ours = self.images.values_mut().filter(|image| image.is_ours_to_drain);
-        ours.fold(false, |busy, image| image.drain(&mut self.scratch) | busy)
+        self.images.values_mut().fold(false, |busy, image| image.drain(&mut self.scratch) | busy)
     }
 
     /// Answers the processes that cannot create files for their children and threads. Says whether one had asked.
@@ -181,27 +175,23 @@ impl Drainer {
         let mut pids = self.processes.with_inner_pid(name.pid)?;
         pids.retain(|&pid| {
             self.descendants.is_young_enough(&self.processes, pid)
-                && self.processes.maps_rings(pid, name).unwrap_or(!self.is_shared)
+                && self.processes.maps_rings(pid, name) != Some(false)
         });
         Some(pids)
     }
 
     fn open_image(&mut self, name: ImageName) -> Option<LiveImage> {
-        if self.is_shared && self.find_pids(name).is_none_or(|pids| pids.is_empty()) {
-            self.remote.insert(name);
-            return None;
-        }
         let files = self.folder.image(name);
         // This comes before the search, which knows the process by its mapping of the file.
         let Some(first) = MappedSlot::open(&files.rings, 0).ok().filter(|first| first.status().is_published()) else {
             self.met_unfinished_file = true;
             return None;
         };
+        first.status().set_watched(true);
         Some(LiveImage {
             files,
             slots: vec![first],
             pids: self.find_pids(name),
-            is_ours_to_drain: false,
             ended: None,
             schedule: Schedule::starting_now(),
         })
@@ -209,7 +199,22 @@ impl Drainer {
 
     /// Takes on new images, and seals those whose process has ended. If it is not known how, that waits for `grace`.
     pub fn survey(&mut self, grace: Duration) {
-        if self.spares.is_none() && !self.is_shared {
+        self.list_images();
+        self.check_images(grace);
+    }
+
+    /// A [`Self::survey`] that lists the folder only if files may have come or gone. Says whether they may have.
+    pub fn survey_changes(&mut self, grace: Duration) -> bool {
+        let has_changed = self.changes.as_mut().is_none_or(Changes::take);
+        if has_changed || self.met_unfinished_file {
+            self.list_images();
+        }
+        self.check_images(grace);
+        has_changed
+    }
+
+    fn list_images(&mut self) {
+        if self.spares.is_none() {
             self.spares = spares::Server::open(&self.folder);
         }
         self.serve_spares();
@@ -221,21 +226,16 @@ impl Drainer {
         self.images.retain(|name, _| live.binary_search(name).is_ok());
         for name in live {
             if !self.images.contains_key(&name)
-                && !self.remote.contains(&name)
                 && let Some(image) = self.open_image(name)
             {
                 self.images.insert(name, image);
             }
         }
+    }
+
+    fn check_images(&mut self, grace: Duration) {
         for (&name, image) in &mut self.images {
             image.check_process(name, &self.processes);
-            if !image.is_ours_to_drain {
-                // In a folder of its own, only the process itself can have set the flag.
-                image.is_ours_to_drain = !image.status().set_watched(true) || !self.is_shared;
-            }
-            if !image.is_ours_to_drain {
-                continue;
-            }
             match image.ended {
                 Some((Ending::Unknown, noticed)) if noticed.elapsed() < grace => {}
                 Some((ending, _)) => _ = drain::seal_dead(&image.files, ending, &mut self.scratch),
@@ -252,15 +252,13 @@ impl Drainer {
 
     /// Whether the last survey found a running process of this launcher's.
     pub fn is_recording(&self) -> bool {
-        let mut pids = self.images.values().flat_map(|image| image.pids.iter().flatten());
-        pids.any(|&pid| self.descendants.has_own_rank(&self.processes, pid))
+        self.images.values().any(|image| image.pids.as_ref().is_some_and(|pids| !pids.is_empty()))
     }
 
     /// Surveys the run, and searches `/proc` if no process of it has an image.
     pub fn activity(&mut self) -> Activity {
         // A process can begin its image, fork and exit during the search, unseen. Its image then gives it away.
-        let count_images =
-            |drainer: &Self| if drainer.is_shared { 0 } else { drainer.folder.images().map_or(0, |all| all.len()) };
+        let count_images = |drainer: &Self| drainer.folder.images().map_or(0, |all| all.len());
         let images_before = count_images(self);
         self.survey(PARENTS_GRACE);
         if self.is_recording() {

@@ -2,6 +2,7 @@
 
 #![allow(missing_docs)]
 
+mod changes;
 mod descendants;
 pub mod drainer;
 mod embedded;

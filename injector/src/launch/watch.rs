@@ -46,9 +46,7 @@ impl<'a> Watch<'a> {
     pub fn new(drainer: Drainer, settings: &Settings, aggregator: Option<Aggregator>) -> Self {
         let folder = drainer.folder().clone();
         let mut tail = Tail::new(folder.clone(), aggregator.is_some());
-        if !drainer.is_shared() {
-            tail.follow_all_namespaces();
-        }
+        tail.follow_all_namespaces();
         Self {
             folder,
             drainer,
@@ -72,9 +70,11 @@ impl<'a> Watch<'a> {
         let interval = (self.start.elapsed() / 32).clamp(SHORTEST_SURVEY_INTERVAL, LONGEST_SURVEY_INTERVAL);
         let was_asked = self.drainer.serve_spares();
         if was_asked || self.last_survey.is_none_or(|time| time.elapsed() >= interval) {
-            self.drainer.survey(PARENTS_GRACE);
+            let has_changed = self.drainer.survey_changes(PARENTS_GRACE);
             self.last_survey = Some(Instant::now());
-            self.print_backtraces();
+            if has_changed {
+                self.print_backtraces();
+            }
             if let Some(aggregator) = self.aggregator.as_mut() {
                 let _ = aggregator.store(&self.tail, false);
             }

@@ -44,9 +44,10 @@ pub enum OpenError {
     System(Errno),
 }
 
-fn index_in_parallel(folder: &Folder, names: &[ImageName]) -> Vec<Result<index::Indexed, OpenError>> {
+fn index_in_parallel(names: &[(&Folder, ImageName)]) -> Vec<Result<index::Indexed, OpenError>> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let read = |names: &[ImageName]| Vec::from_iter(names.iter().map(|&name| index::read(folder, name)));
+    let read =
+        |names: &[(&Folder, ImageName)]| Vec::from_iter(names.iter().map(|&(part, name)| index::read(part, name)));
     std::thread::scope(|scope| {
         let mut parts = names.chunks(names.len().div_ceil(threads).max(1));
         let first = parts.next().unwrap_or_default();
@@ -78,12 +79,20 @@ impl Trace {
     pub fn open_some(path: &Path, wanted: impl Fn(&ImageName) -> bool) -> Result<Self, OpenError> {
         let folder = Folder::new(path).map_err(OpenError::System)?;
         let manifest = folder.manifest();
-        let mut names = folder.images().map_err(|error| match error {
-            Errno::NOTDIR => OpenError::NotATrace,
-            other => OpenError::System(other),
-        })?;
+        let parts = folder.parts();
+        let mut names = Vec::new();
         let mut warnings = Vec::new();
-        let totals = folder.totals();
+        for part in &parts {
+            match part.images() {
+                Ok(images) => names.extend(images.into_iter().map(|name| (part, name))),
+                Err(error) if part.path() != folder.path() => {
+                    warnings.push((None, format!("{:?} cannot be read: {error}", part.path())));
+                }
+                Err(Errno::NOTDIR) => return Err(OpenError::NotATrace),
+                Err(error) => return Err(OpenError::System(error)),
+            }
+        }
+        let totals = Vec::from_iter(parts.iter().flat_map(Folder::totals));
         match manifest {
             Ok(Manifest::Sound { version, .. }) if version > FORMAT_VERSION => return Err(OpenError::Newer(version)),
             Ok(Manifest::Sound { .. }) => {}
@@ -93,10 +102,10 @@ impl Trace {
         if names.is_empty() && totals.is_empty() {
             warnings.push((None, "no process was recorded".into()));
         }
-        names.retain(wanted);
+        names.retain(|(_, name)| wanted(name));
         let mut images = Vec::new();
         let mut sources = Vec::new();
-        for indexed in index_in_parallel(&folder, &names) {
+        for indexed in index_in_parallel(&names) {
             let index::Indexed { image, source, warnings: gaps } = indexed?;
             warnings.extend(gaps.into_iter().map(|gap| (Some(image.name), gap)));
             images.push(image);
@@ -112,11 +121,6 @@ impl Trace {
         let (kept, dropped): (Vec<_>, Vec<_>) = all.partition(|(image, _)| wanted(image));
         self.warnings.retain(|(name, _)| dropped.iter().all(|(image, _)| Some(image.name) != *name));
         (self.images, self.sources) = kept.into_iter().unzip();
-    }
-
-    /// Leaves out the files of totals that are not `wanted`.
-    pub fn retain_totals(&mut self, wanted: impl Fn(&Path) -> bool) {
-        self.totals.retain(|path| wanted(path));
     }
 
     /// Warnings that do not mean missing events.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd, RawFd};
 
 const FIRST_AFTER_STDERR: RawFd = 3;
 
@@ -16,9 +16,10 @@ pub fn copy_above_stderr(file: impl AsFd) -> io::Result<OwnedFd> {
 /// # Safety
 ///
 /// Nothing in the process may own any of the descriptors that this closes.
-pub unsafe fn release_all_but_stderr(keep: Option<BorrowedFd<'_>>) -> io::Result<()> {
-    let keep = keep.map_or(FIRST_AFTER_STDERR - 1, |file| file.as_raw_fd());
-    for range in [FIRST_AFTER_STDERR..keep, keep + 1..RawFd::MAX].into_iter().filter(|range| !range.is_empty()) {
+pub unsafe fn release_all_but_stderr(keep: &[OwnedFd]) -> io::Result<()> {
+    let mut bounds = Vec::from_iter(keep.iter().map(AsRawFd::as_raw_fd).chain([FIRST_AFTER_STDERR - 1, RawFd::MAX]));
+    bounds.sort_unstable();
+    for range in bounds.windows(2).map(|pair| pair[0] + 1..pair[1]).filter(|range| !range.is_empty()) {
         // SAFETY: the caller promises that nothing owns these descriptors.
         if unsafe { libc::syscall(libc::SYS_close_range, range.start, range.end - 1, 0) } != 0 {
             // Linux has had `close_range` only since 5.9.

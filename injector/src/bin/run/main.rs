@@ -31,7 +31,7 @@ use protocol::claim::default_name;
 use protocol::job::Job;
 use report::live::Epilogue;
 use report::{Filter, Verdict, View};
-use trace::folder::{Folder, Place};
+use trace::folder::Folder;
 use trace::message::Ending;
 use trace::read::Trace;
 
@@ -42,19 +42,10 @@ use self::options::Options;
 const FAILED: u8 = 125;
 
 /// The summary, warnings and verdict of a run. A rank reads only its own part, since the others are still writing.
-fn sum_up(
-    folder: &Folder,
-    job: Job,
-    own_totals: Option<&Path>,
-    report_options: &report::formats::Options,
-    quiet: bool,
-) -> Epilogue {
-    let space = Place::here().space;
-    match Trace::open_some(folder.path(), |name| job.rank.is_none() || name.space == space) {
-        Ok(mut trace) => {
-            trace.retain_totals(|path| Some(path) == own_totals);
-            let ranks = job.rank.into_iter().filter(|_| own_totals.is_none()).collect();
-            let view = View::of(trace, folder.path(), Filter { ranks, ..Filter::default() });
+fn sum_up(folder: &Folder, job: Job, report_options: &report::formats::Options, quiet: bool) -> Epilogue {
+    match Trace::open(folder.path()) {
+        Ok(trace) => {
+            let view = View::of(trace, folder.path(), Filter::default());
             let keep_names_in = job.rank.is_none().then_some(folder.path());
             report::live::epilogue(&view, report_options, quiet || job.rank.is_some(), keep_names_in)
         }
@@ -100,11 +91,9 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     let recording = recording::record(options, &settings, job, &path, &folder)?;
 
     let quiet = options.quiet || !recording.is_traced;
-    let (_spool, totals) = folder.for_totals();
-    let totals = (settings.aggregate && recording.is_traced).then_some(totals);
     let has_to_read = job.rank.is_none() || report_options.budget.is_set();
     let epilogue =
-        if has_to_read { sum_up(&folder, job, totals.as_deref(), &report_options, quiet) } else { Epilogue::default() };
+        if has_to_read { sum_up(&recording.folder, job, &report_options, quiet) } else { Epilogue::default() };
     epilogue.lines.iter().for_each(|line| say(line));
     warn(&settings, &epilogue.warnings);
     epilogue.verdict.lines.iter().for_each(|line| say(line));

@@ -1,7 +1,7 @@
 //! One recorded run: claims the trace's folder, starts the program, and finishes the trace when the program has ended.
 
 use std::io::{self, LineWriter};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -34,8 +34,10 @@ pub struct Recording {
     pub is_traced: bool,
     /// The background writer, if descendants of the program are still running.
     pub writer_pid: Option<u32>,
-    /// Keeps other runs from overwriting the trace while the launcher sums it up.
-    _lock: Option<OwnedFd>,
+    /// What this launcher has recorded into: the trace's folder, or a rank's part of it.
+    pub folder: Folder,
+    /// Keep other runs from overwriting the trace while the launcher sums it up.
+    _locks: Vec<OwnedFd>,
 }
 
 fn cannot_use(path: &Path, error: ClaimError) -> anyhow::Error {
@@ -48,31 +50,37 @@ fn record_untraced(folder: &Folder, info: &Info, ending: Ending) -> rustix::io::
     drain::seal_empty(&drain::begin(folder, Place::here(), info, &mut Scratch::boxed())?, ending)
 }
 
-/// Runs the program to its end. `path` is the `folder` as the user has named it.
+/// Runs the program to its end. `path` is the `trace` as the user has named it.
 pub fn record(
     options: &Options,
     settings: &Settings,
     job: Job,
     path: &Path,
-    folder: &Folder,
+    trace: &Folder,
 ) -> anyhow::Result<Recording> {
     let program = Program::find(&options.command[0], std::env::var_os("PATH").as_deref())?;
     let agent = library::unpack(settings)?;
     // Only trying shows whether the kernel runs a program of another architecture, so an old trace stays until then.
     let may_not_run = program.obstacle == Some(Obstacle::Foreign);
-    let lock = match claim_and_lock(folder, job, settings.overwrite && !may_not_run) {
-        Ok(lock) => Some(descriptors::copy_above_stderr(lock)?),
-        Err(ClaimError::Taken) if settings.overwrite => None,
+    let (own, locks) = match claim_and_lock(trace, job, settings.overwrite && !may_not_run) {
+        Ok(claim) => (claim.folder, claim.locks),
+        Err(ClaimError::Taken) if settings.overwrite => {
+            (job.rank.map_or(trace.clone(), |rank| trace.part(job.id, rank, job.restarts)), Vec::new())
+        }
         Err(error) => return Err(cannot_use(path, error)),
     };
+    let locks = locks.into_iter().map(descriptors::copy_above_stderr).collect::<io::Result<Vec<_>>>()?;
+    let folder = &own;
     // With `--aggregate` the processes write into a spool folder of this launcher's own, which it empties as it adds up.
     let (spool, totals) = folder.for_totals();
-    let (destination, mut watch) = if settings.aggregate && program.obstacle.is_none() && !settings.is_off {
-        claim(&spool, job, true).map_err(|error| cannot_use(spool.path(), error))?;
-        (&spool, Watch::new(Drainer::new(&spool, settings, None), settings, Some(Aggregator::new(totals))))
+    let (destination, aggregator) = if settings.aggregate && program.obstacle.is_none() && !settings.is_off {
+        claim(&spool, Job::alone(), true).map_err(|error| cannot_use(spool.path(), error))?;
+        (&spool, Some(Aggregator::new(totals)))
     } else {
-        (folder, Watch::new(Drainer::new(folder, settings, job.rank), settings, None))
+        (folder, None)
     };
+    let drainer = Drainer::new(destination, settings);
+    let mut watch = Watch::new(if job.rank.is_some() { drainer.for_rank() } else { drainer }, settings, aggregator);
     if options.print {
         let mut out = LineWriter::new(io::stderr());
         watch.set_viewer(move |image, event| _ = report::formats::live::write(image, event.tid, &event.what, &mut out));
@@ -85,8 +93,8 @@ pub fn record(
         .and_then(|exec| Child::spawn(exec, options.resources, signals))
         .map_err(|cause| CannotRun { name: options.command[0].clone().into(), cause })
         .inspect_err(|_| _ = [&spool, folder].map(Folder::abandon))?;
-    // SAFETY: the lock is the only descriptor that the launcher owns at this point.
-    let _ = unsafe { descriptors::release_all_but_stderr(lock.as_ref().map(AsFd::as_fd)) };
+    // SAFETY: the locks are the only descriptors that the launcher owns at this point.
+    let _ = unsafe { descriptors::release_all_but_stderr(&locks) };
     let pid = child.pid();
     let exit = child.wait(&mut watch)?;
 
@@ -100,11 +108,11 @@ pub fn record(
         let usual = if settings.is_off { "EVENTS is no" } else { "it ended before the agent could start" };
         let reason = program.obstacle.map_or(usual.into(), |obstacle| obstacle.to_string());
         let info = Info { pid, parent_pid: info.pid, rank: job.rank, untraced: Some(reason.clone()), ..info };
-        let is_claimed = lock.is_some() || claim(folder, job, settings.overwrite).is_ok();
+        let is_claimed = !locks.is_empty() || claim(trace, job, settings.overwrite).is_ok();
         if !is_claimed || record_untraced(folder, &info, exit.ending).is_err() || job.rank.is_some() {
             warn(settings, &[format!("{:?} ran untraced: {reason}", program.path)]);
         }
     }
     signals.accept_interrupts();
-    Ok(Recording { exit, is_traced, writer_pid, _lock: lock })
+    Ok(Recording { exit, is_traced, writer_pid, folder: own, _locks: locks })
 }
