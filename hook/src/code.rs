@@ -10,7 +10,8 @@ use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::{Listener, Module, Preserve, Refusal, Threads, arch, page_size};
+use crate::batch::{Write, can_write_at_once};
+use crate::{Listener, Module, Patcher, Preserve, Refusal, Threads, arch, page_size};
 
 const ARENA_BYTES: usize = 64 << 10;
 /// How many stubs are compiled in, for a process that may not make executable memory.
@@ -57,23 +58,43 @@ impl PatchPoint {
         Self { address, padding: None }
     }
 
-    /// Makes the module's code jump from here to `target`.
+    /// How a patch here is made in a process with these threads. A debugger cannot make every one.
+    pub fn mode_for(self, threads: Threads) -> Threads {
+        if threads == Threads::Stopped && !can_write_at_once(self.address) { Threads::Running } else { threads }
+    }
+}
+
+impl Patcher {
+    /// Makes the module's code jump from `point` to `target`, and returns that change for the journal.
     ///
     /// # Safety
     ///
     /// The code at `target` must do what the replaced instructions did. With [`Threads::Running`], the jump must lie
-    /// within one instruction.
-    pub unsafe fn redirect(self, module: &Module, target: usize, threads: Threads) -> Result<(), Refusal> {
-        let jump = match self.padding {
-            None => arch::jump(self.address, target)?,
+    /// within one instruction. With [`Threads::Stopped`], the batch must get a move for each further one.
+    pub(crate) unsafe fn redirect(
+        &mut self,
+        module: &Module,
+        PatchPoint { address, padding }: PatchPoint,
+        target: usize,
+        threads: Threads,
+    ) -> Result<Write, Refusal> {
+        let jump = match padding {
+            None => arch::jump(address, target)?,
             Some(padding) => {
                 // SAFETY: no thread runs the padding until the short jump leads there.
                 unsafe { write_jump(module, padding, &arch::jump(padding, target)?, Threads::Absent)? };
-                arch::short_jump(self.address, padding)?
+                arch::short_jump(address, padding)?
             }
         };
-        // SAFETY: the jump leads to `target`, and the caller has checked what it replaces.
-        unsafe { write_jump(module, self.address, &jump, threads) }
+        let before = self.batch.preview(module, &(address..address + jump.len())).into_owned();
+        let write = Write { address, before, after: jump };
+        if threads == Threads::Stopped {
+            self.batch.add(write.clone());
+        } else {
+            // SAFETY: the jump leads to `target`, and the caller has checked what it replaces.
+            unsafe { write_jump(module, address, &write.after, threads)? };
+        }
+        Ok(write)
     }
 }
 
@@ -97,7 +118,7 @@ unsafe fn write_jump(module: &Module, address: usize, jump: &[u8], threads: Thre
             }
             Ok(())
         }
-        Threads::Running => {
+        Threads::Running | Threads::Stopped => {
             membarrier(MembarrierCommand::RegisterPrivateExpeditedSyncCore).map_err(Refusal::System)?;
             let refetch = || _ = membarrier(MembarrierCommand::PrivateExpeditedSyncCore);
             // SAFETY: the bytes are writable, and no thread can be stopped within them.

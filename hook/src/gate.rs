@@ -89,6 +89,11 @@ pub fn open() {
     let _ = CURRENT_TABLE.compare_exchange(closed_table(), open_table(), SeqCst, SeqCst);
 }
 
+/// Closes the gates, and lets [`open`] open them again, when the last function that had one has been restored.
+pub(crate) fn reset() {
+    CURRENT_TABLE.store(closed_table(), SeqCst);
+}
+
 /// Closes the gates so that [`open`] cannot open them.
 pub(crate) fn close_for_good() {
     CURRENT_TABLE.store(closed_table().wrapping_add(1), SeqCst);

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use object::elf::{self, DynamicTag, STT_FUNC, STT_GNU_IFUNC};
 use object::{NativeEndian, SymbolIndex};
 
-use crate::{Hook, Listener, Module, Patcher, Refusal, arch, code};
+use crate::{Hook, Listener, Module, Patcher, Preserve, Refusal, arch, code};
 
 /// An `Elf64_Rela` whose offset can be changed while the loader may be reading it.
 #[repr(C)]
@@ -102,21 +102,10 @@ impl Patcher {
         }
         // SAFETY: a relocation names the slot, so it is a word of mapped memory, and it is aligned.
         let slot = unsafe { AtomicUsize::from_ptr(address as *mut usize) };
-        let store = |cell: &AtomicUsize, value: usize| {
-            let address = cell.as_ptr() as usize;
-            if !module.range().contains(&address) {
-                // An earlier hook has pointed the relocation at its listener's `next`, which is always writable.
-                cell.store(value, Release);
-                return Ok(());
-            }
-            // SAFETY: the module is relocated, so its pages have their final protection.
-            unsafe {
-                code::unprotected(address..address + 8, module.protection(address), || cell.store(value, Release))
-            }
-        };
         let target = slot.load(Acquire);
         let maybe_unbound = import.call_only && module.range().contains(&target);
         let key = (target, hook.handler as usize, hook.context);
+        let mut lazy = None;
         let stub = match self.imports.get(&key) {
             // A weak import that nothing defines.
             _ if target == 0 => return Ok(()),
@@ -127,15 +116,83 @@ impl Patcher {
                 let earlier = (!module.range().contains(&address)).then(|| unsafe { &*(address as *const Listener) });
                 listener.slot.store(earlier.map_or(address, |earlier| earlier.slot.load(Acquire)), Release);
                 let stub = self.stubs.add_for(&module.range(), listener, hook.preserve)?;
+                self.journal.wrappers.extend((hook.preserve != Preserve::Frame).then_some((stub, listener)));
                 if maybe_unbound {
                     // Lazy binding would overwrite the slot at the first call. Point the relocation at the listener's `next`.
-                    store(&import.relocation.offset, (listener.next.as_ptr() as usize).wrapping_sub(module.bias()))?;
+                    let offset = &import.relocation.offset;
+                    // SAFETY: the module is relocated.
+                    unsafe { store(module, offset, (listener.next.as_ptr() as usize).wrapping_sub(module.bias()))? };
+                    lazy = Some((offset.as_ptr() as usize, listener));
                 } else {
                     self.imports.insert(key, stub);
                 }
                 stub
             }
         };
-        store(slot, stub)
+        self.journal.slots.push(SlotChange {
+            place: module.range().start,
+            module: *module,
+            address,
+            target,
+            stub,
+            lazy,
+        });
+        // SAFETY: the module is relocated.
+        unsafe { store(module, slot, stub) }
+    }
+}
+
+/// Changes a word that is in `module`, or else in a listener.
+///
+/// # Safety
+///
+/// The module must be relocated, so that its pages have their final protection.
+unsafe fn store(module: &Module, word: &AtomicUsize, value: usize) -> Result<(), Refusal> {
+    let address = word.as_ptr() as usize;
+    if !module.range().contains(&address) {
+        // An earlier hook has pointed the relocation at its listener's `next`, which is always writable.
+        word.store(value, Release);
+        return Ok(());
+    }
+    // SAFETY: the pages have the protection that the loader has left on them.
+    unsafe { code::unprotected(address..address + 8, module.protection(address), || word.store(value, Release)) }
+}
+
+/// A slot that has been hooked.
+pub(crate) struct SlotChange {
+    /// The module's first address, which can be asked for when it has been unmapped.
+    pub place: usize,
+    module: Module,
+    address: usize,
+    /// What was in the slot.
+    target: usize,
+    stub: usize,
+    /// If the slot may have been unbound: the address of its relocation's offset, and the listener that this now points at.
+    lazy: Option<(usize, &'static Listener)>,
+}
+
+impl SlotChange {
+    /// Gives the slot back, unless someone else has changed it since.
+    ///
+    /// # Safety
+    ///
+    /// The module must still be loaded.
+    pub unsafe fn undo(self) {
+        let Self { module, address, target, stub, lazy, .. } = self;
+        // SAFETY: both are aligned words of the loaded module, or of a listener, which is never freed.
+        unsafe {
+            let slot = AtomicUsize::from_ptr(address as *mut usize);
+            if slot.load(Acquire) == stub {
+                // If the system no longer allows a write, the hook stays, and only passes calls on.
+                let _ = store(&module, slot, lazy.map_or(target, |(_, listener)| listener.next()));
+                if let Some((offset, _)) = lazy {
+                    let _ = store(
+                        &module,
+                        AtomicUsize::from_ptr(offset as *mut usize),
+                        address.wrapping_sub(module.bias()),
+                    );
+                }
+            }
+        }
     }
 }

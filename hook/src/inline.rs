@@ -8,9 +8,12 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use crate::arch::{self, Prologue};
 use crate::frames::Entry;
 use crate::symbols::Function;
-use crate::{Hook, JumpTargets, Listener, Module, Patcher, Preserve, Refusal, Threads, code, gate};
+use crate::undo::Patch;
+use crate::{Batch, Hook, JumpTargets, Listener, Module, Patcher, Preserve, Refusal, Threads, code, gate};
 
 const CACHE_LINE_BYTES: usize = 64;
+/// The plan for a very short function looks at the padding after it, but no further than this.
+const BYTES_PAST_END: usize = 32;
 
 /// Why a function that is not in memory could not be traced, as far as its own bytes tell. `code` starts with it.
 pub fn obstacle_in(code: &[u8], function: Function) -> Option<Refusal> {
@@ -37,27 +40,31 @@ impl Module {
     }
 }
 
-/// Decides which of a function's instructions the patch replaces.
+/// Decides which of a function's instructions the patch replaces, and how it is written. Those may include a jump that
+/// is still in the `batch`.
 fn plan(
+    batch: &Batch,
     module: &Module,
     function: Function,
     targets: &JumpTargets,
     preserve: Preserve,
     threads: Threads,
-) -> Result<Prologue, Refusal> {
+) -> Result<(Prologue, Threads), Refusal> {
     let function = module.sized(function);
+    let code = batch.preview(module, &(function.address..function.address + function.size + BYTES_PAST_END));
     let plan_avoiding = |targets: Vec<usize>| {
-        let prologue = Prologue::plan(module.bytes_from(function.address), function.address, function.size, &targets)?;
+        let prologue = Prologue::plan(&code, function.address, function.size, &targets)?;
         // Each turn of such a loop would be taken for a call.
         if prologue.reenters && preserve == Preserve::Frame {
             return Err(Refusal::JumpedInto);
         }
+        let threads = prologue.point().mode_for(threads);
         if threads == Threads::Running
             && !(prologue.is_one_instruction() && arch::can_write_live(prologue.point().address))
         {
-            return arch::plan_live(module, function, &targets);
+            return Ok((arch::plan_live(module, function, &targets)?, threads));
         }
-        Ok(prologue)
+        Ok((prologue, threads))
     };
     // Ruling out false jumps takes decoding, so it is left until they may be the reason for a refusal.
     match plan_avoiding(targets.entering(function).map(|jump| jump.target).collect()) {
@@ -112,7 +119,8 @@ impl Patcher {
         Some(stub)
     }
 
-    /// Sends every call of `function` to `hook`, after the listeners that it already has.
+    /// Sends every call of `function` to `hook`, after the listeners that it already has. If an undo has spared
+    /// a listener with the same handler, that one serves again, with its old context.
     ///
     /// # Safety
     ///
@@ -126,14 +134,19 @@ impl Patcher {
         hook: Hook,
         threads: Threads,
     ) -> Result<&'static Listener, Refusal> {
+        let spared = self.journal.spared.get(&function.address);
+        if let Some(listener) = spared.filter(|listener| listener.handler.load(Relaxed) == hook.handler as usize) {
+            return Ok(listener);
+        }
         let listener = Listener::leak(hook, 0);
+        let wrapped = (hook.preserve != Preserve::Frame).then_some((function.address, listener));
         let stub = arch::listener_stub(listener, hook.preserve)?;
         let near = arch::must_reach(module.range(), function.address);
         if let Some(last) = self.listener_to_extend(function.address) {
             listener.next.store(last.next.load(Relaxed), Relaxed);
             last.next.store(self.stubs.add(&near, |_| Ok(stub))?, Release);
         } else {
-            let prologue = plan(module, function, targets, hook.preserve, threads)?;
+            let (prologue, threads) = plan(&self.batch, module, function, targets, hook.preserve, threads)?;
             let mut patch_target = 0;
             self.stubs.add(&near, |start| {
                 let entry = EntryCode::assemble(start, prologue.preamble()?, stub, hook)?;
@@ -142,10 +155,15 @@ impl Patcher {
                 listener.next.store(trampoline, Release);
                 Ok([entry.bytes, prologue.trampoline(trampoline)?].concat())
             })?;
-            // SAFETY: the listener leads to the trampoline, and under running threads only one instruction is replaced.
-            unsafe { prologue.point().redirect(module, patch_target, threads)? };
+            if threads == Threads::Stopped {
+                self.batch.moves.extend(prologue.moves(listener.next())?);
+            }
+            // SAFETY: the listener leads to the trampoline. Threads are moved there, or only one instruction is replaced.
+            let write = unsafe { self.redirect(module, prologue.point(), patch_target, threads)? };
+            self.journal.patches.push(Patch { write, wrapped });
             self.gated.extend(hook.gate.map(|_| function.address));
         }
+        self.journal.wrappers.extend(wrapped);
         self.functions.insert(function.address, listener);
         Ok(listener)
     }

@@ -16,9 +16,11 @@
 //! - A [`Thunk`] stands in for a return address, so that a listener sees the function return.
 //! - A [`gate`] lets the calls that a listener does not want skip it.
 //!
-//! `arch` plans each change and assembles its code, without changing anything. `code` writes it.
+//! `arch` plans each change and assembles its code, without changing anything. `code` writes it, or adds it to a [`Batch`]
+//! for a debugger to write. `undo` takes hooks out again.
 
 mod arch;
+mod batch;
 mod call;
 mod code;
 mod dynamic;
@@ -34,11 +36,13 @@ mod module;
 mod site;
 pub mod symbols;
 mod thunk;
+mod undo;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 pub use arch::{Call, SystemCall, jump_buffer_stack_pointer, system_call};
+pub use batch::{Batch, Move, Write};
 pub use call::Registers;
 pub use code::on_stub_memory;
 pub use fast_path::{FastPath, FastPathResult};
@@ -50,6 +54,7 @@ pub use memory::{c_string_length, is_readable, read_memory};
 pub use module::{Module, modules, page_size, unlisted_module_at, with_modules};
 pub use site::{Site, SyscallHook, SyscallSet};
 pub use thunk::Thunk;
+pub use undo::Undo;
 
 /// Marks the branch that calls it as unlikely, so that the compiler moves it out of the hot path.
 #[cold]
@@ -63,6 +68,8 @@ pub enum Threads {
     Absent,
     /// Another thread could. Only a patch that replaces a single instruction is safe.
     Running,
+    /// Another thread could, but a debugger will stop them all to write the patch. It waits in [`Patcher::take_batch`].
+    Stopped,
 }
 
 /// Why a function, an import or a system call was not patched.
@@ -101,6 +108,9 @@ pub struct Patcher {
     imports: BTreeMap<(usize, usize, usize), usize>,
     /// How many thunks have been made.
     thunks: usize,
+    /// The patches that a debugger is still to write.
+    batch: Batch,
+    journal: undo::Journal,
 }
 
 impl Patcher {
@@ -112,6 +122,8 @@ impl Patcher {
             gated: BTreeSet::new(),
             imports: BTreeMap::new(),
             thunks: 0,
+            batch: Batch::new(),
+            journal: undo::Journal::new(),
         }
     }
 
@@ -119,5 +131,11 @@ impl Patcher {
     pub fn forget(&mut self, module: &Range<usize>) {
         self.functions.retain(|address, _| !module.contains(address));
         self.gated.retain(|address| !module.contains(address));
+        self.journal.forget(module);
+    }
+
+    /// The patches that have been made for [`Threads::Stopped`] since the last call, and are not written yet.
+    pub fn take_batch(&mut self) -> Batch {
+        std::mem::take(&mut self.batch)
     }
 }

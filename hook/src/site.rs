@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use crate::arch::{self, SystemCall};
 use crate::frames::Entry;
+use crate::undo::Patch;
 use crate::{Module, Patcher, Refusal, Threads};
 
 /// A set of system-call numbers.
@@ -86,13 +87,17 @@ impl Patcher {
         hook: &'static SyscallHook,
         threads: Threads,
     ) -> Result<(), Refusal> {
-        let patch = match threads {
-            Threads::Absent => site.patch?,
-            Threads::Running => site.patch?.for_running_threads(module)?,
-        };
+        let patch = site.patch?;
+        let threads = patch.point().mode_for(threads);
+        let patch = if threads == Threads::Running { patch.for_running_threads(module)? } else { patch };
         let stub =
             self.stubs.add(&arch::must_reach(module.range(), site.address), |address| patch.stub(address, hook))?;
-        // SAFETY: the stub runs the replaced instructions, and under running threads there is only one of them.
-        unsafe { patch.point().redirect(module, stub, threads) }
+        if threads == Threads::Stopped {
+            self.batch.moves.extend(patch.moves(stub)?);
+        }
+        // SAFETY: the stub runs the replaced instructions. Threads are moved out of them, or there is only one.
+        let write = unsafe { self.redirect(module, patch.point(), stub, threads)? };
+        self.journal.patches.push(Patch { write, wrapped: None });
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use dynasmrt::{DynasmApi, VecAssembler};
 
 use super::instruction::{INSTRUCTION_BYTES, Instruction, Kind, Load, ZERO_REGISTER, decode};
 use super::{JUMP_REACH, entry};
-use crate::{Listener, Preserve, Refusal};
+use crate::{Listener, Move, Preserve, Refusal};
 
 /// Appends assembly to an [`Assembler`]. It panics if an operand that is computed at run time does not fit its field.
 macro_rules! emit {
@@ -109,15 +109,21 @@ impl Assembler {
     /// tables. A jump within the code goes to the moved instruction.
     pub fn relocate(&mut self, code: &[u8], address: usize, at_entry: bool) -> Result<(), Refusal> {
         // No instruction's length depends on its target, so a trial run finds where each one goes.
+        let moves = self.moves(code, address, at_entry)?;
+        let new_address =
+            |target: usize| moves.get(target.wrapping_sub(address) / INSTRUCTION_BYTES).map_or(target, |each| each.new);
+        decode(code, address).try_for_each(|instruction| self.relocate_one(instruction, at_entry, new_address))
+    }
+
+    /// Where [`Self::relocate`] would put each instruction.
+    pub fn moves(&self, code: &[u8], address: usize, at_entry: bool) -> Result<Vec<Move>, Refusal> {
         let mut trial = Self::new(self.here());
-        let mut new_addresses = Vec::new();
+        let mut moves = Vec::new();
         for instruction in decode(code, address) {
-            new_addresses.push(trial.here());
+            moves.push(Move { old: instruction.address, new: trial.here() });
             trial.relocate_one(instruction, at_entry, |target| target)?;
         }
-        let new_address =
-            |target: usize| *new_addresses.get(target.wrapping_sub(address) / INSTRUCTION_BYTES).unwrap_or(&target);
-        decode(code, address).try_for_each(|instruction| self.relocate_one(instruction, at_entry, new_address))
+        Ok(moves)
     }
 
     fn relocate_one(

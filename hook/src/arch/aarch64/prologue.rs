@@ -2,9 +2,9 @@
 
 use super::assemble::{Assembler, emit};
 use super::instruction::{INSTRUCTION_BYTES, Kind, PACIASP, PACIBSP, decode};
-use crate::Refusal;
 use crate::code::PatchPoint;
 use crate::jumps::Jump;
+use crate::{Move, Refusal};
 
 /// A patch starts within this many bytes of its function's start.
 pub const MAX_PATCH_OFFSET: usize = INSTRUCTION_BYTES;
@@ -97,6 +97,13 @@ impl Prologue {
             _ => {}
         }
         out.finish()
+    }
+
+    /// Where the instructions after the patch's start are in a [trampoline](Self::trampoline) at `address`.
+    pub fn moves(&self, address: usize) -> Result<Vec<Move>, Refusal> {
+        let mut moves = Assembler::new(address).moves(&self.code, self.start, self.is_one_instruction())?;
+        moves.retain(|each| each.old > self.point().address);
+        Ok(moves)
     }
 
     /// Code for `address` that does what the unpatched function does.

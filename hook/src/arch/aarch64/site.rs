@@ -5,7 +5,7 @@ use super::entry;
 use super::instruction::{INSTRUCTION_BYTES, Instruction, Kind, SVC, decode};
 use super::prologue::each_jump;
 use crate::code::PatchPoint;
-use crate::{Module, Refusal, Site, SyscallHook, SyscallSet};
+use crate::{Module, Move, Refusal, Site, SyscallHook, SyscallSet};
 
 pub const SYSTEM_CALL_BYTES: usize = INSTRUCTION_BYTES;
 /// How far before an `svc` its number is looked for, at first.
@@ -67,6 +67,11 @@ impl SitePatch {
     /// The same plan, since it replaces only one instruction.
     pub fn for_running_threads(self, _module: &Module) -> Result<Self, Refusal> {
         Ok(self)
+    }
+
+    /// None, since no instruction starts within the patch.
+    pub fn moves(&self, _address: usize) -> Result<Vec<Move>, Refusal> {
+        Ok(Vec::new())
     }
 
     /// The stub, assembled for `address`. A system call keeps every register but its result.

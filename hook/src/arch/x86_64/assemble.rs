@@ -5,7 +5,7 @@ use dynasmrt::{DynasmApi, VecAssembler};
 use iced_x86::{Code, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Register};
 
 use super::entry;
-use crate::{Listener, Preserve, Refusal};
+use crate::{Listener, Move, Preserve, Refusal};
 
 /// Appends assembly to an [`Assembler`]. `extern ADDRESS` names an absolute address, to be reached by a relative operand.
 macro_rules! emit {
@@ -74,12 +74,6 @@ pub struct Assembler {
     pub code: VecAssembler<X64Relocation>,
 }
 
-/// Where an instruction was, and where it has been moved to.
-struct Move {
-    old: usize,
-    new: usize,
-}
-
 impl Assembler {
     pub fn new(start: usize) -> Self {
         Self { start, code: VecAssembler::new(start) }
@@ -131,9 +125,14 @@ impl Assembler {
     /// callee returns to code that has unwind tables. A jump within the code goes to the moved instruction.
     pub fn relocate(&mut self, code: &[u8], address: usize) -> Result<(), Refusal> {
         // No instruction's length depends on its target, so a trial run finds where each one goes.
-        let moves = Self::new(self.here()).relocate_with(code, address, Some)?;
+        let moves = self.moves(code, address)?;
         let new_address = |target: usize| moves.iter().find(|each| each.old == target).map(|each| each.new);
         self.relocate_with(code, address, new_address).map(drop)
+    }
+
+    /// Where [`Self::relocate`] would put each instruction.
+    pub fn moves(&self, code: &[u8], address: usize) -> Result<Vec<Move>, Refusal> {
+        Self::new(self.here()).relocate_with(code, address, Some)
     }
 
     /// `new_address` translates the target of a jump within `code`.

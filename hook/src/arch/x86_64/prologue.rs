@@ -5,9 +5,9 @@ use iced_x86::{Code, FlowControl, Instruction};
 use super::JUMP_BYTES;
 use super::assemble::{Assembler, decoder, emit};
 use super::padding::is_padding;
-use crate::Refusal;
 use crate::code::PatchPoint;
 use crate::jumps::Jump;
+use crate::{Move, Refusal};
 
 const ENDBR64_BYTES: usize = 4;
 /// The usual patch ends within this many bytes of its function's start.
@@ -178,6 +178,13 @@ impl Prologue {
     /// Position-independent code that undoes the instructions before the patch.
     pub fn preamble(&self) -> Result<Vec<u8>, Refusal> {
         Ok(self.preamble.clone())
+    }
+
+    /// Where the instructions after the patch's start are in a [trampoline](Self::trampoline) at `address`.
+    pub fn moves(&self, address: usize) -> Result<Vec<Move>, Refusal> {
+        let mut moves = Assembler::new(address).moves(&self.code, self.start)?;
+        moves.retain(|each| each.old > self.point().address);
+        Ok(moves)
     }
 
     /// Code for `address` that does what the unpatched function does.

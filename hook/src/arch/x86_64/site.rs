@@ -8,7 +8,7 @@ use super::padding::unused_padding;
 use super::prologue::{SHORT_JUMP_REACH, each_far_jump, each_jump};
 use super::{JUMP_BYTES, entry};
 use crate::code::PatchPoint;
-use crate::{Module, Refusal, Site, SyscallHook, SyscallSet};
+use crate::{Module, Move, Refusal, Site, SyscallHook, SyscallSet};
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 pub const SYSTEM_CALL_BYTES: usize = SYSCALL.len();
@@ -124,11 +124,24 @@ impl SitePatch {
         self.point
     }
 
+    /// The instructions that the stub runs: from the patch up to the `syscall`.
+    fn replaced(&self) -> &[u8] {
+        &self.code[self.code.len() - (self.site - self.point.address)..]
+    }
+
+    /// Where the instructions that start within the patch are in a [stub](Self::stub) at `address`.
+    pub fn moves(&self, address: usize) -> Result<Vec<Move>, Refusal> {
+        let start = self.point.address;
+        let mut moves = Assembler::new(address).moves(self.replaced(), start)?;
+        moves.retain(|each| (start + 1..start + JUMP_BYTES).contains(&each.old));
+        Ok(moves)
+    }
+
     /// The stub, assembled for `address`. It may use `rcx` and `r11`, which a system call destroys anyway.
     pub fn stub(&self, address: usize, hook: &'static SyscallHook) -> Result<Vec<u8>, Refusal> {
         let site = self.site;
         let mut out = Assembler::new(address);
-        out.relocate(&self.code[self.code.len() - (site - self.point.address)..], self.point.address)?;
+        out.relocate(self.replaced(), self.point.address)?;
         emit!(out; lea rsp, [rsp - 128]); // Steps over the red zone.
         out.push_constant(site + SYSTEM_CALL_BYTES);
         emit!(out
