@@ -71,6 +71,22 @@ impl JumpTargets {
     }
 }
 
+impl Module {
+    /// The addresses of a function, and of the parts that the compiler has moved out of it because they seldom run. Those are
+    /// told from the functions that it calls last by a jump into their middle.
+    pub fn parts_of_function(&self, address: usize) -> Vec<Range<usize>> {
+        let Some(main) = Entry::at(self, address).map(|entry| entry.function()) else { return Vec::new() };
+        let mut parts = vec![main.clone()];
+        arch::each_jump(self.bytes(&main), main.start, |Jump { target, .. }| {
+            if !parts.iter().any(|part| part.contains(&target)) {
+                let part = Entry::at(self, target).map(|entry| entry.function());
+                parts.extend(part.filter(|part| part.start != target));
+            }
+        });
+        parts
+    }
+}
+
 impl Jump {
     /// False if decoding the function around the source shows that the jump is only bytes within other instructions.
     pub fn may_be_real(&self, module: &Module) -> bool {

@@ -88,19 +88,26 @@ impl<'a> Exports<'a> {
         self.entries().iter().filter_map(named)
     }
 
+    fn entry(&self, name: &[u8]) -> Option<&'a Sym64<NativeEndian>> {
+        let entry = match &self.gnu_hash {
+            Some(table) => {
+                let any_version = &VersionTable::default();
+                table.find(NativeEndian, name, elf::gnu_hash(name), None, &self.symbols, any_version)?.1
+            }
+            None => self.entries().iter().find(|entry| self.symbols.symbol_name(NativeEndian, entry) == Ok(name))?,
+        };
+        (!entry.is_undefined(NativeEndian)).then_some(entry)
+    }
+
     /// The function that the module defines under this name, unless that is an IFUNC.
     pub fn function(&self, name: impl AsRef<[u8]>) -> Option<Function> {
         let name = name.as_ref();
-        let symbol = match &self.gnu_hash {
-            Some(table) => {
-                let any_version = &VersionTable::default();
-                let (_, entry) =
-                    table.find(NativeEndian, name, elf::gnu_hash(name), None, &self.symbols, any_version)?;
-                Symbol::of(self.module, name, entry)?
-            }
-            None => self.functions().find(|symbol| symbol.name == name)?,
-        };
-        (!symbol.is_indirect).then_some(symbol.function)
+        Symbol::of(self.module, name, self.entry(name)?).filter(|symbol| !symbol.is_indirect).map(|symbol| symbol.function)
+    }
+
+    /// The address of the function or variable that the module defines under this name.
+    pub fn address(&self, name: &str) -> Option<usize> {
+        self.entry(name.as_bytes()).map(|entry| address_of(self.module, entry))
     }
 }
 
@@ -127,7 +134,22 @@ impl Module {
 
 /// Calls `visit` for each function in the full symbol table of a module's file. Returns `None` if the file cannot be
 /// read, or is no longer the one that was loaded.
-pub fn each_in_file(module: &Module, visit: impl FnMut(Symbol<'_>)) -> Option<()> {
+pub fn each_in_file(module: &Module, mut visit: impl FnMut(Symbol<'_>)) -> Option<()> {
+    each_entry_in_file(module, |name, entry| Symbol::of(module, name, entry).into_iter().for_each(&mut visit))
+}
+
+/// The address of the function or variable that has this name in the full symbol table of a module's file.
+pub fn address_in_file(module: &Module, wanted: &str) -> Option<usize> {
+    let mut found = None;
+    each_entry_in_file(module, |name, entry| {
+        if name == wanted.as_bytes() && !entry.is_undefined(NativeEndian) {
+            found = Some(address_of(module, entry));
+        }
+    });
+    found
+}
+
+fn each_entry_in_file(module: &Module, visit: impl FnMut(&[u8], &Sym64<NativeEndian>)) -> Option<()> {
     // The program has no name if the kernel has loaded it.
     let path = if module.name().is_empty() { c"/proc/self/exe" } else { module.name() };
     let file = fs::open(path, OFlags::NONBLOCK | OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
@@ -146,7 +168,7 @@ pub fn each_in_file(module: &Module, visit: impl FnMut(Symbol<'_>)) -> Option<()
     }
 }
 
-fn each_in_bytes(module: &Module, file: &[u8], mut visit: impl FnMut(Symbol<'_>)) -> Option<()> {
+fn each_in_bytes(module: &Module, file: &[u8], mut visit: impl FnMut(&[u8], &Sym64<NativeEndian>)) -> Option<()> {
     let header = Elf::parse(file).ok()?;
     // /proc/self/exe is the loader if that was run with the program as its argument. Its dynamic section is elsewhere.
     let segments = header.program_headers(NativeEndian, file).ok()?;
@@ -157,9 +179,7 @@ fn each_in_bytes(module: &Module, file: &[u8], mut visit: impl FnMut(Symbol<'_>)
     memchr::memmem::find(file, module.build_id().unwrap_or_default())?;
     let table = header.sections(NativeEndian, file).ok()?.symbols(NativeEndian, file, SHT_SYMTAB).ok()?;
     for entry in table.iter() {
-        if let Some(symbol) = Symbol::of(module, table.symbol_name(NativeEndian, entry).ok()?, entry) {
-            visit(symbol);
-        }
+        visit(table.symbol_name(NativeEndian, entry).ok()?, entry);
     }
     Some(())
 }

@@ -3,7 +3,7 @@
 //!
 //! In the order that an event travels:
 //!
-//! - [`record`], [`gpu`] and [`message`]: an event as words, stamped by a [`clock`].
+//! - [`record`], [`gpu`], [`python`], [`tensor`] and [`message`]: an event as words, stamped by a [`clock`].
 //! - [`ring`]: the queue that a thread puts it in, one of several in a [`live`] file.
 //! - [`drain`]: moves it into a checksummed `chunk`, compressed by the `codec`.
 //! - [`folder`]: where those files are.
@@ -21,12 +21,14 @@ pub mod folder;
 pub mod gpu;
 pub mod live;
 pub mod message;
+pub mod python;
 pub mod read;
 pub mod record;
 pub mod residency;
 pub mod ring;
+pub mod tensor;
 
 use std::sync::atomic;
 
 /// The version of the trace format that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u16 = 1;
+pub const FORMAT_VERSION: u16 = 2;

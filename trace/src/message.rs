@@ -280,6 +280,20 @@ pub struct Crash {
     pub stack: u32,
 }
 
+/// Gives a Python code object its number, before the first Python stack of an image that has it.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Code {
+    /// Numbers count from 1.
+    #[prost(uint32, tag = "1")]
+    pub number: u32,
+    /// `co_qualname`, or `co_name` before Python 3.11.
+    #[prost(string, tag = "2")]
+    pub name: String,
+    /// `co_filename`.
+    #[prost(bytes = "vec", tag = "3")]
+    pub file: Vec<u8>,
+}
+
 /// The body of a [`Kind::Message`](crate::record::Kind::Message) record.
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub enum Message {
@@ -310,11 +324,17 @@ pub enum Message {
     /// The process is about to die.
     #[prost(message, tag = "9")]
     Crash(Crash),
+    /// Gives a Python code object its number.
+    #[prost(message, tag = "40")]
+    Code(Code),
+    /// A warning that does not mean missing events.
+    #[prost(string, tag = "41")]
+    Remark(String),
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct Envelope {
-    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9")]
+    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 40, 41")]
     message: Option<Message>,
 }
 

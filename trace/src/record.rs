@@ -49,17 +49,33 @@ pub enum Kind {
     GpuFree = 14 << 2 | 3,
     /// An allocation of GPU memory failed.
     GpuFailed = 15 << 2 | 3,
+    /// Python's own allocator has handed out a block.
+    PythonAlloc = 16 << 2 | 2,
+    /// Such a block is about to be freed.
+    PythonFree = 17 << 2 | 1,
+    /// Defines the Python stack in the reference: its [`Frame`](crate::python::Frame)s, innermost first.
+    PythonStack = 18 << 2 | 3,
+    /// Defines the stack in the reference as a [`MixedStack`](crate::python::MixedStack).
+    MixedStack = 19 << 2 | 3,
+    /// A tensor has been given memory. The operands of these three are a [`Storage`](crate::tensor::Storage).
+    TensorAlloc = 20 << 2 | 3,
+    /// A tensor gives its memory back.
+    TensorFree = 21 << 2 | 3,
+    /// There was no memory for a tensor.
+    TensorFailed = 22 << 2 | 3,
 }
 
 impl Kind {
     /// Every kind, the most frequent first.
-    pub const ALL: [Self; 15] = {
+    pub const ALL: [Self; 22] = {
         use Kind::*;
         [
             Alloc,
             Free,
             Enter,
             Exit,
+            PythonAlloc,
+            PythonFree,
             Map,
             Unmap,
             Thread,
@@ -71,6 +87,11 @@ impl Kind {
             GpuAlloc,
             GpuFree,
             GpuFailed,
+            PythonStack,
+            MixedStack,
+            TensorAlloc,
+            TensorFree,
+            TensorFailed,
         ]
     };
 

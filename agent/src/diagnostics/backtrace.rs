@@ -5,7 +5,7 @@ use trace::message::{Crash, Message};
 use trace::read::{self, Parsed, What};
 
 use crate::record::modules::modules;
-use crate::record::{self, ProcessRecorder, stack};
+use crate::record::{self, ProcessRecorder, ThreadRecorder, python, stack};
 use crate::sources::functions;
 use crate::sys::arch::Frame;
 use crate::sys::lock::{self, Held};
@@ -18,12 +18,13 @@ pub struct Backtrace {
     addresses: [u64; MAX_FRAMES],
     repeats: [u32; MAX_FRAMES],
     count: usize,
+    first: Frame,
 }
 
 impl Backtrace {
     pub fn of(context: &libc::ucontext_t) -> Self {
-        let mut own = Self { addresses: [0; _], repeats: [0; _], count: 0 };
-        let all = stack::frames_from(Frame::interrupted(context)).map(|frame| frame.address);
+        let mut own = Self { addresses: [0; _], repeats: [0; _], count: 0, first: Frame::interrupted(context) };
+        let all = stack::frames_from(own.first).map(|frame| frame.address);
         for address in all.filter(|&address| !stack::is_agents(address)) {
             match own.count.checked_sub(1) {
                 Some(last) if own.addresses[last] == address as u64 => own.repeats[last] += 1,
@@ -39,7 +40,10 @@ impl Backtrace {
 
     /// Tells the trace that the process dies here.
     pub fn record(&self, signal: i32) {
-        let stack = stack::intern(&self.addresses[..self.count]).0;
+        let native = stack::intern(&self.addresses[..self.count]);
+        let mix = |recorder: &mut ThreadRecorder| recorder.unwinder.add_python_frames(native, self.first, MAX_FRAMES);
+        let mixed = python::is_present().then(|| record::with_recorder(record::Local::current(), mix)).flatten();
+        let stack = mixed.unwrap_or(native).0;
         lock::with(|held| {
             record::message(held, Message::Crash(Crash { signal: signal as u32, stack }));
             ProcessRecorder::get(held).map(|mut recorder| recorder.record_residency(true))
@@ -64,14 +68,18 @@ pub fn last_events(held: Held<'_>) -> Vec<String> {
         Some(match *record {
             Parsed::Event(
                 What::Alloc { call, address, size, .. }
+                | What::PythonAlloc { call, address, size, .. }
                 | What::Map { call, address, size, .. }
                 | What::Unmap { call, address, size, .. }
                 | What::Protect { call, address, size, .. },
             ) => format!("  {} {address:#x} size {size}", name(call)),
-            Parsed::Event(What::Free { call, address }) => format!("  {} {address:#x}", name(call)),
+            Parsed::Event(What::Free { call, address } | What::PythonFree { call, address }) => format!("  {} {address:#x}", name(call)),
             Parsed::Event(What::AllocFailed { call, size, .. }) => format!("  {} failed, size {size}", name(call)),
             Parsed::Event(What::Gpu { call, memory, .. }) => {
                 format!("  {} {:#x} size {}", name(call), memory.get().address, memory.get().size)
+            }
+            Parsed::Event(What::Tensor { call, storage: [address, size, ..], .. }) => {
+                format!("  {} {address:#x} size {size}", name(call))
             }
             Parsed::Call(mark) => format!(
                 "  {} {}",

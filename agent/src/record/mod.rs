@@ -1,6 +1,6 @@
 //! Gets events into the trace.
 //!
-//! A hook claims a [`ThreadRecorder`] of its thread's, captures its call [`stack`], and pushes a record into the
+//! A hook claims a [`ThreadRecorder`] of its thread's, captures its call [`stack`] with any [`python`] frames, and pushes a record into the
 //! recorder's ring. That takes no lock and makes no system call. Rare records, such as a module's or a stack's
 //! definition, go through the [`ProcessRecorder`], under the agent's lock.
 
@@ -13,7 +13,10 @@ pub mod modules;
 mod own_stack;
 mod pool;
 mod process_recorder;
+pub mod python;
+pub mod sample;
 pub mod stack;
+mod stack_ids;
 mod thread_recorder;
 mod writer;
 
@@ -31,6 +34,7 @@ pub fn after_fork(held: Held<'_>) {
     if let Some(mut recorder) = ProcessRecorder::get(held) {
         recorder.begin_child();
     }
-    stack::forget_stacks();
+    stack_ids::forget_stacks();
+    python::after_fork();
     modules::record_all(held);
 }

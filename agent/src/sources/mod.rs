@@ -5,3 +5,5 @@ pub mod gpu;
 pub mod heap;
 pub mod mapping;
 pub mod process;
+pub mod python;
+pub mod tensors;

@@ -15,13 +15,15 @@ use crate::sources::gpu::Gpu;
 use crate::sources::heap::Heap;
 use crate::sources::mapping::Mappings;
 use crate::sources::process::Process;
+use crate::sources::python::{PythonFrames, PythonObjects};
+use crate::sources::tensors::Tensors;
 use crate::subscribe::abi::Table;
 use crate::sys::lock::{self, Callbacks, Held};
 
 /// Each module is patched in this order, and calls are numbered in it. The loader comes first, because it decodes whole
 /// functions to find their system calls, which a patch at a function's start would upset.
 static SOURCES: &[&dyn Source] =
-    &[&DynamicLoader, &Mappings, &Process, &Heap, &Gpu, &Functions, &Ucx, &Vampir, &Diagnostics, &Plugins];
+    &[&DynamicLoader, &Mappings, &Process, &Heap, &Gpu, &PythonFrames, &PythonObjects, &Tensors, &Functions, &Ucx, &Vampir, &Diagnostics, &Plugins];
 
 /// Starts this copy of the agent, unless it is running. `prepare` may decline by returning false; otherwise `install`
 /// runs next.
@@ -48,6 +50,6 @@ mod tests {
         let names = loader::call_names();
         let firsts =
             SOURCES.iter().filter_map(|source| source.call_names()).map(|calls| &names[usize::from(calls.id(0).0)]);
-        assert_eq!(Vec::from_iter(firsts), ["mmap", "malloc", "cuMemAlloc_v2"]);
+        assert_eq!(Vec::from_iter(firsts), ["mmap", "malloc", "cuMemAlloc_v2", "PyMem_Malloc", "c10::alloc_cpu"]);
     }
 }

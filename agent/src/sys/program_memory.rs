@@ -14,6 +14,10 @@ pub unsafe trait Integers: Copy {}
 unsafe impl Integers for usize {}
 // SAFETY: it is an integer.
 unsafe impl Integers for u64 {}
+// SAFETY: it is an integer.
+unsafe impl Integers for u32 {}
+// SAFETY: it is an integer.
+unsafe impl Integers for u8 {}
 // SAFETY: an array has nothing but its elements.
 unsafe impl<T: Integers, const N: usize> Integers for [T; N] {}
 

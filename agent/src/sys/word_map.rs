@@ -65,6 +65,11 @@ impl WordMap {
         self.find(key).map_or(0, |node| node.value.load(Acquire))
     }
 
+    /// Sets the value of `key` to 0, and returns what it was.
+    pub fn take(&self, key: u64) -> u64 {
+        self.find(key).map_or(0, |node| node.value.swap(0, Acquire))
+    }
+
     /// Sets the value of `key`, unless memory has run out.
     pub fn set(&self, held: Held<'_>, key: u64, value: u64) {
         match self.find(key) {

@@ -1,7 +1,8 @@
 //! An event as readers see it.
 
 use crate::gpu::Memory;
-use crate::message::{Crash, Function, Hooked, Message, Module, Unhooked};
+use crate::message::{Code, Crash, Function, Hooked, Message, Module, Unhooked};
+use crate::python::MixedStack;
 use crate::record::{CallId, Head, Kind, Mapping, StackId};
 use crate::residency::Residency;
 
@@ -65,10 +66,39 @@ pub enum What<'a> {
         memory: Operands<'a>,
         stack: StackId,
     },
+    PythonAlloc {
+        call: CallId,
+        address: u64,
+        size: u64,
+        stack: StackId,
+    },
+    PythonFree {
+        call: CallId,
+        address: u64,
+    },
+    Tensor {
+        /// `TensorAlloc`, `TensorFree` or `TensorFailed`.
+        kind: Kind,
+        call: CallId,
+        /// The words of a [`Storage`](crate::tensor::Storage).
+        storage: &'a [u64; 4],
+        stack: StackId,
+    },
     Stack {
         id: StackId,
         frames: &'a [u64],
     },
+    PythonStack {
+        number: u32,
+        /// Each is the word of a [`Frame`](crate::python::Frame).
+        frames: &'a [u64],
+    },
+    MixedStack {
+        id: StackId,
+        stack: MixedStack<'a>,
+    },
+    Code(&'a Code),
+    Remark(&'a str),
     Load(&'a Module),
     Unload(&'a Module),
     /// A call is now the innermost of its thread. With `Leave`, this is always properly nested.
@@ -156,6 +186,8 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
             let exit = (kind == Kind::Exit).then_some(how);
             return Some(Parsed::Call(Mark { number: head.reference(), stack_pointer, exit }));
         }
+        (Kind::PythonAlloc, &[address, size]) => What::PythonAlloc { call, address, size, stack },
+        (Kind::PythonFree, &[address]) => What::PythonFree { call, address },
         (Kind::AllocFailed, &[_, size]) => What::AllocFailed { call, size, stack },
         (Kind::Map, &[address, size]) => {
             What::Map { call, address, size, stack, mapping: Mapping::from_detail(head.detail()) }
@@ -166,7 +198,12 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
         (kind @ (Kind::GpuAlloc | Kind::GpuFree | Kind::GpuFailed), words) => {
             What::Gpu { kind, call, memory: Memory::from_words(words).map(|_| Operands(words))?, stack }
         }
+        (kind @ (Kind::TensorAlloc | Kind::TensorFree | Kind::TensorFailed), words) => {
+            What::Tensor { kind, call, storage: words.first_chunk()?, stack }
+        }
         (Kind::Stack, frames) => What::Stack { id: stack, frames },
+        (Kind::PythonStack, frames) => What::PythonStack { number: head.reference(), frames },
+        (Kind::MixedStack, words) => What::MixedStack { id: stack, stack: MixedStack::from_words(words)? },
         (Kind::Thread, _) => return Some(Parsed::Thread(head.reference())),
         (Kind::Message, words) => {
             return Some(Parsed::Message { tid: head.reference(), message: Box::new(Message::from_words(words)?) });
@@ -184,6 +221,8 @@ impl Message {
             Self::Hooked(hooked) => What::Hooked(hooked),
             Self::Unhooked(unhooked) => What::Unhooked(unhooked),
             Self::Crash(crash) => What::Crash(crash),
+            Self::Code(code) => What::Code(code),
+            Self::Remark(remark) => What::Remark(remark),
             _ => return None,
         })
     }

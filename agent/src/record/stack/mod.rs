@@ -2,18 +2,20 @@
 //!
 //! Unwinding is a pure function of the stack words that it reads. The `cache` keeps those words for stacks that the
 //! thread has had before, and checking them is a row of independent loads. A stack that it lacks is walked, with the rules
-//! that the `store` has for each address, and then given an ID there.
+//! that the `store` has for each address, and then given an ID.
 
 mod cache;
 mod store;
 
 use hook::Registers;
-use trace::record::{MAX_STACK_DEPTH, Owner, StackId};
+use trace::record::{Kind, MAX_STACK_DEPTH, Owner, StackId};
 
 use self::cache::StackCache;
-use self::store::{Rule, generation};
-pub use self::store::{forget_code, forget_stacks, intern};
+use self::store::Rule;
+pub use self::store::forget_code;
 use super::own_stack::Reader;
+use super::python::{self, NativeFrame, PythonUnwinder};
+use super::stack_ids::{MIXED_AND_NATIVE, generation};
 use crate::sys::arch::{Frame, Step, strip_signature};
 
 /// A call stack.
@@ -31,6 +33,33 @@ pub enum Start {
     Caller,
     /// A system call. If it is libc's or the loader's, the stack starts at the caller of that wrapper.
     Site,
+}
+
+impl Start {
+    /// Whether a stack has the frame with this rule, which is the walk's `index`th.
+    #[inline(always)]
+    fn keeps(self, index: usize, rule: Rule) -> bool {
+        let is_wrapper = index == 0 && self == Self::Site && matches!(rule.owner(), Owner::Libc | Owner::Loader);
+        !is_wrapper && !rule.is_agent()
+    }
+}
+
+/// The ID of the stack with these frames. The first time, the stack is defined in the trace.
+pub fn intern(frames: &[u64]) -> StackId {
+    StackId(if frames.is_empty() { 0 } else { MIXED_AND_NATIVE.intern(Kind::Stack, frames).unwrap_or(0) })
+}
+
+/// The frames that a stack has, each with its part of the stack's memory.
+fn native_frames(first: Frame, mut reader: Reader, start: Start) -> impl Iterator<Item = NativeFrame> {
+    let mut next = Some(first);
+    let step = move |index: usize| {
+        let frame = next?;
+        let rule = Rule::at(frame.address);
+        next = frame.caller(rule.step(), |address| reader.read(address).map(strip_signature));
+        let memory = frame.stack_pointer()..next.unwrap_or(frame).stack_pointer();
+        Some(start.keeps(index, rule).then_some(NativeFrame { address: frame.address, memory }))
+    };
+    (0..2 * MAX_STACK_DEPTH).map_while(step).flatten()
 }
 
 /// Whether the call before a return address is in generated code: in no module, or embedded in one.
@@ -66,29 +95,46 @@ pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
     all.take(1 << 24)
 }
 
-/// A thread's working cachery for unwinding. All zeros is a valid one.
+/// A thread's working memory for unwinding. All zeros is a valid one.
 #[repr(C)]
 pub struct Unwinder {
     cache: StackCache,
     frames: [u64; MAX_STACK_DEPTH],
+    python: PythonUnwinder,
 }
 
 impl Unwinder {
-    /// The stack that `registers` lead to, cut at `depth` frames.
+    /// The stack that `registers` lead to, with at most `depth` native frames and as many of Python's.
     #[inline(always)]
     pub fn capture(&mut self, registers: Registers, start: Start, depth: usize) -> Stack {
         // SAFETY: the cache asks only for words that an earlier walk found on this thread's own stack, which stays mapped.
         let read = |address: usize| Some(unsafe { (address as *const usize).read_volatile() });
-        match self.cache.look_up(registers, generation(), true, read) {
+        let native = match self.cache.look_up(registers, generation(), true, read) {
             Ok(stack) => stack,
             Err(key) => self.capture_slowly(registers, start, depth, key),
+        };
+        if python::is_present() && depth > 0 {
+            let walk = move || {
+                native_frames(Frame::of(registers), Reader::from_frame(registers.frame_pointer_slot), start).take(depth)
+            };
+            return Stack { id: self.python.capture(native.id, depth, walk), ..native };
         }
+        native
+    }
+
+    /// Adds the calling thread's Python frames to `native`, the stack that a signal has interrupted at `first`. A run of
+    /// frames at one address is one frame of that.
+    pub fn add_python_frames(&mut self, native: StackId, first: Frame, depth: usize) -> StackId {
+        let mut last_address = 0;
+        let is_new = move |frame: &NativeFrame| std::mem::replace(&mut last_address, frame.address) != frame.address;
+        let walk = || native_frames(first, Reader::wary(), Start::Caller).filter(is_new).take(depth);
+        if python::is_present() { self.python.capture(native, depth, walk) } else { native }
     }
 
     /// Captures a stack that is new, or is not the thread's own. `key` is where it belongs if it is the thread's own.
     #[inline(never)]
     fn capture_slowly(&mut self, registers: Registers, start: Start, depth: usize, mut key: cache::Key) -> Stack {
-        let Self { cache, frames } = self;
+        let Self { cache, frames, .. } = self;
         let mut reader = Reader::from_frame(registers.frame_pointer_slot);
         let is_own_stack = reader.is_on_own_stack();
         if !is_own_stack {
@@ -112,8 +158,7 @@ impl Unwinder {
         // The bound also ends a walk that goes round in circles through frames that are not kept.
         for index in 0..2 * MAX_STACK_DEPTH {
             let rule = Rule::at(frame.address);
-            let is_wrapper = index == 0 && start == Start::Site && matches!(rule.owner(), Owner::Libc | Owner::Loader);
-            if !is_wrapper && !rule.is_agent() {
+            if start.keeps(index, rule) {
                 caller = caller.or((!rule.is_interposer()).then(|| rule.owner()));
                 frames[count] = frame.address as u64;
                 count += 1;

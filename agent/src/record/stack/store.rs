@@ -1,18 +1,16 @@
-//! What all threads know about stacks: the unwind rule for each address, and each stack's ID.
+//! What all threads know about stacks: the unwind rule for each address.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use hook::frames::Entry;
-use trace::record::{Kind, Owner, StackId};
+use trace::record::Owner;
 
-use crate::record::ProcessRecorder;
+use crate::record::stack_ids::forget_stacks;
 use crate::record::modules::{LoadedModule, modules};
 use crate::sys::arch::Step;
 use crate::sys::lock::{self, Guarded, Held};
-use crate::sys::word_map::{WordMap, mix};
+use crate::sys::word_map::WordMap;
 
 /// Rules are forgotten in blocks of this many addresses.
 const BLOCK_BYTES: usize = 4096;
@@ -21,22 +19,6 @@ const BLOCK_BYTES: usize = 4096;
 static RULES: WordMap = WordMap::new();
 /// The blocks that have a rule, so that loading a module usually need not search `RULES`.
 static BLOCKS_WITH_RULES: Guarded<BTreeSet<usize>> = Guarded::new(BTreeSet::new());
-/// Each stack's ID, by a 64-bit hash of its frames and the generation. Among a million stacks, the chance that any two
-/// are taken for one is 3 in 100 million.
-static IDS: WordMap = WordMap::new();
-static LAST_ID: Guarded<u32> = Guarded::new(0);
-static GENERATION: AtomicU64 = AtomicU64::new(1);
-
-/// Changes whenever a stack's ID may no longer be used: in a new image, or when its addresses may mean other code.
-#[inline(always)]
-pub fn generation() -> u64 {
-    GENERATION.load(Acquire)
-}
-
-/// Has every stack defined anew when it next occurs.
-pub fn forget_stacks() {
-    GENERATION.fetch_add(1, Release);
-}
 
 /// Forgets what is known about these addresses, as a module is loaded or unloaded there.
 pub fn forget_code(held: Held<'_>, addresses: &Range<usize>) {
@@ -114,27 +96,4 @@ impl Rule {
     pub fn is_compiled(self) -> bool {
         self.0 & Self::COMPILED != 0
     }
-}
-
-/// The ID of the stack with these frames. The first time, the stack is defined in the trace.
-pub fn intern(frames: &[u64]) -> StackId {
-    if frames.is_empty() {
-        return StackId(0);
-    }
-    let hash = frames.iter().fold(generation(), |hash, &frame| mix(hash, frame));
-    let define = |held: Held<'_>| {
-        let mut last_id = LAST_ID.borrow_mut(held);
-        let id = last_id.checked_add(1)?;
-        // The definition is in the ring before any other thread can learn the ID.
-        if IDS.get(hash) == 0 && ProcessRecorder::get(held)?.push_list(Kind::Stack, id, frames) {
-            *last_id = id;
-            IDS.set(held, hash, id.into());
-            return Some(id);
-        }
-        Some(IDS.get(hash) as u32)
-    };
-    StackId(match IDS.get(hash) {
-        0 => lock::with(define).flatten().unwrap_or(0),
-        id => id as u32,
-    })
 }

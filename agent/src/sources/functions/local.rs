@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use super::shadow_stack::{FirstChunk, ShadowStack};
-use crate::record::ReadyRecorder;
+use crate::record::{ReadyRecorder, python};
 use crate::subscribe;
 use crate::sys::fast_path::Validation;
 use crate::sys::lock;
@@ -30,7 +30,8 @@ pub struct Local {
 
 static_thread_local!(Local, "inject_functions_local");
 
-/// A cheaper [`is_in_agent`] for the fast path, which may call no function. It can say yes wrongly.
+/// A cheaper [`is_in_agent`] for the fast path, which may call no function. It can say yes wrongly. While the agent
+/// calls the interpreter, it holds the recorder that the fast path would need.
 #[inline(always)]
 pub fn may_be_in_agent() -> bool {
     lock::may_be_held_here() || subscribe::Local::current().is_in_callback()
@@ -39,5 +40,5 @@ pub fn may_be_in_agent() -> bool {
 /// Whether the thread's calls are not the program's, but the agent's or a callback's.
 #[inline(always)]
 pub fn is_in_agent() -> bool {
-    lock::is_held_here() || subscribe::Local::current().is_in_callback()
+    lock::is_held_here() || subscribe::Local::current().is_in_callback() || python::is_asking()
 }

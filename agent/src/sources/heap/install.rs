@@ -10,9 +10,8 @@ use trace::record::Owner;
 
 use super::align::{self, Aligner, USUAL_ALIGNMENT};
 use super::functions::{self, FUNCTIONS, Quirk, Shape};
-use super::local::Local;
 use super::target::Target;
-use super::{callback_heap, handlers, sample};
+use super::{callback_heap, gates, handlers};
 use crate::loader::patcher;
 use crate::record;
 use crate::record::allocator_scope::has_gates;
@@ -89,7 +88,7 @@ impl Installer<'_> {
         let in_libc = self.loaded.owner == Owner::Libc;
         let may_have_gate =
             has_gates() && (in_libc || !self.found.keys().any(|&row| FUNCTIONS[row].symbol == "malloc"));
-        Hook { gate: sample::gate_for(&Local::current().sampler, symbol, in_libc).filter(|_| may_have_gate), ..hook }
+        Hook { gate: gates::gate_for(symbol, in_libc).filter(|_| may_have_gate), ..hook }
     }
 
     /// Whether a function only jumps to another heap function. It is often too short to patch, and is seen where it leads.

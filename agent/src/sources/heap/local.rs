@@ -1,6 +1,6 @@
 //! What the heap's hooks keep for each thread.
 
-use super::sample::Sampler;
+use crate::record::sample::Sampler;
 use crate::sys::thread::static_thread_local;
 
 /// All zeros is a thread that has made no heap call.

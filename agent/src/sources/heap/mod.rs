@@ -2,19 +2,19 @@
 //!
 //! `install` finds the allocators' `functions` in each module, and leads each to a handler, with a `target` that describes
 //! it. Most calls take the `fast_path`, and the rest go on to the `handlers` or to `quirks`. Subscribers can `intercept` a call, and
-//! their own allocations come from the `callback_heap`. Settings can `sample` the blocks, and `align` them.
+//! their own allocations come from the `callback_heap`. Settings can `align` the blocks, or sample them behind `gates`.
 
 mod align;
 mod callback_heap;
 mod fast_path;
 mod functions;
+mod gates;
 mod handlers;
 mod install;
 mod intercept;
 mod libc_allocator;
 mod local;
 mod quirks;
-mod sample;
 mod target;
 mod validation;
 

@@ -12,7 +12,8 @@ use trace::record::{CallId, Owner};
 use super::functions::{self, CALL_NAMES, FUNCTIONS, Quirk, Shape, Size};
 use super::handlers::{allocate, free, reallocate};
 use super::local::Local;
-use super::{fast_path, quirks, sample};
+use super::{fast_path, quirks};
+use crate::record::sample;
 use crate::record::modules::LoadedModule;
 use crate::sys::settings::settings;
 

@@ -10,7 +10,7 @@ use super::effects::{self, Effect, Request};
 use super::publish;
 use crate::record::allocator_scope::{is_in_allocator, may_miss_libc_calls};
 use crate::record::stack::{self, Start};
-use crate::record::{self, ThreadRecorder, with_recorder};
+use crate::record::{self, ThreadRecorder, python, with_recorder};
 use crate::sys::lock::{self, Guarded, Held};
 use crate::sys::settings::settings;
 use crate::sys::{maps, own_pages};
@@ -66,6 +66,9 @@ pub fn handle(
     let Some(index) = index_of(number).filter(|_| !lock::is_held_here()) else {
         return make(arguments);
     };
+    if number != libc::SYS_mmap {
+        python::before_unmap();
+    }
     publish::around(
         publish::Cause { name: name_at(index).to_bytes(), from },
         Request::new(number, arguments),

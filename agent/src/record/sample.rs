@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
-use hook::gate::{Allowance, Cost, Gate, MARKS, mark, mark_index};
+use hook::gate::{Allowance, MARKS, mark, mark_index};
 
 use crate::sys::settings::settings;
 use crate::sys::word_map::mix;
@@ -56,6 +56,16 @@ impl Sampler {
         self.random.update(|state| state.wrapping_add(0x9e37_79b9_7f4a_7c16));
         let means = minus_logarithm(mix(self.random.get(), self.random.get().rotate_left(32)));
         self.bytes_left.set(((u128::from(means) * u128::from(settings.sample_bytes)) >> 24) as usize + 1);
+    }
+
+    /// The count that a gate takes an allocation's size from.
+    ///
+    /// # Safety
+    ///
+    /// The sampler must be in static thread-local storage.
+    pub unsafe fn allowance(&self) -> Allowance {
+        // SAFETY: the count is a part of the sampler.
+        unsafe { Allowance::of(&self.bytes_left) }
     }
 
     /// Gives a forked child other random numbers than its parent's.
@@ -133,22 +143,6 @@ pub fn forget(block: usize) -> bool {
         true
     }
     mark(block).load(Relaxed) != 0 && search(block)
-}
-
-/// The gate for a function of libc's, or of a module that leaves `malloc` to others.
-///
-/// A call that passes is not followed, so it must count no block twice, and its mappings must be known for the allocator's.
-pub fn gate_for(sampler: &Sampler, symbol: &str, in_libc: bool) -> Option<Gate> {
-    // SAFETY: the only samplers are those in the heap's static thread-local storage.
-    let allowance = unsafe { Allowance::of(&sampler.bytes_left) };
-    match (symbol, in_libc) {
-        ("malloc", true) => Some(Gate::Affordable(allowance, Cost::First)),
-        ("calloc", true) => Some(Gate::Affordable(allowance, Cost::Product)),
-        // It leaves a null block to `malloc`.
-        ("realloc", true) => Some(Gate::Both(allowance)),
-        ("free", true) => Some(Gate::Unmarked),
-        _ => symbol.starts_with("_Zd").then_some(Gate::Unmarked),
-    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,132 @@
+//! Chooses which of a stack's frames a report shows, and which one it blames.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+
+use super::{Frame, Symbols, runtime};
+use crate::python::{self, Origin};
+use crate::stacks::{CallSite, Stack, Stacks};
+
+/// Which frames a stack shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Frames {
+    /// Python's among the native ones, without those of the interpreter's evaluation loop.
+    #[default]
+    Mixed,
+    /// Python's alone.
+    Python,
+    /// The native ones alone.
+    Native,
+}
+
+/// A stack without the native frames that only carry out its Python frames.
+pub struct Outline<'a> {
+    pub sites: Cow<'a, [CallSite]>,
+    /// The index of the site to blame: the user's innermost Python line, or without Python their innermost function.
+    pub lead: usize,
+    pub has_python: bool,
+}
+
+/// How a stack has to do with an `import`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Importing {
+    No,
+    /// It is a line of the user's own module, which runs because that is being imported.
+    OwnModule,
+    /// It is loading a module, or running a library's.
+    Yes,
+}
+
+fn is_evaluation_loop(frame: &Frame) -> bool {
+    !frame.is_python() && ["_PyEval_EvalFrame", "_PyEval_Vector", "_TAIL_CALL_"].iter().any(|start| frame.function.starts_with(start))
+}
+
+impl Symbols {
+    fn shows_python(&self, stacks: &Stacks, stack: Stack) -> bool {
+        self.shown != Frames::Native && stacks.has_python(stack)
+    }
+
+    /// The call sites of a stack that are shown, innermost first.
+    pub fn shown_sites<'a>(&self, stacks: &'a Stacks, stack: Stack) -> Cow<'a, [CallSite]> {
+        let sites = stacks.sites(stack);
+        if self.shown != Frames::Python && !stacks.has_python(stack) {
+            return sites.into();
+        }
+        let mut was_python = false;
+        let is_shown = |&site: &CallSite| {
+            let is_python = stacks.code(site).is_some();
+            // The frame that follows Python's is that of the loop which runs them, whether or not it has a name.
+            let is_loop = std::mem::replace(&mut was_python, is_python) && !is_python;
+            match self.shown {
+                Frames::Mixed => !is_loop,
+                Frames::Python => is_python,
+                Frames::Native => !is_python,
+            }
+        };
+        sites.iter().copied().filter(is_shown).collect()
+    }
+
+    /// The frames of a stack that are shown, innermost first.
+    pub fn of_stack(&mut self, stacks: &Stacks, stack: Stack) -> Vec<Rc<Frame>> {
+        let mut frames = self.of_sites(stacks, &self.shown_sites(stacks, stack));
+        if self.shows_python(stacks, stack) {
+            frames.retain(|frame| !is_evaluation_loop(frame));
+        }
+        frames
+    }
+
+    /// Whether a native site of a stack with Python frames is in the user's own program or extension. This does not read
+    /// the files of the interpreter and its packages.
+    fn is_own_extension(&mut self, stacks: &Stacks, site: CallSite) -> bool {
+        if let Some(&known) = self.own_extensions.get(&site) {
+            return known;
+        }
+        let module = stacks.address(site).module.map(|index| stacks.module(index));
+        let is_own = module.filter(|module| !runtime::has_module(module) && !python::has_module(module)).is_some_and(|module| {
+            let is_installed = module.path().iter().any(|folder| folder == "lib" || folder == "lib64");
+            self.frames(stacks, site).iter().any(|frame| !frame.is_runtime && (frame.file.is_some() || !is_installed))
+        });
+        self.own_extensions.insert(site, is_own);
+        is_own
+    }
+
+    pub fn outline<'a>(&mut self, stacks: &'a Stacks, stack: Stack) -> Outline<'a> {
+        let sites = self.shown_sites(stacks, stack);
+        if !self.shows_python(stacks, stack) {
+            let lead = sites.iter().position(|&site| self.is_own(stacks, site)).unwrap_or(0);
+            return Outline { sites, lead, has_python: false };
+        }
+        let is_kept = |&site: &CallSite| stacks.code(site).is_some() || self.is_own_extension(stacks, site);
+        let sites = Vec::from_iter(sites.iter().copied().filter(is_kept));
+        let origins = sites.iter().enumerate().filter_map(|(index, &site)| Some((index, stacks.code(site)?.origin)));
+        let (indices, origins): (Vec<_>, Vec<_>) = origins.unzip();
+        Outline { sites: sites.into(), lead: python::lead(&origins).map_or(0, |lead| indices[lead]), has_python: true }
+    }
+
+    pub fn importing(&self, stacks: &Stacks, stack: Stack) -> Importing {
+        let mut origins = stacks.sites(stack).iter().filter_map(|&site| Some(stacks.code(site)?.origin));
+        match origins.find(|origin| matches!(origin, Origin::Own | Origin::Importer)) {
+            _ if self.shown == Frames::Native => Importing::No,
+            Some(Origin::Importer) => Importing::Yes,
+            _ if origins.any(|origin| origin == Origin::Importer) => Importing::OwnModule,
+            _ => Importing::No,
+        }
+    }
+
+    /// The frame that a report names for a stack, if it has any.
+    pub fn blamed_frame(&mut self, stacks: &Stacks, stack: Stack) -> Option<Rc<Frame>> {
+        let Outline { sites, lead, .. } = self.outline(stacks, stack);
+        let frames = self.frames(stacks, *sites.get(lead)?);
+        frames.iter().find(|frame| !frame.is_runtime).or(frames.first()).cloned()
+    }
+
+    /// The frames for a tree or a flame graph, innermost first. They end at the user's outermost.
+    pub fn path(&mut self, stacks: &Stacks, stack: Stack) -> Vec<Rc<Frame>> {
+        let outline = self.outline(stacks, stack);
+        let mut frames = self.of_sites(stacks, &outline.sites);
+        if let Some(outermost) = frames.iter().rposition(|frame| !frame.is_runtime) {
+            frames.truncate(outermost + 1);
+        }
+        frames
+    }
+}
