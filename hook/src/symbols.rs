@@ -102,7 +102,9 @@ impl<'a> Exports<'a> {
     /// The function that the module defines under this name, unless that is an IFUNC.
     pub fn function(&self, name: impl AsRef<[u8]>) -> Option<Function> {
         let name = name.as_ref();
-        Symbol::of(self.module, name, self.entry(name)?).filter(|symbol| !symbol.is_indirect).map(|symbol| symbol.function)
+        Symbol::of(self.module, name, self.entry(name)?)
+            .filter(|symbol| !symbol.is_indirect)
+            .map(|symbol| symbol.function)
     }
 
     /// The address of the function or variable that the module defines under this name.

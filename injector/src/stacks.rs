@@ -1,6 +1,8 @@
 //! Names the call stacks of one image's events.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,14 +12,20 @@ use trace::message::Module;
 use trace::read::What;
 use trace::record::StackId;
 
+/// The frames at one call site: more than one where a function was inlined.
+type Frames = Arc<[Frame]>;
+
 /// An image's modules and stacks, as of its latest event.
 #[derive(Default)]
 pub struct ImageStacks {
     /// By their first address.
     modules: BTreeMap<u64, Module>,
-    stacks: HashMap<StackId, Vec<Frame>>,
-    /// The frames at each address that has been looked up: more than one where a function was inlined.
-    frames: HashMap<u64, Vec<Frame>>,
+    stacks: HashMap<StackId, Vec<Frames>>,
+    /// By address, for those that have been looked up.
+    frames: HashMap<u64, Frames>,
+    /// A frame without a line for each piece of Python code, by its number.
+    codes: HashMap<u32, Frame>,
+    python_stacks: HashMap<u32, Vec<Frames>>,
 }
 
 impl ImageStacks {
@@ -28,7 +36,7 @@ impl ImageStacks {
             | What::AllocFailed { stack, .. }
             | What::Map { stack, .. }
             | What::Gpu { stack, .. } => {
-                return self.stacks.get(&stack).cloned().unwrap_or_default();
+                return self.stacks.get(&stack).map(|sites| sites.concat()).unwrap_or_default();
             }
             What::Load(module) => {
                 self.modules.insert(module.start, module.clone());
@@ -39,12 +47,30 @@ impl ImageStacks {
                 self.frames.clear();
             }
             What::Stack { id, frames: addresses } => {
-                let mut stack = Vec::new();
-                for &address in addresses {
-                    let frames = self.frames.entry(address).or_insert_with(|| look_up(&self.modules, address, symbols));
-                    stack.extend_from_slice(frames);
-                }
-                self.stacks.insert(id, stack);
+                let site = |&address: &u64| {
+                    self.frames.entry(address).or_insert_with(|| look_up(&self.modules, address, symbols)).clone()
+                };
+                self.stacks.insert(id, addresses.iter().map(site).collect());
+            }
+            What::Code(code) => {
+                let mut frame = Frame::default();
+                frame.function = Some(code.name.as_str().into());
+                frame.file = Some(Path::new(OsStr::from_bytes(&code.file)).into());
+                self.codes.insert(code.number, frame);
+            }
+            What::PythonStack { number, frames } => {
+                let site = |&word: &u64| {
+                    let trace::python::Frame { code, line } = trace::python::Frame::from_word(word);
+                    let mut frame = self.codes.get(&code)?.clone();
+                    frame.line = Some(line).filter(|&line| line != 0);
+                    Some([frame].into())
+                };
+                self.python_stacks.insert(number, frames.iter().filter_map(site).collect());
+            }
+            What::MixedStack { id, stack } => {
+                let native = self.stacks.get(&stack.native).map_or(&[][..], Vec::as_slice);
+                let python = self.python_stacks.get(&stack.python).map_or(&[][..], Vec::as_slice);
+                self.stacks.insert(id, stack.interleave(native, python));
             }
             _ => {}
         }
@@ -53,7 +79,7 @@ impl ImageStacks {
 }
 
 /// The frames at an address, innermost first.
-fn look_up(modules: &BTreeMap<u64, Module>, address: u64, symbols: &mut Symbols) -> Vec<Frame> {
+fn look_up(modules: &BTreeMap<u64, Module>, address: u64, symbols: &mut Symbols) -> Frames {
     let module = modules.range(..=address).next_back().map(|(_, module)| module).filter(|module| address < module.end);
     let offset = address.wrapping_sub(module.map_or(0, |module| module.bias));
     // Without its addresses, a file is the same module in every process, and is read only once.

@@ -6,7 +6,7 @@ use protocol::settings::Settings;
 use trace::record::Events;
 
 use crate::caveats::{self, MEMORY_FAMILIES};
-use crate::model::prose::stack_lines;
+use crate::model::prose::group_lines;
 use crate::stacks::Stack;
 use crate::summary::{Process, Summary, Totals};
 use crate::sums::{Measure, Sums};
@@ -128,7 +128,7 @@ fn excess(sums: &Sums<'_>, process: &Process, Limit { flag, measure, bytes: limi
     let account = process.account.as_ref().filter(|account| measure.of(&account.whole()) > limit)?;
     let is_leak = measure == Measure::Leaked;
     let counts = |&(stack, totals): &(Stack, Totals)| {
-        measure.of(&totals) > 0 && !(is_leak && is_kept_by_runtime(&sums.frames(stack)))
+        measure.of(&totals) > 0 && !(is_leak && is_kept_by_runtime(&sums.all_frames(stack)))
     };
     let mut rows = Vec::from_iter(account.rows().map(|row| sums.counted(row, measure)).filter(counts));
     let amount = rows.iter().fold(0, |sum, (_, totals)| measure.of(totals).saturating_add(sum));
@@ -150,7 +150,7 @@ fn excess(sums: &Sums<'_>, process: &Process, Limit { flag, measure, bytes: limi
         if is_leak {
             heading += &format!(" in {}", count(group.totals.leaked_blocks, "block"));
         }
-        lines.extend(stack_lines(sums, &heading, group.example));
+        lines.extend(group_lines(sums, &heading, group.example));
     }
     if is_leak && lacks_stack {
         lines.push("warning: without call stacks, libc's own buffers and suppressed callers count as leaks".into());

@@ -2,8 +2,9 @@
 
 use trace::read::Image;
 use trace::record::Events;
+use trace::tensor::Device;
 
-use crate::summary::{Ledger, Summary};
+use crate::summary::{Ledger, OUTER_SPACES, Summary};
 use crate::words::size;
 
 /// The families of events that hold memory, each with its name for people and its name for `--events`.
@@ -42,6 +43,28 @@ pub fn rough_peak(summary: &Summary) -> Option<String> {
     })
 }
 
+/// A warning if tensors were asked for, and those that the program has cannot have been seen.
+pub fn unseen_tensors(summary: &Summary) -> Option<String> {
+    let has_gpu_tensors = summary.tensors.devices.keys().any(|&device| device != Device::CPU);
+    let is_on_gpu = summary.stacks.has_module("libc10_cuda.so") && summary.gpu.all.whole().allocations > 0;
+    (summary.has_recorded(Events::TENSOR) && is_on_gpu && !has_gpu_tensors).then(|| {
+        "GPU memory was allocated, and no tensor was seen there: PyTorch's cudaMallocAsync back end does not report its tensors, \
+         and each is a gpu block"
+            .into()
+    })
+}
+
+/// A warning for a format that adds up the kinds of memory, if it leaves out one that was recorded.
+pub fn inner_spaces_left_out(summary: &Summary) -> Option<String> {
+    let inner = summary.spaces().into_iter().skip(OUTER_SPACES);
+    let names = Vec::from_iter(inner.filter(|(_, ledger)| ledger.whole().allocations > 0).map(|(name, _)| name));
+    let first = names.first()?;
+    Some(format!(
+        "{} blocks lie within other memory, and are left out; --space {first} shows them",
+        names.join(" and ")
+    ))
+}
+
 /// Whether sampling at this interval gives only a rough estimate of `bytes` in small blocks.
 pub fn is_too_fine(bytes: u64, interval_bytes: u64) -> bool {
     DEVIATIONS * (bytes as f64 * interval_bytes as f64).sqrt() >= bytes as f64 * ROUGH_SHARE
@@ -70,7 +93,8 @@ pub fn unlike_recordings(old: &Summary, new: &Summary) -> Vec<String> {
     if old.processes.is_empty() || new.processes.is_empty() {
         return warnings;
     }
-    for (family, name, _) in MEMORY_FAMILIES {
+    let inner = [(Events::PYTHON, "Python's objects", ""), (Events::TENSOR, "tensors", "")];
+    for (family, name, _) in MEMORY_FAMILIES.into_iter().chain(inner) {
         if old.has_recorded(family) != new.has_recorded(family) {
             warnings.push(format!("only one of the traces recorded {name}, so the change there is not real"));
         }

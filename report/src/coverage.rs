@@ -1,4 +1,4 @@
-//! Which functions the `-F` globs hooked, which they could not, and which globs matched nothing.
+//! Which functions the `-F` globs hooked, which they could not, which globs matched nothing, and the agent's other remarks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,6 +14,7 @@ pub struct Coverage {
     pub unhooked: BTreeSet<Unhooked>,
     /// The globs that matched a function.
     matched: BTreeSet<String>,
+    remarks: BTreeSet<String>,
 }
 
 impl Coverage {
@@ -26,6 +27,7 @@ impl Coverage {
                 self.matched.extend(globs.cloned());
             }
             What::Unhooked(unhooked) => _ = self.unhooked.insert(unhooked.clone()),
+            What::Remark(remark) => _ = self.remarks.insert(remark.into()),
             _ => {}
         }
     }
@@ -39,13 +41,14 @@ impl Coverage {
         self.modules.values().copied().map(u64::from).sum()
     }
 
-    /// A warning for each glob that matched nothing in any process.
+    /// A warning for each glob that matched nothing in any process, and for each remark.
     pub fn warnings(&self, images: &[Image]) -> Vec<String> {
         let globs = BTreeSet::from_iter(images.iter().flat_map(|image| &image.info.function_globs));
         let warning = |glob: &String| {
             let hint = if glob.contains('!') { "" } else { "; for those within a library, write MODULE!GLOB" };
             format!("no function matches {glob:?}{hint}")
         };
-        globs.into_iter().filter(|&glob| !self.matched.contains(glob)).map(warning).collect()
+        let unmatched = globs.into_iter().filter(|&glob| !self.matched.contains(glob)).map(warning);
+        unmatched.chain(self.remarks.iter().cloned()).collect()
     }
 }

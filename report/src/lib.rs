@@ -1,7 +1,7 @@
 //! What a trace means. The Rust API is internal to inject.
 //!
 //! - A [`View`] is the part of a trace that a [`Filter`] lets through.
-//! - `stacks` ties each recorded address to a file, and `symbols` turns that into names.
+//! - `stacks` ties each recorded address to a file, and `symbols` turns that into names. `python` knows whose code is whose.
 //! - `summary` adds the events up, by process and by call stack; `sums` ranks the result, and `ranks` compares a job's.
 //! - `coverage` tells which functions were hooked, and `caveats` which figures the events cannot support.
 //! - `model` has the parts that reports are made of, in the terms of [`words`].
@@ -16,6 +16,7 @@ pub mod formats;
 pub mod live;
 mod model;
 mod options;
+mod python;
 mod ranks;
 mod stacks;
 mod summary;
@@ -27,8 +28,9 @@ mod view;
 pub mod words;
 
 pub use self::budget::{Budget, Verdict};
+pub use self::summary::SPACES;
 pub use self::sums::Measure;
 pub use self::suppressions::Suppressions;
-pub use self::symbols::{Search, Symbols};
+pub use self::symbols::{Frames, Search, Symbols};
 pub use self::tree::Direction;
 pub use self::view::{Filter, View};

@@ -1,6 +1,6 @@
 //! What the user has asked of a report.
 
-use crate::{Budget, Direction, Measure, Search, Suppressions};
+use crate::{Budget, Direction, Frames, Measure, Search, Suppressions};
 
 /// The options of a report. A format uses those that apply to it.
 pub struct Options {
@@ -8,6 +8,10 @@ pub struct Options {
     pub top: usize,
     /// Whether events carry their stacks.
     pub stacks: bool,
+    /// Which frames a stack shows.
+    pub frames: Frames,
+    /// The kinds of memory to show stacks of. If there is none, the format chooses.
+    pub spaces: Vec<&'static str>,
     /// The one measure to show.
     pub by: Option<Measure>,
     /// Whether to show stacks as a tree.
@@ -25,6 +29,8 @@ impl Default for Options {
         Self {
             top: 5,
             stacks: false,
+            frames: Frames::default(),
+            spaces: Vec::new(),
             by: None,
             tree: None,
             budget: Budget::default(),

@@ -46,13 +46,17 @@ impl Code {
     pub fn new(function: String, file: String) -> Self {
         let path = Path::new(&file);
         let is_entry_point = || {
-            function == "<module>" && path.extension().is_none() && path.parent().is_some_and(|bin| bin.ends_with("bin"))
+            function == "<module>"
+                && path.extension().is_none()
+                && path.parent().is_some_and(|bin| bin.ends_with("bin"))
         };
         let origin = match () {
             () if file.starts_with("<frozen importlib._bootstrap") => Origin::Importer,
             () if file.starts_with("<frozen ") => Origin::Standard,
             // A notebook's cells, and what is typed at the prompt, are the user's.
-            () if ["<ipython-input", "<python-input", "<stdin"].iter().any(|start| file.starts_with(start)) => Origin::Own,
+            () if ["<ipython-input", "<python-input", "<stdin"].iter().any(|start| file.starts_with(start)) => {
+                Origin::Own
+            }
             () if file.starts_with('<') => Origin::Unnamed,
             () if is_in_packages(&file) => Origin::Package,
             () if is_in_standard_library(&file) || is_entry_point() => Origin::Standard,

@@ -9,7 +9,9 @@ use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 use trace::message::Module;
 use trace::read::{Event, What};
-use trace::record::StackId;
+use trace::record::{MAX_STACK_DEPTH, StackId};
+
+use crate::python::Code;
 
 /// A call stack. The default is the empty one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -27,11 +29,14 @@ impl Stack {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CallSite(pub u32);
 
-/// What a [`CallSite`] stands for: an address in a module's file, or a bare one.
+/// What a [`CallSite`] stands for: an address in a module's file, a bare one, or a line of Python code.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub module: Option<u32>,
+    /// With `code`, the line.
     pub offset: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -50,12 +55,36 @@ struct ImageView {
     /// By ID, from 1. If a damaged trace lacks one, the later ones are in `after_gap`.
     stacks: Vec<Stack>,
     after_gap: HashMap<StackId, Stack>,
+    /// By the image's numbers: the index of each piece of Python code, and the sites of each Python stack.
+    codes: HashMap<u32, u32>,
+    python_stacks: HashMap<u32, Box<[CallSite]>>,
+}
+
+impl ImageView {
+    #[inline]
+    fn find(&self, id: StackId) -> Stack {
+        self.stacks
+            .get((id.0 as usize).wrapping_sub(1))
+            .or_else(|| self.after_gap.get(&id))
+            .copied()
+            .unwrap_or_default()
+    }
+
+    fn define(&mut self, id: StackId, stack: Stack) {
+        if id.0 as usize == self.stacks.len() + 1 {
+            self.stacks.push(stack);
+        } else {
+            self.after_gap.insert(id, stack);
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stacks {
     /// Their load addresses are zeroed, so that one file is one entry.
     modules: IndexSet<Module, RandomState>,
+    #[serde(default)]
+    codes: IndexSet<Code, RandomState>,
     addresses: IndexSet<Address, RandomState>,
     stacks: IndexSet<Box<[CallSite]>, RandomState>,
     #[serde(skip)]
@@ -66,6 +95,7 @@ impl Default for Stacks {
     fn default() -> Self {
         Self {
             modules: IndexSet::default(),
+            codes: IndexSet::default(),
             addresses: IndexSet::default(),
             stacks: IndexSet::from_iter([Box::default()]),
             images: Vec::new(),
@@ -77,14 +107,18 @@ impl Stacks {
     /// Adds the stacks of `other`, and returns the number that each has here. Fails if `other` is damaged.
     pub fn absorb(&mut self, other: &Self) -> Option<Vec<Stack>> {
         let mut site = |site: &CallSite| {
-            let Address { module, offset } = *other.addresses.get_index(site.0 as usize)?;
+            let Address { module, offset, code } = *other.addresses.get_index(site.0 as usize)?;
             let module = match module {
                 Some(index) => {
                     Some(self.modules.insert_full(other.modules.get_index(index as usize)?.clone()).0 as u32)
                 }
                 None => None,
             };
-            Some(CallSite(self.addresses.insert_full(Address { module, offset }).0 as u32))
+            let code = match code {
+                Some(index) => Some(self.codes.insert_full(other.codes.get_index(index as usize)?.clone()).0 as u32),
+                None => None,
+            };
+            Some(CallSite(self.addresses.insert_full(Address { module, offset, code }).0 as u32))
         };
         other
             .stacks
@@ -130,16 +164,32 @@ impl Stacks {
                     let loaded = view.by_start.range(..=address).next_back().map(|(_, loaded)| loaded);
                     let loaded = loaded.filter(|loaded| address < loaded.end);
                     let offset = address.wrapping_sub(loaded.map_or(0, |loaded| loaded.bias));
-                    let address = Address { module: loaded.map(|loaded| loaded.module), offset };
+                    let address = Address { module: loaded.map(|loaded| loaded.module), offset, code: None };
                     CallSite(self.addresses.insert_full(address).0 as u32)
                 };
                 let sites = frames.iter().map(|&address| *view.sites.entry(address).or_insert_with(|| locate(address)));
                 let stack = Stack(self.stacks.insert_full(sites.collect()).0 as u32);
-                if id.0 as usize == view.stacks.len() + 1 {
-                    view.stacks.push(stack);
-                } else {
-                    view.after_gap.insert(id, stack);
-                }
+                view.define(id, stack);
+            }
+            What::Code(code) => {
+                let known = Code::new(code.name.clone(), String::from_utf8_lossy(&code.file).into_owned());
+                view.codes.insert(code.number, self.codes.insert_full(known).0 as u32);
+            }
+            What::PythonStack { number, frames } => {
+                let site = |&word: &u64| {
+                    let trace::python::Frame { code, line } = trace::python::Frame::from_word(word);
+                    let address = Address { module: None, offset: line.into(), code: Some(*view.codes.get(&code)?) };
+                    Some(CallSite(self.addresses.insert_full(address).0 as u32))
+                };
+                view.python_stacks.insert(number, frames.iter().filter_map(site).collect());
+            }
+            What::MixedStack { id, stack } => {
+                // In a damaged trace, each mixed stack could otherwise lengthen the one before.
+                let native =
+                    Some(&self.stacks[view.find(stack.native).index()]).filter(|sites| sites.len() <= MAX_STACK_DEPTH);
+                let python = view.python_stacks.get(&stack.python);
+                let sites = stack.interleave(native.map_or(&[], |sites| sites), python.map_or(&[], |sites| sites));
+                view.define(id, Stack(self.stacks.insert_full(sites.into()).0 as u32));
             }
             What::End => *view = ImageView::default(),
             _ => {}
@@ -149,12 +199,26 @@ impl Stacks {
     /// The stack that an image calls `id`.
     #[inline]
     pub fn find(&self, image: usize, id: StackId) -> Stack {
-        let Some(view) = self.images.get(image) else { return Stack::default() };
-        view.stacks
-            .get((id.0 as usize).wrapping_sub(1))
-            .or_else(|| view.after_gap.get(&id))
-            .copied()
-            .unwrap_or_default()
+        self.images.get(image).map_or_else(Stack::default, |view| view.find(id))
+    }
+
+    /// The Python code at a site, unless that is native.
+    pub fn code(&self, site: CallSite) -> Option<&Code> {
+        Some(&self.codes[self.address(site).code? as usize])
+    }
+
+    /// Whether any stack has a Python frame.
+    pub fn has_any_python(&self) -> bool {
+        !self.codes.is_empty()
+    }
+
+    pub fn has_python(&self, stack: Stack) -> bool {
+        self.has_any_python() && self.sites(stack).iter().any(|&site| self.address(site).code.is_some())
+    }
+
+    /// Whether a module with this file name is known.
+    pub fn has_module(&self, name: &str) -> bool {
+        self.modules.iter().any(|module| module.path().ends_with(name))
     }
 
     /// A stack's call sites, innermost first.

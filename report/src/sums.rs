@@ -1,5 +1,6 @@
 //! A summary together with its symbols and the report's options: what the formats rank and group.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::rc::Rc;
@@ -10,8 +11,8 @@ use indexmap::IndexMap;
 use crate::caveats;
 use crate::options::Options;
 use crate::stacks::{CallSite, Stack};
-use crate::summary::{Ledger, StackRow, Summary, Totals};
-use crate::symbols::{Frame, Symbols};
+use crate::summary::{Ledger, OUTER_SPACES, StackRow, Summary, Totals};
+use crate::symbols::{Frame, Frames, Importing, Outline, SourceFiles, Symbols};
 
 /// What to rank by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +70,7 @@ pub struct Sums<'a> {
     pub summary: &'a Summary,
     pub options: &'a Options,
     pub symbols: RefCell<Symbols>,
+    sources: RefCell<SourceFiles>,
     /// Warnings about figures that the recorded events cannot support.
     pub caveats: Vec<String>,
 }
@@ -79,28 +81,76 @@ impl<'a> Sums<'a> {
         if options.by == Some(Measure::ShortLived) && summary.sample_bytes().is_some() {
             caveats.push("short-lived blocks cannot be counted in a heap that was sampled".into());
         }
-        Self { summary, options, symbols: Symbols::new(&options.search).into(), caveats }
+        if options.frames == Frames::Python && !summary.stacks.is_empty() && !summary.stacks.has_any_python() {
+            caveats.push("the trace has no Python frames to show".into());
+        }
+        caveats.extend(caveats::unseen_tensors(summary));
+        let symbols = Symbols::new(&options.search, options.frames).into();
+        Self { summary, options, symbols, sources: RefCell::default(), caveats }
     }
 
-    /// A stack's frames, innermost first.
+    /// The kinds of memory that the user has chosen, or else all.
+    pub fn spaces(&self) -> impl Iterator<Item = (&'static str, &'a Ledger)> {
+        let chosen = &self.options.spaces;
+        self.summary.spaces().into_iter().filter(|(space, _)| chosen.is_empty() || chosen.contains(space))
+    }
+
+    /// [`Sums::spaces`] for a format that adds them up. Unless they are chosen, those that lie within others are left out.
+    pub fn summed_spaces(&self) -> impl Iterator<Item = (&'static str, &'a Ledger)> {
+        self.spaces().take(if self.options.spaces.is_empty() { OUTER_SPACES } else { usize::MAX })
+    }
+
+    /// The frames that a stack shows, innermost first.
     pub fn frames(&self, stack: Stack) -> Vec<Rc<Frame>> {
         self.symbols.borrow_mut().of_stack(&self.summary.stacks, stack)
     }
 
-    /// A stack's call sites, without those of the runtime at its inner end.
-    fn own_sites(&self, stack: Stack) -> &'a [CallSite] {
-        let stacks = &self.summary.stacks;
-        let mut symbols = self.symbols.borrow_mut();
-        let sites = stacks.sites(stack);
-        &sites[sites.iter().position(|&site| symbols.is_own(stacks, site)).unwrap_or(0)..]
+    /// All of a stack's frames, shown or not.
+    pub fn all_frames(&self, stack: Stack) -> Vec<Rc<Frame>> {
+        self.frames_at(self.summary.stacks.sites(stack))
     }
 
-    /// The innermost frame of the user's own code, or else the innermost frame.
+    pub fn frames_at(&self, sites: &[CallSite]) -> Vec<Rc<Frame>> {
+        self.symbols.borrow_mut().of_sites(&self.summary.stacks, sites)
+    }
+
+    pub fn outline(&self, stack: Stack) -> Outline<'a> {
+        self.symbols.borrow_mut().outline(&self.summary.stacks, stack)
+    }
+
+    /// A stack's frames for a tree or a flame graph, innermost first.
+    pub fn path(&self, stack: Stack) -> Vec<Rc<Frame>> {
+        self.symbols.borrow_mut().path(&self.summary.stacks, stack)
+    }
+
+    pub fn importing(&self, stack: Stack) -> Importing {
+        self.symbols.borrow().importing(&self.summary.stacks, stack)
+    }
+
+    /// The innermost frame of the user's own code, or else the innermost frame. A Python frame goes before a native one.
     pub fn blamed_frame(&self, stack: Stack) -> Option<Rc<Frame>> {
-        let &site = self.own_sites(stack).first()?;
-        let mut symbols = self.symbols.borrow_mut();
-        let frames = symbols.frames(&self.summary.stacks, site);
-        frames.iter().find(|frame| !frame.is_runtime).or(frames.first()).cloned()
+        self.symbols.borrow_mut().blamed_frame(&self.summary.stacks, stack)
+    }
+
+    /// The text of a Python frame's line, if its file is here and has not changed since the trace began.
+    pub fn source_line(&self, frame: &Frame) -> Option<String> {
+        let file = frame.file.as_ref().filter(|_| frame.is_python())?;
+        self.sources.borrow_mut().line(file, frame.line?, self.summary.wall_ns).map(String::from)
+    }
+
+    /// What the stacks of one group have in common. All imports are one group, with `None`.
+    fn group_key(&self, stack: Stack, depth: usize) -> Option<Cow<'a, [CallSite]>> {
+        (self.importing(stack) != Importing::Yes).then_some(())?;
+        let Outline { sites, lead, has_python } = self.outline(stack);
+        let shared = lead..sites.len().min(lead.saturating_add(depth));
+        Some(match sites {
+            Cow::Borrowed(sites) => sites[shared].into(),
+            // One Python line may lead to several places in the user's own extension.
+            Cow::Owned(sites) => {
+                let native = sites[..lead].iter().find(|&&site| self.summary.stacks.code(site).is_none());
+                native.filter(|_| has_python && depth > 1).into_iter().chain(&sites[shared]).copied().collect()
+            }
+        })
     }
 
     /// A row's totals as they count for a measure. Suppressed leaks are taken out if that is [`Measure::Leaked`].
@@ -109,7 +159,7 @@ impl<'a> Sums<'a> {
         if measure != Measure::Leaked || totals.leaked_bytes == 0 || suppressions.is_empty() {
             return (stack, totals);
         }
-        if self.frames(stack).iter().any(|frame| suppressions.matches_frame(frame)) {
+        if self.all_frames(stack).iter().any(|frame| suppressions.matches_frame(frame)) {
             return (stack, Totals { leaked_bytes: 0, leaked_blocks: 0, ..totals });
         }
         for leak in leaks.iter().filter(|leak| suppressions.matches_call(&leak.call)) {
@@ -130,19 +180,18 @@ impl<'a> Sums<'a> {
     /// Gathers rows into groups, largest first. Stacks are in one group if they share `depth` call sites, counted from
     /// the user's innermost one.
     pub fn groups(&self, rows: Vec<(Stack, Totals)>, measure: Measure, depth: usize) -> Vec<Group> {
-        let mut groups: IndexMap<&[CallSite], Group, RandomState> = IndexMap::default();
+        let mut groups: IndexMap<_, Group, RandomState> = IndexMap::default();
         for (stack, totals) in rows {
-            let own = self.own_sites(stack);
             let new = Group { example: stack, totals: Totals::default() };
-            groups.entry(&own[..own.len().min(depth)]).or_insert(new).totals.add(&totals);
+            groups.entry(self.group_key(stack, depth)).or_insert(new).totals.add(&totals);
         }
         groups.sort_by_key(|_, group| Reverse(measure.of(&group.totals)));
         groups.into_values().collect()
     }
 
-    /// The leaked bytes that are suppressed, in all kinds of memory.
+    /// The leaked bytes that are suppressed, in the heap, mappings and GPUs.
     pub fn suppressed_bytes(&self) -> u64 {
-        let rows = self.summary.spaces().into_iter().flat_map(|(_, ledger)| ledger.rows());
+        let rows = self.summary.spaces().into_iter().take(OUTER_SPACES).flat_map(|(_, ledger)| ledger.rows());
         rows.fold(0, |sum, row| {
             let (_, counted) = self.counted(row, Measure::Leaked);
             sum.saturating_add(row.totals.leaked_bytes - counted.leaked_bytes)

@@ -11,7 +11,7 @@ use trace::record::{Kind, StackId};
 use crate::options::Options;
 use crate::stacks::{Stack, Stacks};
 use crate::summary::{Adder, Summary};
-use crate::symbols::{Search, Symbols};
+use crate::symbols::{Frames, Search, Symbols};
 
 /// Which part of a trace to look at. The default is all of it.
 ///
@@ -59,8 +59,8 @@ struct EventFilter<'a> {
     symbols: Symbols,
     /// Whether each stack has one of the functions on it.
     verdicts: HashMap<Stack, bool>,
-    /// The image and address of each live block that has passed.
-    blocks: HashSet<(usize, u64)>,
+    /// The image, kind of allocation and address of each live block that has passed.
+    blocks: HashSet<(usize, u8, u64)>,
     /// For each track, whether each of its open calls has passed.
     calls: HashMap<usize, Vec<bool>>,
     has_passed_any: bool,
@@ -70,12 +70,22 @@ impl EventFilter<'_> {
     fn picks(&mut self, event: &Event<'_>, stack: StackId) -> bool {
         let stack = self.stacks.find(event.image, stack);
         let filter = self.filter;
-        let judge =
-            || self.symbols.of_stack(&self.stacks, stack).iter().any(|frame| filter.matches_function(&frame.function));
+        let judge = || {
+            let frames = self.symbols.of_sites(&self.stacks, self.stacks.sites(stack));
+            frames.iter().any(|frame| filter.matches_function(&frame.function))
+        };
         let picks =
             filter.covers(event) && (filter.functions.is_empty() || *self.verdicts.entry(stack).or_insert_with(judge));
         self.has_passed_any |= picks;
         picks
+    }
+
+    fn picks_block(&mut self, event: &Event<'_>, kind: Kind, address: u64, stack: StackId) -> bool {
+        let is_picked = self.picks(event, stack);
+        if is_picked {
+            self.blocks.insert((event.image, kind as u8, address));
+        }
+        is_picked
     }
 
     fn passes(&mut self, event: &Event<'_>) -> bool {
@@ -101,14 +111,14 @@ impl EventFilter<'_> {
                     && self.filter.from_ns.is_none()
             }
             _ if is_over => false,
-            What::Alloc { address, stack, .. } => {
-                let is_picked = self.picks(event, stack);
-                if is_picked {
-                    self.blocks.insert((event.image, address));
-                }
-                is_picked
+            What::Alloc { address, stack, .. } => self.picks_block(event, Kind::Alloc, address, stack),
+            What::Free { address, .. } => self.blocks.remove(&(event.image, Kind::Alloc as u8, address)),
+            What::PythonAlloc { address, stack, .. } => self.picks_block(event, Kind::PythonAlloc, address, stack),
+            What::PythonFree { address, .. } => self.blocks.remove(&(event.image, Kind::PythonAlloc as u8, address)),
+            What::Tensor { kind: Kind::TensorFree, storage: &[address, ..], .. } => {
+                self.blocks.remove(&(event.image, Kind::TensorAlloc as u8, address))
             }
-            What::Free { address, .. } => self.blocks.remove(&(event.image, address)),
+            What::Tensor { kind, storage: &[address, ..], stack, .. } => self.picks_block(event, kind, address, stack),
             What::Gpu { kind: Kind::GpuFree, .. } => true,
             What::AllocFailed { stack, .. } | What::Map { stack, .. } | What::Gpu { stack, .. } => {
                 self.picks(event, stack)
@@ -173,7 +183,7 @@ impl View {
         let mut event_filter = EventFilter {
             filter: &self.filter,
             stacks: Stacks::default(),
-            symbols: Symbols::new(search),
+            symbols: Symbols::new(search, Frames::Mixed),
             verdicts: HashMap::default(),
             blocks: HashSet::default(),
             calls: HashMap::default(),

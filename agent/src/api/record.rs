@@ -12,7 +12,7 @@ use super::{Event, GpuMemory};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Frame {
-    /// An address within the instruction that made the call.
+    /// An address within the instruction that made the call. It is 0 for a Python frame, which only the launcher's records have.
     pub address: usize,
     /// The function, demangled, if it is known. Only the launcher's records have names.
     pub function: Option<Arc<str>>,

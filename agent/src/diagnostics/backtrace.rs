@@ -73,7 +73,9 @@ pub fn last_events(held: Held<'_>) -> Vec<String> {
                 | What::Unmap { call, address, size, .. }
                 | What::Protect { call, address, size, .. },
             ) => format!("  {} {address:#x} size {size}", name(call)),
-            Parsed::Event(What::Free { call, address } | What::PythonFree { call, address }) => format!("  {} {address:#x}", name(call)),
+            Parsed::Event(What::Free { call, address } | What::PythonFree { call, address }) => {
+                format!("  {} {address:#x}", name(call))
+            }
             Parsed::Event(What::AllocFailed { call, size, .. }) => format!("  {} failed, size {size}", name(call)),
             Parsed::Event(What::Gpu { call, memory, .. }) => {
                 format!("  {} {:#x} size {}", name(call), memory.get().address, memory.get().size)

@@ -22,8 +22,21 @@ use crate::sys::lock::{self, Callbacks, Held};
 
 /// Each module is patched in this order, and calls are numbered in it. The loader comes first, because it decodes whole
 /// functions to find their system calls, which a patch at a function's start would upset.
-static SOURCES: &[&dyn Source] =
-    &[&DynamicLoader, &Mappings, &Process, &Heap, &Gpu, &PythonFrames, &PythonObjects, &Tensors, &Functions, &Ucx, &Vampir, &Diagnostics, &Plugins];
+static SOURCES: &[&dyn Source] = &[
+    &DynamicLoader,
+    &Mappings,
+    &Process,
+    &Heap,
+    &Gpu,
+    &PythonFrames,
+    &PythonObjects,
+    &Tensors,
+    &Functions,
+    &Ucx,
+    &Vampir,
+    &Diagnostics,
+    &Plugins,
+];
 
 /// Starts this copy of the agent, unless it is running. `prepare` may decline by returning false; otherwise `install`
 /// runs next.

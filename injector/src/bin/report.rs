@@ -16,9 +16,10 @@ use inject_run::cli::{BudgetFlags, Manuals, OVER_BUDGET, OneOf};
 use protocol::settings::Glob;
 use report::formats::{FORMATS, Options, Out};
 use report::words::printable;
-use report::{Direction, Filter, Measure, Search, View};
+use report::{Direction, Filter, Frames, Measure, SPACES, Search, View};
 
 const DIRECTIONS: [(&str, Direction); 2] = [("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)];
+const FRAMES: [(&str, Frames); 3] = [("mixed", Frames::Mixed), ("python", Frames::Python), ("native", Frames::Native)];
 
 fn number<T: std::str::FromStr>(text: &str) -> Result<T, T::Err> {
     text.trim().parse()
@@ -50,6 +51,12 @@ struct Arguments {
     /// Show call stacks as a tree
     #[arg(long, value_name = "DIRECTION", value_parser = OneOf(DIRECTIONS.map(|(name, _)| name.into()).into()))]
     tree: Option<usize>,
+    /// Which frames a call stack shows
+    #[arg(long, default_value = "mixed", value_parser = OneOf(FRAMES.map(|(name, _)| name.into()).into()))]
+    frames: usize,
+    /// Show call stacks of these kinds of memory alone
+    #[arg(long, value_delimiter = ',', value_parser = OneOf(SPACES.map(Into::into).into()))]
+    space: Vec<usize>,
     /// Give each event in jsonl its call stack
     #[arg(long)]
     stacks: bool,
@@ -167,6 +174,8 @@ impl Arguments {
         Options {
             top: self.top,
             stacks: self.stacks,
+            frames: FRAMES[self.frames].1,
+            spaces: self.space.iter().map(|&index| SPACES[index]).collect(),
             by: self.by.map(|index| Measure::ALL[index].1),
             tree: self.tree.map(|index| DIRECTIONS[index].1),
             search: Search { sysroots: self.sysroot.clone(), debug_folders: self.debug_dir.clone() },

@@ -2,8 +2,10 @@
 
 use trace::message::Ending;
 
-use crate::caveats;
-use crate::model::prose::{MAX_WIDTH, describe, function_totals, gpu_failure, gpu_places, totals};
+use crate::model::prose::{
+    MAX_WIDTH, blame, blamed_source, function_totals, gpu_failure, gpu_places, sampling_note, space_total,
+};
+use crate::model::python::{suggestions, tensor_devices, tensor_failure};
 use crate::summary::Summary;
 use crate::sums::{Measure, Sums};
 use crate::words::{self, count, duration, printable, shortened, size};
@@ -14,11 +16,9 @@ const MAX_LISTED: usize = 3;
 /// The totals of each kind of memory, with the functions to blame.
 pub fn memory(sums: &Sums<'_>) -> Vec<String> {
     let mut lines = Vec::new();
-    let mut totals = totals(sums.summary).into_iter();
-    for (space, ledger) in
-        sums.summary.spaces().into_iter().filter(|&(space, _)| space != "gpu" || sums.summary.uses_gpu())
-    {
-        lines.extend(totals.next());
+    for (space, ledger) in sums.summary.spaces() {
+        let Some(total) = space_total(sums.summary, space, ledger) else { continue };
+        lines.push(total);
         // A peak that is nearly all still held would name the same call sites twice.
         let has_own_peak = ledger.whole().leaked_bytes < ledger.whole().peak_bytes / 10 * 9;
         for (measure, when) in [(Measure::Peak, "at the peak"), (Measure::Leaked, "still held")]
@@ -28,15 +28,26 @@ pub fn memory(sums: &Sums<'_>) -> Vec<String> {
             let most = if space == "mapped" { 1 } else { MAX_LISTED };
             for group in sums.groups(sums.rows(ledger, measure), measure, 1).into_iter().take(most) {
                 let amount = size(measure.of(&group.totals));
-                lines.extend(
-                    sums.blamed_frame(group.example)
-                        .map(|frame| format!("  {amount:>10} {when}: {}", describe(&frame))),
-                );
+                lines.extend(blame(sums, group.example).map(|culprit| format!("  {amount:>10} {when}: {culprit}")));
+                lines.extend(blamed_source(sums, group.example).map(|source| format!("{:17}{source}", "")));
             }
         }
+        match space {
+            "gpu" => lines.extend(Some(gpu_places(sums.summary)).filter(|places| places.len() > 1).unwrap_or_default()),
+            "tensor" => lines.extend(tensor_devices(sums.summary)),
+            _ => {}
+        }
     }
-    lines.extend(Some(gpu_places(sums.summary)).filter(|places| places.len() > 1).into_iter().flatten().chain(totals));
+    lines.extend(sampling_note(sums.summary));
     lines
+}
+
+/// The last tensor that there was no memory for, and what held the memory then.
+fn last_tensor_failure(sums: &Sums<'_>) -> Vec<String> {
+    let all = sums.summary.processes.iter().flat_map(|process| &process.tensors.failures);
+    let Some(failure) = all.max_by_key(|failure| failure.time_ns) else { return Vec::new() };
+    let holder = |&(stack, bytes): &_| Some(format!("  {:>10} held then: {}", size(bytes), blame(sums, stack)?));
+    [tensor_failure(failure)].into_iter().chain(failure.holders.iter().take(MAX_LISTED).filter_map(holder)).collect()
 }
 
 /// The whole summary: how the program ended, its memory, and its slowest functions.
@@ -52,10 +63,11 @@ pub fn lines(sums: &Sums<'_>) -> Vec<String> {
         lines.push(format!("{} processes", summary.processes.len()));
     }
     lines.extend(memory(sums));
-    lines.extend(caveats::rough_peak(summary).map(|warning| format!("warning: {warning}")));
+    lines.extend(sums.caveats.iter().map(|warning| format!("warning: {warning}")));
     let last_failure =
         summary.processes.iter().flat_map(|process| &process.gpu_failures).max_by_key(|failure| failure.time_ns);
     lines.extend(last_failure.map(gpu_failure));
+    lines.extend(last_tensor_failure(sums));
     if summary.calls().failures > 0 {
         lines.push(format!("{} failed", count(summary.calls().failures, "allocation")));
     }
@@ -67,5 +79,6 @@ pub fn lines(sums: &Sums<'_>) -> Vec<String> {
         let calls = count(usage.calls, "call");
         lines.push(format!("  {:>10} of its own: {name}, in {calls}", duration(usage.self_ns)));
     }
+    lines.extend(suggestions(summary));
     lines
 }

@@ -3,27 +3,40 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::rc::Rc;
 
 use serde_json::{Value, json};
 
 use super::{Out, write_json};
 use crate::model::prose::stack_lines;
 use crate::stacks::Stack;
-use crate::summary::Ledger;
+use crate::summary::{Ledger, OUTER_SPACES, SPACES};
 use crate::sums::{Measure, Sums};
+use crate::symbols::Frame;
 use crate::symbols::kept::Names;
 use crate::words::printable;
 use crate::{View, caveats};
 
-/// The user's functions on a stack, without those that are inlined, and without the suffixes of a compiler's copies.
-fn key(sums: &Sums<'_>, stack: Stack) -> Vec<String> {
+/// The user's functions on a stack, without those that are inlined, and without the suffixes of a compiler's copies. Unless
+/// `by_python`, those are the native ones, the interpreter's too.
+fn key(sums: &Sums<'_>, stack: Stack, by_python: bool) -> Vec<String> {
     let stacks = &sums.summary.stacks;
-    let mut symbols = sums.symbols.borrow_mut();
-    let frames = stacks.sites(stack).iter().filter_map(|&site| symbols.frames(stacks, site).last().cloned());
-    let plain = |name: &str| {
-        name.split(" [clone").next().and_then(|name| name.split(['.', '+']).next()).unwrap_or(name).to_owned()
+    let sites = if by_python && stacks.has_python(stack) {
+        sums.outline(stack).sites
+    } else {
+        stacks.sites(stack).iter().copied().filter(|&site| stacks.code(site).is_none()).collect()
     };
-    frames.filter(|frame| !frame.is_runtime).map(|frame| plain(&frame.function)).collect()
+    let mut symbols = sums.symbols.borrow_mut();
+    let frames = sites.iter().filter_map(|&site| symbols.frames(stacks, site).last().cloned());
+    let plain = |frame: Rc<Frame>| {
+        let name = &frame.function;
+        if let Some(file) = frame.file.as_ref().filter(|_| frame.is_python()) {
+            return Some(format!("{name} in {}", file.rsplit('/').next().unwrap_or(file)));
+        }
+        let name = name.split(" [clone").next().and_then(|name| name.split(['.', '+']).next()).unwrap_or(name);
+        (!frame.is_runtime).then(|| name.to_owned())
+    };
+    frames.filter_map(plain).collect()
 }
 
 /// An amount in the two traces.
@@ -43,13 +56,14 @@ impl Change {
 
 /// The stacks of the new trace that have more than they had, with the most growth first.
 fn growth(old: &Sums<'_>, before: &Ledger, new: &Sums<'_>, after: &Ledger, measure: Measure) -> Vec<(Stack, Change)> {
+    let by_python = [old, new].iter().all(|sums| sums.summary.stacks.has_any_python());
     let mut rows = BTreeMap::new();
     for (stack, totals) in new.rows(after, measure) {
-        let (_, change) = rows.entry(key(new, stack)).or_insert((stack, Change::default()));
+        let (_, change) = rows.entry(key(new, stack, by_python)).or_insert((stack, Change::default()));
         change.new = change.new.saturating_add(measure.of(&totals));
     }
     for (stack, totals) in old.rows(before, measure) {
-        if let Some((_, change)) = rows.get_mut(&key(old, stack)) {
+        if let Some((_, change)) = rows.get_mut(&key(old, stack, by_python)) {
             change.old = change.old.saturating_add(measure.of(&totals));
         }
     }
@@ -89,7 +103,11 @@ pub fn write(
         new.options.by.map_or([Measure::Leaked, Measure::Peak].contains(&measure), |by| by == measure)
     };
     let mut changes = Vec::new();
-    for ((space, before), (_, after)) in old_summary.spaces().into_iter().zip(new.summary.spaces()) {
+    for ((space, before), (_, after)) in old.spaces().zip(new.spaces()) {
+        if SPACES[OUTER_SPACES..].contains(&space) && before.whole().allocations == 0 && after.whole().allocations == 0
+        {
+            continue;
+        }
         for (name, measure) in Measure::ALL.into_iter().filter(|&(_, measure)| is_shown(measure)) {
             let whole = Change { old: measure.of(&before.whole()), new: measure.of(&after.whole()) };
             let rows = growth(&old, before, new, after, measure).into_iter().take(new.options.top);

@@ -10,10 +10,10 @@ use crate::words::printable;
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     let measure = sums.options.by.unwrap_or(Measure::Allocated);
     let mut lines = BTreeMap::<String, u64>::new();
-    for (space, ledger) in sums.summary.spaces() {
+    for (space, ledger) in sums.summed_spaces() {
         for (stack, totals) in sums.rows(ledger, measure) {
             let mut names = Vec::from_iter(
-                sums.frames(stack).iter().rev().map(|frame| printable(&frame.function).replace(';', ",")),
+                sums.frames(stack).iter().rev().map(|frame| printable(&*frame.label()).replace(';', ",")),
             );
             names.extend((space != "heap" || names.is_empty()).then(|| format!("[{space}]")));
             let sum = lines.entry(names.join(";")).or_default();

@@ -11,12 +11,12 @@ mod json;
 mod jsonl;
 pub mod live;
 mod massif;
-
 mod parquet;
 mod perfetto;
 mod pprof;
 mod replay;
 mod text;
+mod torch_snapshot;
 
 use std::io::{self, Write};
 
@@ -89,6 +89,8 @@ pub const FORMATS: &[Format] = &[
         .without_false_zeros(),
     binary("parquet", Writer::Events(parquet::write), "Events with their stacks, for DuckDB or Spark")
         .without_false_zeros(),
+    binary("torch-snapshot", Writer::Events(torch_snapshot::write), "Tensors, for PyTorch's memory viewer")
+        .without_false_zeros(),
 ];
 
 /// The result of writing a report.
@@ -119,6 +121,9 @@ impl Format {
         if self.shows_heap_as_zero {
             let images = view.images().iter().chain(summary.processes.iter().map(|process| &process.image));
             sums.caveats.extend(caveats::unrecorded_heap(images));
+        }
+        if ["folded", "pprof"].contains(&self.name) && options.spaces.is_empty() {
+            sums.caveats.extend(caveats::inner_spaces_left_out(&summary));
         }
         if self.needs_events() {
             sums.caveats.extend(caveats::sampled_events(view.images()));

@@ -18,7 +18,7 @@ use crate::stacks::Stack;
 
 const NUMBERS: [&str; 12] =
     ["time_ns", "pid", "tid", "rank", "addr", "size", "device", "stream", "error", "prot", "stack_id", "line"];
-const TEXTS: [&str; 8] = ["kind", "host", "call", "space", "path", "function", "file", "stack"];
+const TEXTS: [&str; 9] = ["kind", "host", "call", "space", "path", "function", "file", "stack", "device_type"];
 const GROUP_ROWS: usize = 1 << 17;
 
 #[derive(Default)]
@@ -62,7 +62,7 @@ impl Group {
 /// The function, file and line of the user's innermost frame, and all the functions, a line each.
 fn describe(stack: Stack, names: &mut Names) -> ([Option<ByteArray>; 3], Option<u32>) {
     let frames = names.frames(stack);
-    let Some(own) = frames.iter().find(|frame| !frame.is_runtime).or(frames.first()) else { return Default::default() };
+    let Some(own) = names.symbols.blamed_frame(&names.stacks, stack) else { return Default::default() };
     let all = Vec::from_iter(frames.iter().map(|frame| frame.function.as_str())).join("\n");
     ([Some(&own.function), own.file.as_ref(), Some(&all)].map(|text| text.map(|text| text.as_str().into())), own.line)
 }
@@ -98,7 +98,12 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
             fields.space.map(str::as_bytes),
             fields.path,
         ];
-        let rest = [fields.function.map(|name| shared(name.as_bytes())).or(function), source, frames];
+        let rest = [
+            fields.function.map(|name| shared(name.as_bytes())).or(function),
+            source,
+            frames,
+            fields.device_type.map(|name| shared(name.as_bytes())),
+        ];
         group
             .texts
             .iter_mut()

@@ -9,7 +9,7 @@ use trace::read::{Event, Image, What};
 use super::{Options, Out};
 use crate::View;
 use crate::model::events::each_event;
-use crate::summary::{Adder, SERIES};
+use crate::summary::{Adder, SERIES, SPACES};
 
 /// Above every process ID, so that those of two hosts can be kept apart.
 const PID_LIMIT: u64 = 1 << 22;
@@ -164,7 +164,7 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    fn write(&mut self, process: &mut Process, event: &Event<'_>, held: Option<[u64; 3]>) -> io::Result<()> {
+    fn write(&mut self, process: &mut Process, event: &Event<'_>, held: Option<[u64; SPACES.len()]>) -> io::Result<()> {
         let (kind, name) = match event.what {
             What::Enter { callee, .. } => (SLICE_BEGIN, callee.function.name.clone()),
             What::Leave { .. } => (SLICE_END, String::new()),
@@ -178,7 +178,8 @@ impl Writer<'_, '_> {
             }
             _ => {
                 self.thread(process, event.tid)?;
-                let mut levels = held.into_iter().flatten().enumerate();
+                let series = (0..SERIES.len()).filter(|&series| series != RSS_SERIES);
+                let mut levels = series.zip(held.into_iter().flatten());
                 return levels.try_for_each(|(series, bytes)| {
                     self.level(
                         process,

@@ -80,7 +80,7 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
         duration_ns: sums.summary.duration_ns,
         ..Profile::default()
     };
-    for (space, ledger) in sums.summary.spaces() {
+    for (space, ledger) in sums.summed_spaces() {
         for (stack, totals) in ledger.stacks() {
             let mut locations = Vec::new();
             for frame in sums.frames(stack) {

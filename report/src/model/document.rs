@@ -2,12 +2,15 @@
 
 use serde_json::{Value, json};
 use trace::message::{Ending, Function, Unhooked};
+use trace::record::Events;
 
+use super::python;
 use crate::caveats::MEMORY_FAMILIES;
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
-use crate::summary::{Calls, Failure, Ledger, Resident, Summary, Totals, Usage};
+use crate::summary::{Calls, Failure, Ledger, Resident, Summary, TensorFailure, Totals, Usage};
 use crate::sums::{Measure, Sums};
+use crate::symbols::Importing;
 use crate::words;
 
 fn blocks(totals: Totals, calls: Calls) -> Value {
@@ -51,6 +54,53 @@ fn gpu(Summary { gpu, processes, .. }: &Summary, process: Option<usize>) -> Valu
         })
     }));
     object
+}
+
+/// The totals of Python's own allocator in one process, or in all.
+fn objects(summary: &Summary, process: Option<usize>) -> Option<Value> {
+    let totals = process.map_or(summary.python.whole(), |index| summary.python.process(index));
+    let processes = process.map_or(&summary.processes[..], |index| &summary.processes[index..=index]);
+    summary
+        .has_recorded(Events::PYTHON)
+        .then(|| blocks(totals, Calls::sum(processes.iter().map(|one| one.python_calls))))
+}
+
+/// The totals of tensors in one process, or in all.
+fn tensors(summary: &Summary, process: Option<usize>) -> Option<Value> {
+    summary.has_recorded(Events::TENSOR).then_some(())?;
+    let totals = |ledger: &Ledger| process.map_or(ledger.whole(), |index| ledger.process(index));
+    let processes = process.map_or(&summary.processes[..], |index| &summary.processes[index..=index]);
+    let mut object = blocks(totals(&summary.tensors.all), Calls::sum(processes.iter().map(|one| one.tensors.calls)));
+    let devices = summary.tensors.devices.iter().map(|(&device, ledger)| (device, totals(ledger)));
+    object["devices"] =
+        Value::from_iter(devices.filter(|(_, totals)| totals.allocations > 0).map(|(device, totals)| {
+            let reserved = python::reserved(processes, device);
+            json!({
+                "space": "tensor",
+                "device_type": device.kind_name(),
+                "device": device.index,
+                "allocations": totals.allocations,
+                "bytes_allocated": totals.bytes_allocated,
+                "peak_bytes": totals.peak_bytes,
+                "leaked_bytes": totals.leaked_bytes,
+                "peak_reserved_bytes": reserved.map(|reserved| reserved.peak_bytes),
+                "last_reserved_bytes": reserved.map(|reserved| reserved.last_bytes),
+            })
+        }));
+    Some(object)
+}
+
+fn tensor_failure(sums: &Sums<'_>, failure: &TensorFailure) -> Value {
+    json!({
+        "size": failure.size,
+        "device_type": failure.device.kind_name(),
+        "device": failure.device.index,
+        "time_ns": failure.time_ns,
+        "stack": sums.frames(failure.stack),
+        "reserved_bytes": failure.reserved_bytes,
+        "held_bytes": failure.held_bytes,
+        "holders": by_stack(sums, &failure.holders, usize::MAX),
+    })
 }
 
 fn by_stack(sums: &Sums<'_>, rows: &[(Stack, u64)], most: usize) -> Value {
@@ -135,6 +185,9 @@ fn process(sums: &Sums<'_>, index: usize) -> Value {
         "mapped": ranges(summary.mapped.process(index)),
         "gpu": gpu(summary, Some(index)),
         "gpu_failures": Value::from_iter(process.gpu_failures.iter().map(|one| failure(sums, one))),
+        "python": objects(summary, Some(index)),
+        "tensor": tensors(summary, Some(index)),
+        "tensor_failures": Value::from_iter(process.tensors.failures.iter().map(|one| tensor_failure(sums, one))),
         "rss_peak_bytes": process.peak_resident_bytes,
         "rss": process.resident.as_ref().map(|last| resident(sums, last)),
         "rss_highest": process.most_resident.as_ref().map(|most| resident(sums, most)),
@@ -165,6 +218,7 @@ fn top_stacks(sums: &Sums<'_>, space: &str, ledger: &Ledger) -> Vec<Value> {
             "leaked_bytes": totals.leaked_bytes,
             "leaked_blocks": totals.leaked_blocks,
             "short_lived": totals.short_lived,
+            "during_import": sums.importing(stack) != Importing::No,
             "stack": sums.frames(stack),
         })
     };
@@ -182,10 +236,13 @@ pub fn of(sums: &Sums<'_>) -> Value {
         "heap": blocks(summary.heap.whole(), summary.calls()),
         "mapped": ranges(summary.mapped.whole()),
         "gpu": gpu(summary, None),
+        "python": objects(summary, None),
+        "tensor": tensors(summary, None),
+        "imports": python::imports_as_json(sums),
         "suppressed_bytes": sums.suppressed_bytes(),
         "processes": Value::from_iter((0..summary.processes.len()).map(|index| process(sums, index))),
         "job": job(summary),
-        "stacks": summary.spaces().map(|(space, ledger)| top_stacks(sums, space, ledger)).concat(),
+        "stacks": Value::from_iter(sums.spaces().flat_map(|(space, ledger)| top_stacks(sums, space, ledger))),
         "functions": Value::from_iter(Summary::functions(&summary.processes).into_iter().map(function)),
         "hooked_functions": summary.coverage.hooked(),
         "unhooked_functions": Value::from_iter(summary.coverage.unhooked.iter().map(unhooked)),

@@ -31,7 +31,7 @@ pub fn each_event(
     options: &Options,
     mut visit: impl FnMut(&Image, &Event<'_>, &mut Names) -> io::Result<()>,
 ) -> io::Result<Vec<String>> {
-    let mut names = Names { stacks: Stacks::default(), symbols: Symbols::new(&options.search) };
+    let mut names = Names { stacks: Stacks::default(), symbols: Symbols::new(&options.search, options.frames) };
     let mut coverage = Coverage::default();
     let Warnings { gaps, remarks } = view.replay(&options.search, &mut |event| {
         let image = &view.images()[event.image];

@@ -4,6 +4,7 @@ use std::fmt;
 
 use trace::read::{Image, Leaving, What};
 use trace::record::{Events, Kind, StackId};
+use trace::tensor::Storage;
 
 use crate::words::printable;
 
@@ -17,6 +18,7 @@ pub struct Fields<'a> {
     pub address: Option<u64>,
     pub size: Option<u64>,
     pub device: Option<u32>,
+    pub device_type: Option<&'static str>,
     pub stream: Option<u64>,
     pub error: Option<u32>,
     pub prot: Option<u8>,
@@ -59,6 +61,22 @@ impl<'a> Fields<'a> {
                     _ => Self { error: Some(serial as u32), ..call_on("alloc_failed", call, None, Some(size)) },
                 };
                 Self { space: Some(space.name()), device, stream, stack, ..fields }
+            }
+            What::PythonAlloc { call, address, size, stack } => {
+                Self { space: Some("python"), stack, ..call_on("alloc", call, Some(address), Some(size)) }
+            }
+            What::PythonFree { call, address } => {
+                Self { space: Some("python"), ..call_on("free", call, Some(address), None) }
+            }
+            What::Tensor { kind, call, storage, stack } => {
+                let Storage { address, size, device, .. } = Storage::from_words(storage);
+                let fields = match kind {
+                    Kind::TensorAlloc => call_on("alloc", call, Some(address), Some(size)),
+                    Kind::TensorFree => call_on("free", call, Some(address), None),
+                    _ => call_on("alloc_failed", call, None, Some(size)),
+                };
+                let device_type = Some(device.kind_name());
+                Self { space: Some("tensor"), device: device.index.map(u32::from), device_type, stack, ..fields }
             }
             What::Load(module) if modules => Self { kind: "load", path: Some(&module.path), ..Self::default() },
             What::Unload(module) if modules => Self { kind: "unload", path: Some(&module.path), ..Self::default() },

@@ -3,8 +3,10 @@
 //! - `events` replays a trace with its call stacks, and `fields` is one event as the formats list it.
 //! - `document` is the summary as a JSON value.
 //! - `prose` puts totals and call stacks into lines for people.
+//! - `python` is what both say about Python's objects and imports, and about tensors.
 
 pub mod document;
 pub mod events;
 pub mod fields;
 pub mod prose;
+pub mod python;

@@ -1,43 +1,49 @@
 //! Totals and call stacks as lines for people.
 
+use std::rc::Rc;
+
 use trace::record::Events;
 
 use crate::stacks::Stack;
-use crate::summary::{Failure, Ledger, Summary, Totals};
+use crate::summary::{Failure, Ledger, Summary};
 use crate::sums::Sums;
-use crate::symbols::Frame;
+use crate::symbols::{Frame, Importing, Outline};
 use crate::words::{count, number, printable, shortened, size};
 
 /// Characters shown of a function's name or a command.
 pub const MAX_WIDTH: usize = 120;
 /// Lines shown of one stack.
 const MAX_LINES: usize = 12;
+const IMPORTS: &str = "importing modules";
 
-/// One line each for the heap, the mappings and GPUs that were used. What was not recorded is never shown as zero.
-pub fn totals(summary: &Summary) -> Vec<String> {
-    let line = |name: &str, family: Events, totals: Totals, [piece, call]: [&str; 2]| {
-        if !summary.has_recorded(family) {
-            return format!("{name} not recorded");
-        }
-        let peak = size(totals.peak_bytes);
-        let held = size(totals.leaked_bytes);
-        let pieces = count(totals.leaked_blocks, piece);
-        let calls = count(totals.allocations, call);
-        format!("{name} peak {peak}, still held {held} in {pieces}, {calls}")
+/// The line for one of the summary's spaces, unless the program has none of that. What was not recorded is never shown as zero.
+pub fn space_total(summary: &Summary, space: &str, ledger: &Ledger) -> Option<String> {
+    let (family, piece, call) = match space {
+        "heap" => (Events::HEAP, "block", "allocation"),
+        "mapped" => (Events::MAP, "range", "mapping"),
+        "gpu" if summary.uses_gpu() => (Events::GPU, "block", "allocation"),
+        "python" if summary.has_recorded(Events::PYTHON) => (Events::PYTHON, "block", "allocation"),
+        "tensor" if summary.has_recorded(Events::TENSOR) => (Events::TENSOR, "block", "allocation"),
+        _ => return None,
     };
-    let mut lines = vec![
-        line("heap:  ", Events::HEAP, summary.heap.whole(), ["block", "allocation"]),
-        line("mapped:", Events::MAP, summary.mapped.whole(), ["range", "mapping"]),
-    ];
-    lines.extend(
-        summary.uses_gpu().then(|| line("gpu:   ", Events::GPU, summary.gpu.all.whole(), ["block", "allocation"])),
-    );
-    lines.extend(
-        summary
-            .sample_bytes()
-            .map(|bytes| format!("The heap's figures are estimates, from one sample in about every {}.", size(bytes))),
-    );
-    lines
+    let name = format!("{:<7}", format!("{space}:"));
+    if !summary.has_recorded(family) {
+        return Some(format!("{name} not recorded"));
+    }
+    let totals = ledger.whole();
+    let peak = size(totals.peak_bytes);
+    let held = size(totals.leaked_bytes);
+    let pieces = count(totals.leaked_blocks, piece);
+    let calls = count(totals.allocations, call);
+    Some(format!("{name} peak {peak}, still held {held} in {pieces}, {calls}"))
+}
+
+pub fn sampling_note(summary: &Summary) -> Option<String> {
+    let whose = if summary.has_recorded(Events::PYTHON) { "heap's and Python's" } else { "heap's" };
+    Some(format!(
+        "The {whose} figures are estimates, from one sample in about every {}.",
+        size(summary.sample_bytes()?)
+    ))
 }
 
 /// A line for each device and space.
@@ -85,23 +91,61 @@ pub fn describe(frame: &Frame) -> String {
     }
 }
 
+/// What a stack's memory is put down to, in a few words.
+pub fn blame(sums: &Sums<'_>, stack: Stack) -> Option<String> {
+    Some(match sums.importing(stack) {
+        Importing::Yes => IMPORTS.into(),
+        Importing::OwnModule => describe(&*sums.blamed_frame(stack)?) + ", during an import",
+        Importing::No => describe(&*sums.blamed_frame(stack)?),
+    })
+}
+
+/// The text of the line that [`blame`] names.
+pub fn blamed_source(sums: &Sums<'_>, stack: Stack) -> Option<String> {
+    let frame = sums.blamed_frame(stack).filter(|_| sums.importing(stack) != Importing::Yes)?;
+    sums.source_line(&frame).map(|line| shortened(line, MAX_WIDTH))
+}
+
+/// [`stack_lines`] for a stack that stands for its group.
+pub fn group_lines(sums: &Sums<'_>, heading: &str, example: Stack) -> Vec<String> {
+    match sums.importing(example) {
+        Importing::Yes => vec![format!("  {heading}"), format!("      ({IMPORTS})")],
+        _ => stack_lines(sums, heading, example),
+    }
+}
+
 /// A stack from the user's innermost frame to their outermost, under its heading.
 pub fn stack_lines(sums: &Sums<'_>, heading: &str, stack: Stack) -> Vec<String> {
-    let frames = sums.frames(stack);
-    let is_own = |frame: &std::rc::Rc<Frame>| !frame.is_runtime;
-    let first = frames.iter().position(is_own);
-    let last = frames.iter().rposition(is_own);
-    let through = first.and_then(|first| frames[..first].last());
-    let through = through.map(|frame| format!(", through {}", shortened(&frame.function, MAX_WIDTH / 2)));
-    let heading = format!("  {heading}{}", through.unwrap_or_default());
-    let shown = first.zip(last).map_or(&frames[..], |(first, last)| &frames[first..=last]);
-    let runs = shown.chunk_by(|inner, outer| first.is_some() && inner.is_runtime && outer.is_runtime);
-    let mut lines: Vec<String> = runs
+    let Outline { sites, lead, has_python } = sums.outline(stack);
+    let frames = sums.frames_at(&sites);
+    let is_own = |frame: &Rc<Frame>| !frame.is_runtime;
+    let first = if has_python { Some(sums.frames_at(&sites[..lead]).len()) } else { frames.iter().position(is_own) };
+    let inner = &frames[..first.unwrap_or(0)];
+    let mut heading = format!("  {heading}");
+    if let Some(through) = inner.last().filter(|frame| frame.is_runtime) {
+        heading += &format!(", through {}", shortened(&through.function, MAX_WIDTH / 2));
+    }
+    if let Some(extension) = inner.iter().find(|frame| is_own(frame)) {
+        heading += &format!(", in {}", describe(extension));
+    }
+    if sums.importing(stack) != Importing::No {
+        heading += ", during an import";
+    }
+    let shown = &frames[inner.len()..];
+    let last = shown.iter().rposition(is_own);
+    let shown = last.map_or(shown, |last| &shown[..=last]);
+    let folds = last.is_some() && is_own(&shown[0]);
+    let whose = if has_python { "libraries" } else { "the runtime" };
+    let mut lines: Vec<String> = shown
+        .chunk_by(|inner, outer| folds && inner.is_runtime && outer.is_runtime)
         .map(|run| match run {
             [frame] => describe(frame),
-            _ => format!("({} frames of the runtime)", run.len()),
+            _ => format!("({} frames of {whose})", run.len()),
         })
         .collect();
+    if let Some(source) = shown.first().and_then(|frame| sums.source_line(frame)) {
+        lines.insert(1, format!("    {}", shortened(source, MAX_WIDTH)));
+    }
     if lines.len() > MAX_LINES {
         let rest = lines.drain(MAX_LINES - 1..).count();
         lines.push(format!("({rest} more)"));

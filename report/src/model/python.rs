@@ -12,7 +12,10 @@ use crate::words::size;
 /// The part of a ledger that was allocated while a module was being imported.
 pub fn imports(sums: &Sums<'_>, ledger: &Ledger) -> Totals {
     let mut sum = Totals::default();
-    ledger.stacks().filter(|&(stack, _)| sums.importing(stack) != Importing::No).for_each(|(_, totals)| sum.add(&totals));
+    ledger
+        .stacks()
+        .filter(|&(stack, _)| sums.importing(stack) != Importing::No)
+        .for_each(|(_, totals)| sum.add(&totals));
     sum
 }
 
@@ -68,9 +71,16 @@ pub fn tensor_devices(summary: &Summary) -> Vec<String> {
     if devices.keys().all(|&device| device == Device::CPU) { Vec::new() } else { devices.iter().map(line).collect() }
 }
 
-pub fn tensor_failure(TensorFailure { size: wanted, device, held_bytes, reserved_bytes, .. }: &TensorFailure) -> String {
-    let reserved = if *device == Device::CPU { String::new() } else { format!(" of {} reserved", size(*reserved_bytes)) };
-    format!("out of memory for a tensor of {} on {device}, while tensors held {}{reserved}", size(*wanted), size(*held_bytes))
+pub fn tensor_failure(
+    TensorFailure { size: wanted, device, held_bytes, reserved_bytes, .. }: &TensorFailure,
+) -> String {
+    let reserved =
+        if *device == Device::CPU { String::new() } else { format!(" of {} reserved", size(*reserved_bytes)) };
+    format!(
+        "out of memory for a tensor of {} on {device}, while tensors held {}{reserved}",
+        size(*wanted),
+        size(*held_bytes)
+    )
 }
 
 /// The options that would have shown more of this program.

@@ -9,18 +9,19 @@ use trace::message::Ending;
 use trace::read::{Event, Image, Leaving, What};
 use trace::record::{Kind, Owner, StackId};
 use trace::residency::Residency;
+use trace::tensor::Storage;
 
 use super::curve::Level;
 use super::functions::Functions;
 use super::gpu::{self, Place};
 use super::ledger::{Amount, grow_to};
 use super::ranges::{Piece, Ranges, extent};
-use super::{Account, Block, Blocks, Failure, Ledger, Process, Resident, Summary, Usage, Weights};
+use super::tensors::{self, TensorEvent};
+use super::{Account, Block, Blocks, Failure, Ledger, MAX_FAILURES, Process, Resident, Summary, Usage, Weights};
 use crate::stacks::Stack;
 
-/// How many blocks are listed for a process that was killed, and how many of its last GPU failures.
+/// How many blocks are listed for a process that was killed.
 const LARGEST_BLOCKS: usize = 5;
-const MAX_FAILURES: usize = 3;
 
 /// What an image holds at the moment.
 #[derive(Default)]
@@ -32,6 +33,9 @@ pub struct Holdings {
     /// Whether the range that an `mremap` has just unmapped was accessible. Its new range inherits that.
     moving: Option<bool>,
     gpu: gpu::Blocks,
+    /// The blocks of Python's own allocator.
+    objects: Blocks,
+    tensors: tensors::Blocks,
     usage: Vec<Usage>,
     resident_bytes: u64,
 }
@@ -46,6 +50,8 @@ pub struct Adder {
     functions: Functions,
     /// By track: the address of the thread's latest allocation.
     last_blocks: Vec<u64>,
+    /// The same for Python's own allocator.
+    last_objects: Vec<u64>,
     keeps_accounts: bool,
     /// When the curve was last updated.
     plotted_ns: u64,
@@ -131,6 +137,10 @@ impl Summary {
             self.heap.close(process, stack, amount, leaked_from(call));
             close_account(self, stack, amount, call);
         }
+        for (_, Block { size, stack, call }) in held.objects.all() {
+            self.python.close(process, stack, weights.amount(size), leaked_from(call));
+        }
+        self.tensors.close(process, &held.tensors, leaked_from);
         let mut last = None;
         for (range, piece) in held.ranges.own() {
             // `mprotect` splits a mapping into pieces, which still count as one.
@@ -205,8 +215,15 @@ impl Adder {
 
     #[cold]
     fn plot(&mut self, time_ns: u64) {
-        let Summary { heap, mapped, gpu, curve, .. } = &mut self.summary;
-        let levels = [heap.take_level(), mapped.take_level(), gpu.all.take_level(), self.resident];
+        let Summary { heap, mapped, gpu, python, tensors, curve, .. } = &mut self.summary;
+        let levels = [
+            heap.take_level(),
+            mapped.take_level(),
+            gpu.all.take_level(),
+            self.resident,
+            python.take_level(),
+            tensors.all.take_level(),
+        ];
         self.resident.high = self.resident.held;
         self.step_end_ns = curve.extend(self.plotted_ns, levels, time_ns);
         self.plotted_ns = time_ns;
@@ -244,6 +261,25 @@ impl Adder {
                 None if images[event.image].info.forked => {}
                 None => summary.processes[held.process].calls.unmatched_frees += 1,
             },
+            What::PythonAlloc { call, address, size, stack } => {
+                let stack = summary.stacks.find(event.image, stack);
+                if let Some(old) = held.objects.insert(address, Block { size, stack, call }) {
+                    summary.python.release(held.process, old.stack, held.weights.bytes(old.size), 0);
+                }
+                summary.python.gain(held.process, stack, held.weights.amount(size), event.time_ns);
+                *grow_to(&mut self.last_objects, event.track) = address;
+            }
+            // A block that the trace does not have is from before a fork, or from before the allocator was wrapped.
+            What::PythonFree { address, .. } => {
+                if let Some(block) = held.objects.remove(address) {
+                    let amount = held.weights.amount(block.size);
+                    let calls = &mut summary.processes[held.process].python_calls;
+                    calls.frees = calls.frees.wrapping_add(amount.blocks);
+                    let is_short_lived =
+                        self.last_objects.get(event.track) == Some(&address) && held.weights.is_exact();
+                    summary.python.release(held.process, block.stack, amount.bytes, is_short_lived.into());
+                }
+            }
             What::Enter { callee, resumed } => self.functions.enter(&mut held.usage, event, callee, resumed),
             What::Leave { callee, how } => {
                 let elapsed_ns = self.functions.leave(&mut held.usage, event).unwrap_or(0);
@@ -338,6 +374,17 @@ impl Adder {
             What::AllocFailed { .. } => summary.processes[held.process].calls.failures += 1,
             What::Map { .. } | What::Unmap { .. } | What::Protect { .. } => self.change_ranges(image, &mut held, event),
             What::Gpu { .. } => summary.use_gpu(image, &mut held, event),
+            What::Tensor { kind, call, storage, stack } => {
+                let stack = summary.stacks.find(event.image, stack);
+                let event =
+                    TensorEvent { kind, call, storage: Storage::from_words(storage), stack, time_ns: event.time_ns };
+                summary.tensors.add(
+                    held.process,
+                    &mut summary.processes[held.process].tensors,
+                    &mut held.tensors,
+                    event,
+                );
+            }
             What::Residency(reading) => {
                 self.set_resident(&mut held, reading.resident_bytes);
                 self.explain(image, &held, event, reading);
@@ -346,7 +393,7 @@ impl Adder {
                 summary.processes[held.process].crash =
                     Some((event.tid, summary.stacks.find(event.image, StackId(crash.stack))))
             }
-            What::Hooked(_) | What::Unhooked(_) => summary.coverage.observe(image, &event.what),
+            What::Hooked(_) | What::Unhooked(_) | What::Remark(_) => summary.coverage.observe(image, &event.what),
             What::End => {
                 summary.end(image, &held, &self.functions);
                 summary.stacks.observe(event);

@@ -6,7 +6,7 @@ const MAX_POINTS: usize = 512;
 const FIRST_STEP_NS: u64 = 10_000;
 
 /// The names of the figures in a point.
-pub const SERIES: [&str; 4] = ["heap", "mapped", "gpu", "rss"];
+pub const SERIES: [&str; 6] = ["heap", "mapped", "gpu", "rss", "python", "tensor"];
 
 type Figures = [u64; SERIES.len()];
 
@@ -23,7 +23,14 @@ pub struct Level {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Curve {
     doublings: u32,
+    #[serde(deserialize_with = "with_every_series")]
     points: Vec<Figures>,
+}
+
+/// Reads points that may have been stored when there were fewer series.
+fn with_every_series<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<Figures>, D::Error> {
+    let fill = |stored: Vec<u64>| std::array::from_fn(|index| stored.get(index).copied().unwrap_or(0));
+    Ok(Vec::<Vec<u64>>::deserialize(from)?.into_iter().map(fill).collect())
 }
 
 fn higher(one: Figures, other: Figures) -> Figures {

@@ -58,17 +58,24 @@ pub struct Block {
 /// An image's blocks, by serial number.
 pub type Blocks = HashMap<u64, Block>;
 
+/// The sum of blocks, each a stack and a size, and the stacks that have the most.
+pub fn largest_holders(blocks: impl Iterator<Item = (Stack, u64)>) -> (u64, Vec<(Stack, u64)>) {
+    let mut held = HashMap::<Stack, u64>::default();
+    for (stack, size) in blocks {
+        held.entry(stack).and_modify(|sum| *sum = sum.saturating_add(size)).or_insert(size);
+    }
+    let held_bytes = held.values().copied().fold(0, u64::saturating_add);
+    let mut holders = Vec::from_iter(held);
+    holders.sort_by_key(|&(stack, bytes)| (Reverse(bytes), stack));
+    holders.truncate(MAX_HOLDERS);
+    (held_bytes, holders)
+}
+
 impl Failure {
     pub fn new(blocks: &Blocks, call: &str, memory: &Memory, stack: Stack, time_ns: u64) -> Self {
         let place = Place::of(memory);
-        let mut held = HashMap::<Stack, u64>::default();
-        for &Block { stack, size, .. } in blocks.values().filter(|block| block.place == place) {
-            held.entry(stack).and_modify(|sum| *sum = sum.saturating_add(size)).or_insert(size);
-        }
-        let held_bytes = held.values().copied().fold(0, u64::saturating_add);
-        let mut holders = Vec::from_iter(held);
-        holders.sort_by_key(|&(stack, bytes)| (Reverse(bytes), stack));
-        holders.truncate(MAX_HOLDERS);
+        let there = blocks.values().filter(|block| block.place == place);
+        let (held_bytes, holders) = largest_holders(there.map(|block| (block.stack, block.size)));
         Self {
             call: call.into(),
             error: memory.serial as u32,

@@ -1,6 +1,6 @@
 //! A trace's totals. `adder` computes them in one pass, in memory proportional to the live blocks and distinct stacks.
 //!
-//! It tracks each image's `blocks`, `ranges` and `functions`, scales sampled blocks by their `weights`, and counts them
+//! It tracks each image's `blocks`, `ranges`, `tensors` and `functions`, scales sampled blocks by their `weights`, and counts them
 //! in a `ledger` for each kind of memory and on a `curve` over time. `stored` is the file that `--aggregate` writes.
 
 mod adder;
@@ -12,6 +12,7 @@ mod ledger;
 mod ranges;
 mod resident;
 mod stored;
+mod tensors;
 mod weights;
 
 use std::cmp::Reverse;
@@ -29,9 +30,17 @@ pub use self::functions::Usage;
 pub use self::gpu::{Failure, Gpu};
 pub use self::ledger::{Account, Ledger, StackRow, Totals};
 pub use self::resident::Resident;
+pub use self::tensors::{Reserved, TensorFailure, TensorUse, Tensors};
 pub use self::weights::Weights;
 use crate::coverage::Coverage;
 use crate::stacks::{Stack, Stacks};
+
+/// The kinds of memory, by their names in JSON.
+pub const SPACES: [&str; 5] = ["heap", "mapped", "gpu", "python", "tensor"];
+/// This many of them come first, and can be added up. The others lie within those.
+pub const OUTER_SPACES: usize = 3;
+/// How many of a process's last failures are kept, for GPUs and for tensors.
+const MAX_FAILURES: usize = 3;
 
 /// Calls other than successful allocations.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -62,6 +71,10 @@ pub struct Process {
     pub gpu_calls: Calls,
     /// Only the last few failures are kept.
     pub gpu_failures: VecDeque<Failure>,
+    #[serde(default)]
+    pub python_calls: Calls,
+    #[serde(default)]
+    pub tensors: TensorUse,
     /// The largest blocks that it held, if it was killed.
     pub largest_blocks: Vec<Block>,
     /// If it was killed: each thread's open calls, innermost first, with how long they had run.
@@ -85,6 +98,8 @@ impl Process {
             calls: Calls::default(),
             gpu_calls: Calls::default(),
             gpu_failures: VecDeque::new(),
+            python_calls: Calls::default(),
+            tensors: TensorUse::default(),
             largest_blocks: Vec::new(),
             open_calls: BTreeMap::new(),
             crash: None,
@@ -114,6 +129,9 @@ pub struct Summary {
     /// The program's own mappings.
     pub mapped: Ledger,
     pub gpu: Gpu,
+    /// The blocks of Python's own allocator.
+    pub python: Ledger,
+    pub tensors: Tensors,
     pub curve: Curve,
     pub stacks: Stacks,
     pub coverage: Coverage,
@@ -123,7 +141,7 @@ pub struct Summary {
     pub remarks: Vec<String>,
     pub lost_events: u64,
     /// When the trace began, in nanoseconds since 1970.
-    wall_ns: u64,
+    pub wall_ns: u64,
     pub duration_ns: u64,
 }
 
@@ -145,9 +163,10 @@ impl Summary {
         Calls::sum(self.processes.iter().map(|process| process.calls))
     }
 
-    /// The three kinds of memory, with their names in JSON.
-    pub fn spaces(&self) -> [(&'static str, &Ledger); 3] {
-        [("heap", &self.heap), ("mapped", &self.mapped), ("gpu", &self.gpu.all)]
+    /// Each of the [`SPACES`], with its ledger.
+    pub fn spaces(&self) -> [(&'static str, &Ledger); SPACES.len()] {
+        let ledgers = [&self.heap, &self.mapped, &self.gpu.all, &self.python, &self.tensors.all];
+        std::array::from_fn(|index| (SPACES[index], ledgers[index]))
     }
 
     /// Whether any process recorded this family of events.

@@ -50,6 +50,11 @@ impl Summary {
             .places
             .iter()
             .for_each(|(&place, ledger)| self.gpu.places.entry(place).or_default().absorb(ledger, first, renumbered));
+        self.python.absorb(&other.python, first, renumbered);
+        self.tensors.all.absorb(&other.tensors.all, first, renumbered);
+        for (&device, ledger) in &other.tensors.devices {
+            self.tensors.devices.entry(device).or_default().absorb(ledger, first, renumbered);
+        }
         for process in &mut other.processes {
             let readings = process.resident.iter_mut().chain(&mut process.most_resident);
             let resident = readings
@@ -59,12 +64,14 @@ impl Summary {
                 .gpu_failures
                 .iter_mut()
                 .flat_map(|one| one.holders.iter_mut().map(|(stack, _)| stack).chain([&mut one.stack]));
+            let failed_tensors = (process.tensors.failures.iter_mut())
+                .flat_map(|one| one.holders.iter_mut().map(|(stack, _)| stack).chain([&mut one.stack]));
             let others = process
                 .largest_blocks
                 .iter_mut()
                 .map(|block| &mut block.stack)
                 .chain(process.crash.iter_mut().map(|(_, stack)| stack));
-            resident.chain(failed).chain(others).for_each(|stack| *stack = renumbered(*stack));
+            resident.chain(failed).chain(failed_tensors).chain(others).for_each(|stack| *stack = renumbered(*stack));
             process.account.iter_mut().for_each(|account| account.renumber(renumbered));
         }
         self.processes.append(&mut other.processes);

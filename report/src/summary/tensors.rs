@@ -76,7 +76,8 @@ impl Tensors {
     }
 
     pub fn add(&mut self, process: usize, usage: &mut TensorUse, blocks: &mut Blocks, event: TensorEvent) {
-        let TensorEvent { kind, call, storage: Storage { address, size, device, reserved_bytes }, stack, time_ns } = event;
+        let TensorEvent { kind, call, storage: Storage { address, size, device, reserved_bytes }, stack, time_ns } =
+            event;
         if device != Device::CPU {
             let reserved = usage.reserved.entry(device).or_default();
             *reserved = Reserved { peak_bytes: reserved.peak_bytes.max(reserved_bytes), last_bytes: reserved_bytes };
@@ -85,7 +86,15 @@ impl Tensors {
             let there = blocks.iter().filter(|(key, _)| key.0 == device).map(|(_, block)| (block.stack, block.size));
             let (held_bytes, holders) = largest_holders(there);
             usage.calls.failures += 1;
-            usage.failures.push_back(TensorFailure { size, device, stack, time_ns, reserved_bytes, held_bytes, holders });
+            usage.failures.push_back(TensorFailure {
+                size,
+                device,
+                stack,
+                time_ns,
+                reserved_bytes,
+                held_bytes,
+                holders,
+            });
             usage.failures.drain(..usage.failures.len().saturating_sub(MAX_FAILURES));
             return;
         }

@@ -51,7 +51,7 @@ fn symbols_at(module: &Module, offsets: &[u64]) -> Option<BTreeMap<u64, String>>
 /// Saves the names in the trace. Only symbol tables are read, which is quick.
 pub fn keep(stacks: &Stacks, folder: &Path) {
     let mut offsets = BTreeMap::<u32, Vec<u64>>::new();
-    for Address { module, offset } in stacks.addresses() {
+    for Address { module, offset, .. } in stacks.addresses() {
         if let Some(module) = module {
             offsets.entry(module).or_default().push(offset);
         }

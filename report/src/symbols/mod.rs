@@ -1,11 +1,13 @@
 //! Names the functions at an address.
 //!
 //! `files` finds the files that have the names, `kept` saves a few names in the trace, and `runtime` tells the user's
-//! code from the language's.
+//! code from the language's. `shown` chooses among a stack's frames, and `source` reads their lines.
 
 mod files;
 pub mod kept;
 mod runtime;
+mod shown;
+mod source;
 
 use std::borrow::Cow;
 use std::rc::Rc;
@@ -17,23 +19,54 @@ use trace::message::Module;
 
 pub use self::files::Search;
 pub use self::runtime::is_kept_by_runtime;
-use crate::stacks::{Address, CallSite, Stack, Stacks};
+pub use self::shown::{Frames, Importing, Outline};
+pub use self::source::SourceFiles;
+use crate::python::{Code, Origin};
+use crate::stacks::{Address, CallSite, Stacks};
 
 /// One function on a stack, inlined or not.
-#[derive(Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Frame {
     /// The demangled name. Without a symbol it is `MODULE+0xOFFSET`, or the address.
     pub function: String,
     pub file: Option<String>,
     pub line: Option<u32>,
+    /// `python`, or nothing for a native frame.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub language: Option<&'static str>,
     /// The file name of its program or library.
     #[serde(skip)]
     pub module: Option<String>,
     #[serde(skip)]
     pub module_path: Option<String>,
-    /// Whether it belongs to the C, C++ or Rust runtime.
+    /// Whether it belongs to the C, C++ or Rust runtime, or to a Python library.
     #[serde(skip)]
     pub is_runtime: bool,
+}
+
+impl Frame {
+    fn of_python(code: &Code, line: u64) -> Self {
+        Self {
+            function: code.function.clone(),
+            file: Some(code.file.clone()),
+            line: u32::try_from(line).ok().filter(|&line| line != 0),
+            language: Some("python"),
+            is_runtime: code.origin != Origin::Own,
+            ..Self::default()
+        }
+    }
+
+    /// Whether it is Python's, and not native.
+    pub fn is_python(&self) -> bool {
+        self.language.is_some()
+    }
+
+    /// Its name in a tree or a flame graph. That of a Python frame has its line, since one name may be in many files.
+    pub fn label(&self) -> Cow<'_, str> {
+        let Some(file) = self.file.as_ref().filter(|_| self.is_python()) else { return (&self.function).into() };
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        format!("{} ({}{line})", self.function, file.rsplit('/').next().unwrap_or(file)).into()
+    }
 }
 
 fn demangle(symbol: &str) -> String {
@@ -45,34 +78,39 @@ fn demangle(symbol: &str) -> String {
 #[derive(Default)]
 pub struct Symbols {
     search: Search,
+    shown: Frames,
     /// The names that the trace keeps, for modules whose files are gone.
     pub kept: kept::Names,
     loaders: HashMap<Module, Option<Loader>>,
     frames: HashMap<CallSite, Vec<Rc<Frame>>>,
+    own_extensions: HashMap<CallSite, bool>,
     /// Why some modules have no names.
     pub warnings: Vec<String>,
 }
 
 impl Symbols {
     /// Looks for modules' files as `search` says.
-    pub fn new(search: &Search) -> Self {
-        Self { search: search.clone(), ..Self::default() }
+    pub fn new(search: &Search, shown: Frames) -> Self {
+        Self { search: search.clone(), shown, ..Self::default() }
     }
 
     /// The frames at a call site, innermost first. There is at least one.
     pub fn frames(&mut self, stacks: &Stacks, site: CallSite) -> &[Rc<Frame>] {
         if !self.frames.contains_key(&site) {
-            let Address { module, offset } = stacks.address(site);
-            let frames = self.look_up(module.map(|index| stacks.module(index)), offset);
+            let Address { module, offset, .. } = stacks.address(site);
+            let frames = match stacks.code(site) {
+                Some(code) => vec![Frame::of_python(code, offset)],
+                None => self.look_up(module.map(|index| stacks.module(index)), offset),
+            };
             self.frames.insert(site, frames.into_iter().map(Rc::new).collect());
         }
         &self.frames[&site]
     }
 
-    /// All the frames of a stack, innermost first.
-    pub fn of_stack(&mut self, stacks: &Stacks, stack: Stack) -> Vec<Rc<Frame>> {
+    /// All the frames at these sites, in order.
+    pub fn of_sites(&mut self, stacks: &Stacks, sites: &[CallSite]) -> Vec<Rc<Frame>> {
         let mut frames = Vec::new();
-        stacks.sites(stack).iter().for_each(|&site| frames.extend_from_slice(self.frames(stacks, site)));
+        sites.iter().for_each(|&site| frames.extend_from_slice(self.frames(stacks, site)));
         frames
     }
 
@@ -84,17 +122,7 @@ impl Symbols {
 
     /// The frames at an address in a module's file, or at a bare one.
     pub fn look_up(&mut self, module: Option<&Module>, offset: u64) -> Vec<Frame> {
-        let Some(module) = module else {
-            let function = format!("{offset:#x}");
-            return vec![Frame {
-                function,
-                file: None,
-                line: None,
-                module: None,
-                module_path: None,
-                is_runtime: false,
-            }];
-        };
+        let Some(module) = module else { return vec![Frame { function: format!("{offset:#x}"), ..Frame::default() }] };
         let module_name = module.path().file_name().unwrap_or_default().to_string_lossy();
         let frame = |symbol: Option<Cow<'_, str>>, location: Option<addr2line::Location<'_>>| {
             let function = symbol.as_deref().map(demangle);
@@ -107,6 +135,7 @@ impl Symbols {
                 function,
                 file: file.map(Into::into),
                 line,
+                language: None,
                 module: Some(module_name.to_string()),
                 module_path,
                 is_runtime,

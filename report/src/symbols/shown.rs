@@ -38,7 +38,8 @@ pub enum Importing {
 }
 
 fn is_evaluation_loop(frame: &Frame) -> bool {
-    !frame.is_python() && ["_PyEval_EvalFrame", "_PyEval_Vector", "_TAIL_CALL_"].iter().any(|start| frame.function.starts_with(start))
+    !frame.is_python()
+        && ["_PyEval_EvalFrame", "_PyEval_Vector", "_TAIL_CALL_"].iter().any(|start| frame.function.starts_with(start))
 }
 
 impl Symbols {
@@ -82,14 +83,18 @@ impl Symbols {
             return known;
         }
         let module = stacks.address(site).module.map(|index| stacks.module(index));
-        let is_own = module.filter(|module| !runtime::has_module(module) && !python::has_module(module)).is_some_and(|module| {
-            let is_installed = module.path().iter().any(|folder| folder == "lib" || folder == "lib64");
-            self.frames(stacks, site).iter().any(|frame| !frame.is_runtime && (frame.file.is_some() || !is_installed))
-        });
+        let is_own =
+            module.filter(|module| !runtime::has_module(module) && !python::has_module(module)).is_some_and(|module| {
+                let is_installed = module.path().iter().any(|folder| folder == "lib" || folder == "lib64");
+                self.frames(stacks, site)
+                    .iter()
+                    .any(|frame| !frame.is_runtime && (frame.file.is_some() || !is_installed))
+            });
         self.own_extensions.insert(site, is_own);
         is_own
     }
 
+    /// What a report for people shows of a stack.
     pub fn outline<'a>(&mut self, stacks: &'a Stacks, stack: Stack) -> Outline<'a> {
         let sites = self.shown_sites(stacks, stack);
         if !self.shows_python(stacks, stack) {
@@ -103,6 +108,7 @@ impl Symbols {
         Outline { sites: sites.into(), lead: python::lead(&origins).map_or(0, |lead| indices[lead]), has_python: true }
     }
 
+    /// Whether a stack is that of an import.
     pub fn importing(&self, stacks: &Stacks, stack: Stack) -> Importing {
         let mut origins = stacks.sites(stack).iter().filter_map(|&site| Some(stacks.code(site)?.origin));
         match origins.find(|origin| matches!(origin, Origin::Own | Origin::Importer)) {

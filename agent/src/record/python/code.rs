@@ -13,6 +13,7 @@ use super::memory::Memory;
 use crate::record;
 use crate::sys::fork;
 use crate::sys::lock::{self, Guarded, Held};
+use crate::sys::program_memory::read_value;
 use crate::sys::word_map::WordMap;
 
 /// Characters kept of a function's name or a file's. Both together fit in one record, at four bytes each.
@@ -41,11 +42,16 @@ pub fn generation() -> u64 {
     GENERATION.load(Acquire)
 }
 
-/// Forgets an interpreter that has been unloaded.
-pub fn forget_all(held: Held<'_>) {
-    CODES.clear_where(held, &|_| true);
-    *CODE_TYPE.borrow_mut(held) = 0;
-    GENERATION.fetch_add(1, Release);
+/// Forgets all code, unless the agent has gone on hearing of each object's end. It has if this is the interpreter that it
+/// had let go of, and not one that was loaded anew.
+pub fn forget_unless_watched(held: Held<'_>, layout: &Layout) {
+    let mut code_type = CODE_TYPE.borrow_mut(held);
+    let dealloc = read_value::<usize>(code_type.wrapping_add(layout.type_dealloc()));
+    if *code_type != 0 && dealloc != Some(on_dealloc as *const () as usize) {
+        CODES.clear_where(held, &|_| true);
+        *code_type = 0;
+        GENERATION.fetch_add(1, Release);
+    }
 }
 
 unsafe extern "C-unwind" fn on_dealloc(object: usize) {

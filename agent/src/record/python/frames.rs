@@ -92,8 +92,8 @@ impl RawFrame {
                 self.position.wrapping_sub(start) as i64
             }
         };
-        let is_whole =
-            offset >= code.first_traceable || memory.read(self.address + layout.frame_owner) == Some(OWNED_BY_GENERATOR);
+        let is_whole = offset >= code.first_traceable
+            || memory.read(self.address + layout.frame_owner) == Some(OWNED_BY_GENERATOR);
         is_whole.then(|| Frame { code: code.number, line: code.lines.at(offset) })
     }
 }

@@ -82,7 +82,7 @@ pub(super) fn set(interpreter: Interpreter) {
     IS_UNLOADED.store(false, SeqCst);
 }
 
-/// Stops reading the interpreter, whose module is about to be unmapped.
+/// Stops reading the interpreter, whose module is about to be unmapped or let go of.
 pub fn unload() {
     IS_UNLOADED.store(true, SeqCst);
     HAS_WAITED.store(false, Relaxed);

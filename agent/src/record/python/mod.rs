@@ -36,7 +36,7 @@ const SPARE_FRAMES: usize = 2;
 
 /// Has call stacks include this interpreter's frames from now on.
 pub fn follow(held: Held<'_>, interpreter: Interpreter) {
-    code::forget_all(held);
+    code::forget_unless_watched(held, &interpreter.layout);
     interpreter::set(interpreter);
 }
 

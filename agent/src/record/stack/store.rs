@@ -6,8 +6,8 @@ use std::ops::Range;
 use hook::frames::Entry;
 use trace::record::Owner;
 
-use crate::record::stack_ids::forget_stacks;
 use crate::record::modules::{LoadedModule, modules};
+use crate::record::stack_ids::forget_stacks;
 use crate::sys::arch::Step;
 use crate::sys::lock::{self, Guarded, Held};
 use crate::sys::word_map::WordMap;

@@ -13,8 +13,8 @@ use super::functions::{self, CALL_NAMES, FUNCTIONS, Quirk, Shape, Size};
 use super::handlers::{allocate, free, reallocate};
 use super::local::Local;
 use super::{fast_path, quirks};
-use crate::record::sample;
 use crate::record::modules::LoadedModule;
+use crate::record::sample;
 use crate::sys::settings::settings;
 
 /// Which alignment a function promises.

@@ -30,7 +30,11 @@ impl<'a> Build<'a> {
     }
 
     pub fn address(&self, name: &str) -> Option<usize> {
-        if self.is_exported { Exports::of(self.module).address(name) } else { symbols::address_in_file(self.module, name) }
+        if self.is_exported {
+            Exports::of(self.module).address(name)
+        } else {
+            symbols::address_in_file(self.module, name)
+        }
     }
 
     /// One of the functions that take no argument and only read the interpreter's memory.

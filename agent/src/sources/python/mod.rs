@@ -15,9 +15,9 @@ use trace::message::Message;
 use self::build::Build;
 pub use self::objects::PythonObjects;
 use crate::loader::Source;
+use crate::record;
 use crate::record::modules::LoadedModule;
 use crate::record::python::{self, Interpreter, Layout, Subinterpreters};
-use crate::record;
 use crate::sys::lock::Held;
 use crate::sys::settings::settings;
 

@@ -24,9 +24,11 @@ use crate::sys::settings::settings;
 const DOMAINS: [c_int; 2] = [1, 2];
 
 static API: Guarded<Option<&Api>> = Guarded::new(None);
+/// Each domain that has been wrapped, with its allocator before and after that.
+static WRAPPED: Guarded<Vec<(c_int, Allocator, Allocator)>> = Guarded::new(Vec::new());
 
 /// `PyMemAllocatorEx`.
-#[derive(Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 #[repr(C)]
 struct Allocator {
     context: usize,
@@ -89,7 +91,9 @@ impl Source for PythonObjects {
     }
 
     fn unload(&self, held: Held<'_>, addresses: &Range<usize>) {
-        API.borrow_mut(held).take_if(|api| addresses.contains(&api.addresses.start));
+        if let Some(api) = API.borrow_mut(held).take_if(|api| addresses.contains(&api.addresses.start)) {
+            api.unwrap_allocators(held);
+        }
     }
 
     fn after_fork(&self, _: Held<'_>) {
@@ -115,15 +119,36 @@ impl Api {
         })
     }
 
+    fn allocator(&self, domain: c_int) -> Allocator {
+        let mut allocator = Allocator::default();
+        // SAFETY: it fills in the structure.
+        unsafe { (self.get_allocator)(domain, &mut allocator) };
+        allocator
+    }
+
+    /// Gives an interpreter that goes on running its own allocators back, unless others have been put on top.
+    fn unwrap_allocators(&self, held: Held<'_>) {
+        let wrapped = std::mem::take(&mut *WRAPPED.borrow_mut(held));
+        // SAFETY: it only reads a flag, and its module is still mapped.
+        if hook::is_readable(self.is_initialized as usize) && unsafe { (self.is_initialized)() } as c_int != 0 {
+            for (domain, mut original, _) in wrapped.into_iter().rev().filter(|one| self.allocator(one.0) == one.2) {
+                // SAFETY: the wrappers only passed each call on to these functions, with the same context.
+                unsafe { (self.set_allocator)(domain, &mut original) };
+            }
+        }
+    }
+
     /// `with_lock` runs its argument with the agent's lock held.
     fn wrap_allocators(&self, with_lock: impl Fn(&mut dyn FnMut(Held<'_>))) {
         for (first_row, domain) in (0..).step_by(HANDLERS.len()).zip(DOMAINS) {
-            let mut allocator = Allocator::default();
-            // SAFETY: it fills in the structure.
-            unsafe { (self.get_allocator)(domain, &mut allocator) };
+            let original = self.allocator(domain);
+            let mut allocator = original;
             let mut is_wrapped = false;
             with_lock(&mut |held| match self.wrap(held, &mut allocator, first_row) {
-                Ok(()) => is_wrapped = true,
+                Ok(()) => {
+                    WRAPPED.borrow_mut(held).push((domain, original, allocator));
+                    is_wrapped = true;
+                }
                 Err(cause) => record::mark_incomplete(held, format!("cannot see Python's objects, because {cause}")),
             });
             if is_wrapped {

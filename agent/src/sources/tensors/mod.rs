@@ -90,7 +90,8 @@ impl Source for Tensors {
         for ((index, row), function) in ROWS.iter().enumerate().zip(found) {
             let hook = Hook::new(row.handler, index);
             // SAFETY: the function is the module's, was scanned, and has the signature that its mangled name says.
-            let attach = |function| unsafe { patcher(held).attach(&loaded.module, function, &jump_targets, hook, threads) };
+            let attach =
+                |function| unsafe { patcher(held).attach(&loaded.module, function, &jump_targets, hook, threads) };
             let obstacle = match function.map(attach) {
                 Some(Ok(_)) => continue,
                 Some(Err(refusal)) => {
@@ -101,7 +102,10 @@ impl Source for Tensors {
             };
             if row.is_needed {
                 let symbol = row.symbols[0];
-                record::mark_incomplete(held, format!("cannot patch {symbol} in {}, because {obstacle}", loaded.path()));
+                record::mark_incomplete(
+                    held,
+                    format!("cannot patch {symbol} in {}, because {obstacle}", loaded.path()),
+                );
             }
         }
     }
@@ -123,7 +127,9 @@ fn record(call: &Call, kind: Kind, storage: Storage) {
     }
     with_recorder(record::Local::current(), |recorder| {
         let stack = match settings.stack_depth {
-            depth @ 1.. if kind != Kind::TensorFree => recorder.unwinder.capture(call.caller(), Start::Caller, depth).id.0,
+            depth @ 1.. if kind != Kind::TensorFree => {
+                recorder.unwinder.capture(call.caller(), Start::Caller, depth).id.0
+            }
             _ => 0,
         };
         let [a, b, c, d] = storage.to_words();

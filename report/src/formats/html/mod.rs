@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use super::Out;
 use crate::model::document;
-use crate::model::prose::describe;
+use crate::model::prose::{MAX_WIDTH, describe};
 use crate::summary::Ledger;
 use crate::sums::{Measure, Sums};
+use crate::words::shortened;
 
 /// The most stacks in a flame graph, for each measure. The rest become one row.
 const MAX_STACKS: usize = 5000;
@@ -30,12 +31,13 @@ fn flames(sums: &Sums<'_>, ledger: &Ledger, frames: &mut IndexSet<(String, Strin
     let mut rows = Vec::new();
     for (stack, totals) in IndexMap::<_, _>::from_iter(tops) {
         let amounts = Measure::ALL.map(|(_, measure)| measure.of(&totals));
-        let all = sums.frames(stack);
-        let outermost = all.iter().rposition(|frame| !frame.is_runtime).map_or(all.len(), |last| last + 1);
-        let path = all[..outermost]
-            .iter()
-            .rev()
-            .map(|frame| frames.insert_full((frame.function.clone(), describe(frame), frame.is_runtime)).0);
+        let all = sums.path(stack);
+        let path = all.iter().rev().map(|frame| {
+            let source = (!frame.is_runtime).then(|| sums.source_line(frame)).flatten();
+            let place =
+                describe(frame) + &source.map(|line| format!("  {}", shortened(line, MAX_WIDTH))).unwrap_or_default();
+            frames.insert_full((frame.label().into_owned(), place, frame.is_runtime)).0
+        });
         rows.push(json!([amounts, Vec::from_iter(path)]));
         rest = std::array::from_fn(|index| rest[index].saturating_sub(amounts[index]));
     }

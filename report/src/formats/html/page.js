@@ -50,7 +50,7 @@ function table(id, columns, rows) {
 }
 
 function drawTotals() {
-  const { processes, heap, mapped, gpu } = summary;
+  const { processes, heap, mapped, gpu, python, tensor } = summary;
   document.title = find("command").textContent = processes[0]?.command.join(" ") ?? "inject";
   find("extent").textContent = `${count(processes.length)} process${processes.length === 1 ? "" : "es"}, ${time(summary.duration_ns)}`;
   const notes = [!summary.complete && "This trace is incomplete.", ...summary.warnings.slice(0, 20)];
@@ -61,10 +61,15 @@ function drawTotals() {
     ["Heap still held", size(heap.leaked_bytes), `in ${count(heap.leaked_blocks)} blocks`],
     ["Mapped peak", size(mapped.peak_bytes), `${size(mapped.leaked_bytes)} still held`],
     ...gpu.devices.map((/** @type {any} */ place) => [`GPU ${place.space} ${place.device ?? ""} peak`, size(place.peak_bytes), `${size(place.leaked_bytes)} still held`]),
+    ...(python ? [["Python objects peak", size(python.peak_bytes), `${size(python.leaked_bytes)} still held`]] : []),
+    ...(tensor?.devices ?? []).map((/** @type {any} */ place) => [`Tensors on ${place.device_type} ${place.device ?? ""} peak`, size(place.peak_bytes), place.peak_reserved_bytes === null ? `${size(place.leaked_bytes)} still held` : `of ${size(place.peak_reserved_bytes)} reserved`]),
     ["RSS peak", size(Math.max(0, ...summary.timeline.rows.map((/** @type {number[]} */ row) => row[4]))), "as the kernel has it"],
   ];
   find("cards").append(...cards.map(([name, value, note]) => make("div", {}, make("small", {}, name), make("b", {}, value), make("small", {}, note))));
 }
+
+/** A stack's Python frames, if it has any. @param {any[]} stack */
+const pythonOrAll = (stack) => (stack.some((frame) => frame.language) ? stack.filter((frame) => frame.language) : stack);
 
 function drawResident() {
   const process = summary.processes.filter((/** @type {any} */ one) => one.rss).sort((/** @type {any} */ one, /** @type {any} */ other) => other.rss_peak_bytes - one.rss_peak_bytes)[0];
@@ -73,7 +78,7 @@ function drawResident() {
   const rss = process.rss_highest?.bytes > process.rss.bytes * 1.25 ? process.rss_highest : process.rss;
   find("rss-note").textContent = `${size(rss.bytes)} in process ${process.pid}, after ${time(rss.time_ns)}`;
   /** @param {string} before @returns {(row: any) => any[]} */
-  const byStack = (before) => (row) => [make("small", {}, before + (row.stack.slice(0, 2).map((/** @type {any} */ frame) => frame.function).join(", from ") || "(no call stack)")), row.bytes, null];
+  const byStack = (before) => (row) => [make("small", {}, before + (pythonOrAll(row.stack).slice(0, 2).map((/** @type {any} */ frame) => frame.function).join(", from ") || "(no call stack)")), row.bytes, null];
   const rows = rssParts.flatMap((/** @type {string[]} */ [heading, key], /** @type {number} */ index) => {
     const style = `background: ${COLOURS[index]}`;
     find("rss-bar").append(make("div", { style: `${style}; flex: ${rss[key]}`, title: heading }));
@@ -87,8 +92,8 @@ function drawResident() {
 function drawTimeline() {
   /** @param {number} index @returns {number[]} */
   const column = (index) => summary.timeline.rows.map((/** @type {number[]} */ row) => row[index]);
-  const names = ["heap", "mappings", "GPU", "RSS"];
-  const used = [1, 2, 3, 4].filter((index) => index === 1 || column(index).some(Boolean));
+  const names = ["heap", "mappings", "GPU", "RSS", "Python objects", "tensors"];
+  const used = [1, 2, 3, 4, 5, 6].filter((index) => index === 1 || column(index).some(Boolean));
   // A reservation would flatten the rest. Its entry in the legend brings it back.
   const highest = Math.max(...[1, 3, 4].flatMap(column));
   /** @param {(value: number) => string} show */
@@ -163,7 +168,7 @@ function drawTables() {
     processes.map((/** @type {any} */ one) => [one.command.join(" ").slice(0, 200), one.host, one.ending, one.pid, one.rank, one.heap.peak_bytes, one.heap.leaked_bytes, one.heap.allocations, one.rss_peak_bytes]));
 }
 
-const spaces = Object.entries({ heap: "heap", mapped: "mappings", gpu: "GPU" }).filter(([key]) => key === "heap" || summary[key].peak_bytes);
+const spaces = Object.entries({ heap: "heap", mapped: "mappings", gpu: "GPU", python: "Python objects", tensor: "tensors" }).filter(([key]) => key === "heap" || summary[key]?.peak_bytes);
 find("space").append(...spaces.map(([value, name]) => make("option", { value }, name)));
 ["space", "measure", "direction"].forEach((id) => (find(id).onchange = drawFlames));
 addEventListener("resize", drawFlames);

@@ -6,7 +6,9 @@ mod tables;
 use std::io::{self, Write};
 
 use super::Out;
-use crate::model::prose::{MAX_WIDTH, function_totals, gpu_failure, gpu_places, totals};
+use crate::model::prose::{MAX_WIDTH, function_totals, gpu_failure, gpu_places, sampling_note, space_total};
+use crate::model::python::{import_lines, suggestions, tensor_devices, tensor_failure};
+use crate::stacks::Stack;
 use crate::summary::{Process, Summary};
 use crate::sums::{Measure, Sums};
 use crate::words::{self, count, number, printable, shortened, size};
@@ -33,7 +35,17 @@ impl Page<'_, '_> {
             summary.gaps.iter().try_for_each(|gap| writeln!(self.out, "  {}", printable(gap)))?;
             writeln!(self.out)?;
         }
-        writeln!(self.out, "{}", [totals(summary), gpu_places(summary)].concat().join("\n"))?;
+        let mut lines = Vec::new();
+        for (space, ledger) in summary.spaces() {
+            lines.extend(space_total(summary, space, ledger));
+            match space {
+                "gpu" => lines.extend(gpu_places(summary)),
+                "tensor" => lines.extend(tensor_devices(summary)),
+                _ => {}
+            }
+        }
+        lines.extend(sampling_note(summary).into_iter().chain(import_lines(self.sums)).chain(suggestions(summary)));
+        writeln!(self.out, "{}", lines.join("\n"))?;
         function_totals(summary).map_or(Ok(()), |line| writeln!(self.out, "{line}"))?;
         if calls.failures > 0 {
             writeln!(self.out, "{} failed", count(calls.failures, "allocation"))?;
@@ -81,25 +93,40 @@ impl Page<'_, '_> {
             )?;
         }
         for failure in gpu_failures {
-            self.stack(&gpu_failure(failure), failure.stack)?;
-            failure
-                .holders
-                .iter()
-                .try_for_each(|&(stack, bytes)| self.stack(&format!("{} held then", size(bytes)), stack))?;
+            self.failure(&gpu_failure(failure), failure.stack, &failure.holders)?;
         }
         Ok(())
     }
 
+    fn tensor_failures(&mut self, Process { image, tensors, .. }: &Process) -> io::Result<()> {
+        if !tensors.failures.is_empty() {
+            let last = format!("the last {} of {}", tensors.failures.len(), number(tensors.calls.failures));
+            writeln!(self.out, "\nTENSORS that did not fit in process {}: {last}", image.info.pid)?;
+        }
+        tensors.failures.iter().try_for_each(|one| self.failure(&tensor_failure(one), one.stack, &one.holders))
+    }
+
+    fn failure(&mut self, heading: &str, stack: Stack, holders: &[(Stack, u64)]) -> io::Result<()> {
+        self.stack(heading, stack)?;
+        holders.iter().try_for_each(|&(stack, bytes)| self.stack(&format!("{} held then", size(bytes)), stack))
+    }
+
     fn rankings(&mut self) -> io::Result<()> {
         use Measure::*;
-        let Summary { heap, mapped, gpu, .. } = self.summary;
-        let host = [
-            ("HEAP".into(), heap, &[Leaked, Peak, Allocations][..], "block"),
-            ("MAPPINGS".into(), mapped, &[Leaked, Peak], "range"),
-        ];
-        let devices =
-            gpu.places.iter().map(|(place, ledger)| (format!("GPU, {place},"), ledger, &[Leaked, Peak][..], "block"));
-        for (space, ledger, usual, piece) in host.into_iter().chain(devices) {
+        let Summary { gpu, tensors, .. } = self.summary;
+        let parts = |(space, ledger)| match space {
+            "gpu" => gpu.places.iter().map(|(place, ledger)| (space, format!("GPU, {place},"), ledger)).collect(),
+            "tensor" => {
+                tensors.devices.iter().map(|(device, ledger)| (space, format!("TENSORS on {device}"), ledger)).collect()
+            }
+            "mapped" => vec![(space, "MAPPINGS".into(), ledger)],
+            "python" => vec![(space, "PYTHON OBJECTS".into(), ledger)],
+            _ => vec![(space, space.to_uppercase(), ledger)],
+        };
+        for (kind, space, ledger) in self.sums.spaces().flat_map(parts) {
+            let piece = if kind == "mapped" { "range" } else { "block" };
+            let usual: &[_] =
+                if ["heap", "python"].contains(&kind) { &[Leaked, Peak, Allocations] } else { &[Leaked, Peak] };
             for &measure in self.sums.options.by.as_ref().map_or(usual, std::slice::from_ref) {
                 let title = match measure {
                     Leaked => format!("{space} still held at the end"),
@@ -125,7 +152,11 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     page.resident()?;
     page.ranks()?;
     page.processes()?;
-    processes.iter().try_for_each(|process| page.death(process).and_then(|()| page.gpu_failures(process)))?;
+    for process in processes {
+        page.death(process)?;
+        page.gpu_failures(process)?;
+        page.tensor_failures(process)?;
+    }
     page.functions()?;
     page.rankings()?;
     page.unhooked()

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::Page;
-use crate::model::prose::{MAX_WIDTH, stack_lines};
+use crate::model::prose::{MAX_WIDTH, group_lines, stack_lines};
 use crate::stacks::Stack;
 use crate::summary::{Ledger, Totals};
 use crate::sums::Measure;
@@ -17,10 +17,8 @@ impl Page<'_, '_> {
 
     fn tree(&mut self, rows: Vec<(Stack, Totals)>, measure: Measure, direction: Direction) -> io::Result<()> {
         let path = |(stack, totals): (Stack, Totals)| {
-            let frames = self.sums.frames(stack);
-            let outermost = frames.iter().rposition(|frame| !frame.is_runtime).map_or(frames.len(), |last| last + 1);
             let mut names =
-                Vec::from_iter(frames[..outermost].iter().map(|frame| shortened(&frame.function, MAX_WIDTH)));
+                Vec::from_iter(self.sums.path(stack).iter().map(|frame| shortened(&*frame.label(), MAX_WIDTH)));
             if direction == Direction::TopDown {
                 names.reverse();
             }
@@ -68,7 +66,9 @@ impl Page<'_, '_> {
         };
         let groups = self.sums.groups(rows, measure, usize::MAX);
         let (shown, rest) = groups.split_at(self.sums.options.top.min(groups.len()));
-        shown.iter().try_for_each(|group| self.stack(&amount(&group.totals), group.example))?;
+        for group in shown {
+            writeln!(self.out, "\n{}", group_lines(self.sums, &amount(&group.totals), group.example).join("\n"))?;
+        }
         if !rest.is_empty() {
             let mut sum = Totals::default();
             rest.iter().for_each(|group| sum.add(&group.totals));

@@ -6,10 +6,11 @@ use std::io::{self, Write};
 use trace::record::Events;
 
 use super::{Page, command};
-use crate::model::prose::{MAX_WIDTH, describe};
+use crate::model::prose::{MAX_WIDTH, blame};
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
 use crate::summary::{Process, Resident, Summary};
+use crate::symbols::Outline;
 use crate::words::{self, count, duration, number, printable, shortened, size};
 
 impl Page<'_, '_> {
@@ -20,9 +21,10 @@ impl Page<'_, '_> {
 
     fn by_stack(&mut self, rows: &[(Stack, u64)], what: &str) -> io::Result<()> {
         for &(stack, bytes) in rows.iter().take(self.sums.options.top) {
-            let frame = self.sums.blamed_frame(stack).map_or("(no call stack)".into(), |frame| describe(&frame));
+            let frame = blame(self.sums, stack).unwrap_or_else(|| "(no call stack)".into());
             // Name the caller too, because the innermost function is often only a wrapper.
-            let caller = self.sums.frames(stack).into_iter().filter(|frame| !frame.is_runtime).nth(1);
+            let Outline { sites, lead, .. } = self.sums.outline(stack);
+            let caller = self.sums.frames_at(&sites[lead..]).into_iter().filter(|frame| !frame.is_runtime).nth(1);
             let from = caller
                 .map(|caller| format!(", from {}", shortened(&caller.function, MAX_WIDTH / 2)))
                 .unwrap_or_default();

@@ -136,7 +136,8 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
     }
     let (histories, notes) = number_devices(view, histories);
     let snapshot = |pickle: &mut Pickle| {
-        let segments = histories.iter().enumerate().flat_map(|(device, one)| one.segments().map(move |all| (device, all)));
+        let segments =
+            histories.iter().enumerate().flat_map(|(device, one)| one.segments().map(move |all| (device, all)));
         pickle.word("segments").list(segments, |pickle, (device, (segment, parts))| {
             pickle.segment(&frames, device, segment, &parts);
         });
