@@ -9,7 +9,4 @@ int main(int argc, char **)
         cudaFreeAsync(ordered, 0) || cudaFree(plain) || cudaDeviceSynchronize() || (argc > 1 && cudaDeviceReset()))
         return fprintf(stderr, "%s\n", cudaGetErrorString(cudaGetLastError())), 1;
     printf("{\"space\": \"device\", \"peak_bytes\": %zu, \"leaked_bytes\": %zu}\n", 104 * mib, argc > 1 ? 0 : 8 * mib);
-    // The runtime's exit handler would release the context, and the block with it.
-    fflush(stdout);
-    _Exit(0);
 }

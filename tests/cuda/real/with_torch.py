@@ -1,7 +1,7 @@
 """Makes three tensors, drops two, and prints what PyTorch says that it has taken from CUDA."""
 
+import ctypes
 import json
-import os
 import sys
 
 import torch
@@ -20,5 +20,6 @@ else:
     measure = "allocated_bytes" if torch.cuda.get_allocator_backend() == "cudaMallocAsync" else "reserved_bytes"
     peak, held = (torch.cuda.memory_stats()[f"{measure}.all.{when}"] for when in ("peak", "current"))
     expected = {"space": "device", "peak_bytes": peak, "leaked_bytes": held}
+# Python frees its objects before it exits, and PyTorch's allocator would free this one with cudaMallocAsync.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 print(json.dumps(expected), flush=True)
-os._exit(0)
