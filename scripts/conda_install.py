@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler  # type: ignore[import-not-found]
@@ -28,6 +29,8 @@ def main() -> None:
     parser.add_argument("specs", nargs="+", metavar="NAME=VERSION")
     options = parser.parse_args()
     asyncio.run(install(options.prefix, options.cache, options.specs, not options.no_deps))
+    # One of py-rattler's threads may still be calling into Python, which would abort an interpreter that is finalizing.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,9 @@ use tempfile::TempDir;
 
 pub use self::compile::directives;
 use self::platform::Platform;
-pub use self::platform::{can_run, emulated, libraries_of, loader};
+pub use self::platform::{can_run, emulated, libraries_of, loader, toolchain};
 pub use self::process::{Outcome, Run, Running, wait_until};
+pub use self::tier::basic_tools;
 
 /// A path in the `tests` folder.
 pub fn source(path: impl AsRef<Path>) -> PathBuf {

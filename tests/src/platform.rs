@@ -33,14 +33,20 @@ impl Default for Platform {
     }
 }
 
-fn toolchain(glibc: &str) -> String {
-    tier::require_second_tier("another glibc");
-    let folder = source("../target/toolchains").join(format!("glibc-{glibc}"));
-    folder.canonicalize().expect("scripts/test installs what the tests need").display().to_string()
+/// A path in what `scripts/toolchain` has installed. It begins with the toolchain's name.
+#[track_caller]
+pub fn toolchain(path: &str) -> String {
+    tier::require_second_tier("a downloaded toolchain");
+    let path = source("../target/toolchains").join(path);
+    path.canonicalize().expect("scripts/test installs what the tests need").display().to_string()
 }
 
+/// The glibc of Debian 13. Programs for it are built against the latest that conda-forge has.
+const CURRENT_GLIBC: &str = "2.41";
+
 fn sysroot(glibc: &str) -> String {
-    format!("{}/{}-conda-linux-gnu/sysroot", toolchain(glibc), std::env::consts::ARCH)
+    let glibc = if glibc == CURRENT_GLIBC { "2.39" } else { glibc };
+    toolchain(&format!("glibc-{glibc}/{}-conda-linux-gnu/sysroot", std::env::consts::ARCH))
 }
 
 /// The loader in a folder of libraries.
@@ -51,13 +57,17 @@ pub fn loader(libraries: &Path) -> String {
 
 /// Two folders: that glibc's libraries, and a libstdc++ and libgcc that work with every supported glibc.
 pub fn libraries_of(glibc: &str) -> [String; 2] {
-    [format!("{}/lib64", sysroot(glibc)), format!("{}/lib", toolchain("2.28"))]
+    let own = match glibc {
+        CURRENT_GLIBC => toolchain(&format!("debian-13/usr/lib/{}-linux-gnu", std::env::consts::ARCH)),
+        _ => format!("{}/lib64", sysroot(glibc)),
+    };
+    [own, toolchain("glibc-2.28/lib")]
 }
 
 impl Platform {
     pub fn of_glibc(version: &str) -> Self {
         let libraries = libraries_of(version);
-        let compiler = format!("{}/bin/{}-conda-linux-gnu", toolchain("2.28"), std::env::consts::ARCH);
+        let compiler = format!("{}/bin/{}-conda-linux-gnu", toolchain("glibc-2.28"), std::env::consts::ARCH);
         let run = format!("-Wl,--dynamic-linker={},-rpath,{}", loader(libraries[0].as_ref()), libraries.join(":"));
         // Linking the libraries that the agent needs makes the loader take them from that glibc too.
         let flags =

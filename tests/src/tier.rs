@@ -47,9 +47,14 @@ pub fn require_second_tier(what: &str) {
 
 /// The folders in which the calling test's commands are looked for.
 pub fn search_path() -> OsString {
-    static BASIC_FOLDER: LazyLock<PathBuf> = LazyLock::new(link_basic_tools);
-    let others = if is_first_tier() { vec![BASIC_FOLDER.clone()] } else { inherited_path() };
+    let others = if is_first_tier() { vec![basic_tools()] } else { inherited_path() };
     env::join_paths([release("")].into_iter().chain(others)).unwrap()
+}
+
+/// A folder with only the programs that the first tier may use.
+pub fn basic_tools() -> PathBuf {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(link_basic_tools);
+    FOLDER.clone()
 }
 
 fn inherited_path() -> Vec<PathBuf> {
