@@ -34,9 +34,9 @@ enum {
      * `settled` is set. Changing them does nothing. */
     AGENT_ENTER = 1 << 10,
     AGENT_EXIT = 1 << 11,
-    AGENT_GPU_ALLOC = 1 << 12,        /* After CUDA has allocated memory, or has failed to free it. */
+    AGENT_GPU_ALLOC = 1 << 12,        /* After CUDA or HIP has allocated memory, or has failed to free it. */
     AGENT_GPU_FREE = 1 << 13,         /* Before it is freed. The size is 0 if its allocation was not seen. */
-    AGENT_GPU_ALLOC_FAILED = 1 << 14, /* `error` is CUDA's. */
+    AGENT_GPU_ALLOC_FAILED = 1 << 14, /* `error` is CUDA's or HIP's. */
     AGENT_GPU_MAP = 1 << 15,          /* After cuMemMap. */
     AGENT_GPU_UNMAP = 1 << 16         /* Before cuMemUnmap. */
 };
@@ -46,8 +46,10 @@ enum {
     AGENT_SPACE_DEVICE,
     AGENT_SPACE_MANAGED,
     AGENT_SPACE_PINNED,
-    AGENT_HAS_STREAM = 1 << 8, /* The call is stream-ordered. */
-    AGENT_IS_HANDLE = 1 << 9   /* `address` is the handle of an array, or one from cuMemCreate. */
+    AGENT_HAS_STREAM = 1 << 8,   /* The call is stream-ordered. */
+    AGENT_IS_HANDLE = 1 << 9,    /* `address` is the handle of an array, or one from cuMemCreate. */
+    AGENT_IS_IMPORTED = 1 << 10, /* Another process has allocated the memory. */
+    AGENT_IS_AMD = 1 << 11       /* The call is HIP's, and not CUDA's. */
 };
 
 /* A flag in the `detail` of an AGENT_HEAP_CALL: the call is a free, so setting `error` does nothing. Since version 2. */

@@ -44,7 +44,7 @@ pub use api::{
     self_test, subscribe, unhooked,
 };
 
-pub use trace::gpu::Space;
+pub use trace::gpu::{Space, Vendor};
 
 /// For this crate's macros and the rest of inject. It may change in any release.
 #[doc(hidden)]

@@ -14,7 +14,7 @@ mod records;
 mod run;
 mod stacks;
 
-pub use agent::{Event, Events, Frame, GpuMemory, Record, Space};
+pub use agent::{Event, Events, Frame, GpuMemory, Record, Space, Vendor};
 
 pub use self::child::Child;
 pub use self::command::Command;

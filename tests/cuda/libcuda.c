@@ -9,7 +9,7 @@ static __thread CUcontext current;
 static int contexts;
 
 /* Pointers, registrations, arrays and handles are told apart by their `kind`: a letter. */
-static struct block { char kind; size_t address, size; int device, references; CUcontext context; } blocks[4096];
+static struct block { char kind; size_t address, size; int device, references; CUcontext context; const char *space; } blocks[4096];
 static struct mapping { CUdeviceptr address; struct block *block; } mappings[16];
 static size_t count, next_address = 0x10000000, held;
 
@@ -19,7 +19,7 @@ static CUresult add(char kind, size_t *address, size_t size, const char *space, 
     if (!size) return CUDA_ERROR_INVALID_VALUE;
     if (size > DEVICE_BYTES - held) return CUDA_ERROR_OUT_OF_MEMORY;
     if (!*address) *address = next_address += 0x10000;
-    blocks[count++] = (struct block){kind, *address, size, device, 1, context};
+    blocks[count++] = (struct block){kind, *address, size, device, 1, context, space};
     held += size;
     dprintf(1, "alloc %#zx %s %d %zu\n", *address, space, device, size);
     return CUDA_SUCCESS;
@@ -76,30 +76,57 @@ CUresult cuMemHostUnregister(void *p) { return release(find('r', (size_t)p)); }
 
 /* Streams and pools */
 
-static CUresult ordered(CUdeviceptr *p, size_t size, int device, CUstream stream)
+/* A device of -1 is none. */
+static struct CUmemPoolHandle_st { const char *space; int device; } pools[16];
+static int pool_count;
+
+CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties)
+{
+    const int is_on_device = properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE;
+    *pool = &pools[pool_count++];
+    (*pool)->space = properties->allocType != CU_MEM_ALLOCATION_TYPE_PINNED ? "managed" : is_on_device ? "device" : "pinned";
+    (*pool)->device = is_on_device ? properties->location.id : -1;
+    return CUDA_SUCCESS;
+}
+#if CUDA_VERSION >= 13000
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type)
+{
+    return cuMemPoolCreate(pool, &(CUmemPoolProps){type, .location = *location});
+}
+#endif
+
+static CUresult ordered(CUdeviceptr *p, size_t size, const char *space, int device, CUstream stream)
 {
     size_t address = stream == CAPTURED_STREAM ? 0xdead0000 : 0;
-    CUresult error = address ? CUDA_SUCCESS : add('p', &address, size, "device", device, NULL);
+    CUresult error = address ? CUDA_SUCCESS : add('p', &address, size, space, device, NULL);
     *p = address;
     return error;
 }
+static CUresult from_pool(CUdeviceptr *p, size_t size, CUmemoryPool pool, CUstream stream)
+{
+    if (pool == POOL) return ordered(p, size, "device", 1, stream);
+    if (pool == UNSEEN_HOST_POOL) return ordered(p, size, "pinned", -1, stream);
+    return ordered(p, size, pool->space, pool->device, stream);
+}
 #define ORDERED(suffix) \
-    CUresult cuMemAllocAsync##suffix(CUdeviceptr *p, size_t size, CUstream stream) { return ordered(p, size, current->device, stream); } \
+    CUresult cuMemAllocAsync##suffix(CUdeviceptr *p, size_t size, CUstream stream) { return ordered(p, size, "device", current->device, stream); } \
     CUresult cuMemAllocFromPoolAsync##suffix(CUdeviceptr *p, size_t size, CUmemoryPool pool, CUstream stream) \
-    { return ordered(p, size, pool == POOL, stream); } \
+    { return from_pool(p, size, pool, stream); } \
     CUresult cuMemFreeAsync##suffix(CUdeviceptr p, CUstream stream) { return stream == CAPTURED_STREAM ? CUDA_SUCCESS : cuMemFree_v2(p); } \
     CUresult cuStreamIsCapturing##suffix(CUstream stream, CUstreamCaptureStatus *status) { return *status = stream == CAPTURED_STREAM, CUDA_SUCCESS; }
 ORDERED()
 ORDERED(_ptsz)
 CUresult cuMemPoolImportPointer(CUdeviceptr *p, CUmemoryPool pool, CUmemPoolPtrExportData *data)
 {
-    return ordered(p, data->reserved[63] * 1000, pool == POOL, NULL);
+    return ordered(p, data->reserved[63] * 1000, "imported", pool == POOL, NULL);
 }
 
 /* Virtual memory */
 
 WITH_PROLOGUE(cuMemCreate, MAKES_ROOM, CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *properties, unsigned long long flags)
 {
+    /* So it is on a machine without an IMEX channel. */
+    if (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) return CUDA_ERROR_NOT_PERMITTED;
     *handle = 0;
     return add('h', (size_t *)handle, size, "device", properties->location.id, NULL);
 }
@@ -132,7 +159,7 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *p, CUipcMemHandle handle, unsigned f
     size_t address = *p = 0x70000000 + handle.reserved[0] * 0x10000;
     if (flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) return CUDA_ERROR_INVALID_VALUE;
     if (find('p', address)) return find('p', address)->references++, CUDA_SUCCESS;
-    return add('p', &address, handle.reserved[63] * 1000, "device", current->device, current);
+    return add('p', &address, handle.reserved[63] * 1000, "imported", current->device, current);
 }
 CUresult cuIpcOpenMemHandle(CUdeviceptr *p, CUipcMemHandle handle, unsigned flags) { return cuIpcOpenMemHandle_v2(p, handle, flags); }
 CUresult cuIpcCloseMemHandle(CUdeviceptr p) { return release(find('p', p)); }
@@ -174,7 +201,11 @@ static CUresult empty(CUcontext context)
 CUresult cuCtxDestroy_v2(CUcontext context) { return context ? empty(context) : CUDA_ERROR_INVALID_VALUE; }
 CUresult cuCtxDestroy(CUcontext context) { return cuCtxDestroy_v2(context); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return (*context = &primary[device])->retained++, CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) { return --primary[device].retained ? CUDA_SUCCESS : empty(&primary[device]); }
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
+{
+    if (!primary[device].retained) return CUDA_ERROR_INVALID_CONTEXT;
+    return --primary[device].retained ? CUDA_SUCCESS : empty(&primary[device]);
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return cuDevicePrimaryCtxRelease_v2(device & 1); }
 CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) { return empty(&primary[device]); }
 CUresult cuDevicePrimaryCtxReset(CUdevice device) { return cuDevicePrimaryCtxReset_v2(device & 1); }
@@ -189,8 +220,13 @@ CUresult cuCtxGetDevice(CUdevice *device) { return current ? (*device = current-
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) { return *active = primary[device].retained > 0, CUDA_SUCCESS; }
 CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr p)
 {
-    if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL || !find('p', p)) return CUDA_ERROR_INVALID_VALUE;
-    return *(int *)data = find('p', p)->device, CUDA_SUCCESS;
+    const struct block *block = find('p', p);
+    switch (block ? attribute : 0) {
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return *(int *)data = block->device, CUDA_SUCCESS;
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED: return *(int *)data = !strcmp(block->space, "managed"), CUDA_SUCCESS;
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: return *(int *)data = strcmp(block->space, "pinned") ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST, CUDA_SUCCESS;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
 }
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr p)
 {

@@ -1,5 +1,14 @@
-/* A mock of the CUDA runtime. Like the real one, it opens the driver and asks it for its functions. */
+/* A mock of the CUDA runtime. Like the real one, it opens the driver and asks it for its functions,
+ * and releases the primary context in an exit handler. */
 #include "api.h"
+
+static void *look_up(const char *name);
+
+static void shut_down(void)
+{
+    dprintf(1, "the runtime shuts down\n");
+    ((__typeof__(cuDevicePrimaryCtxRelease_v2) *)look_up("cuDevicePrimaryCtxRelease"))(0);
+}
 
 static void *look_up(const char *name)
 {
@@ -10,6 +19,7 @@ static void *look_up(const char *name)
         get = symbol_of(dlopen("libcuda.so.1", RTLD_NOW), "cuGetProcAddress_v2");
         ((__typeof__(cuDevicePrimaryCtxRetain) *)look_up("cuDevicePrimaryCtxRetain"))(&context, 0);
         ((__typeof__(cuCtxSetCurrent) *)look_up("cuCtxSetCurrent"))(context);
+        atexit(shut_down);
     }
     get(name, &function, CUDA_VERSION, 0, NULL);
     return function;

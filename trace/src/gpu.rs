@@ -25,6 +25,24 @@ impl Space {
     }
 }
 
+/// Whose interface a GPU event's call belongs to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Vendor {
+    /// CUDA.
+    #[default]
+    Nvidia,
+    /// HIP.
+    Amd,
+}
+
+impl Vendor {
+    /// `nvidia` or `amd`.
+    pub fn name(self) -> &'static str {
+        ["nvidia", "amd"][self as usize]
+    }
+}
+
 /// What a GPU event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -38,17 +56,36 @@ pub struct Memory {
     pub stream: Option<u64>,
     /// Whether the address is only a handle.
     pub is_handle: bool,
+    /// Whether another process has allocated it, and this one has only opened it.
+    pub is_imported: bool,
+    pub vendor: Vendor,
     /// A number that no other block of the image has.
     pub serial: u64,
 }
 
+/// What reports call the space of memory that another process has allocated.
+pub const IMPORTED: &str = "imported";
+
 const HAS_STREAM: u64 = 1 << 40;
 const IS_HANDLE: u64 = 1 << 41;
+const IS_IMPORTED: u64 = 1 << 42;
+const IS_AMD: u64 = 1 << 43;
+
+/// The error with which both CUDA and HIP say that there is not enough memory.
+pub const OUT_OF_MEMORY: u32 = 2;
 
 impl Memory {
+    /// What reports call its space.
+    pub fn space_name(&self) -> &'static str {
+        if self.is_imported { IMPORTED } else { self.space.name() }
+    }
+
     /// Encodes it as a record's operands. A failure has its error in place of the serial number.
     pub fn to_words(self, error: i32) -> [u64; 5] {
-        let flags = u64::from(self.stream.is_some()) * HAS_STREAM + u64::from(self.is_handle) * IS_HANDLE;
+        let flags = u64::from(self.stream.is_some()) * HAS_STREAM
+            + u64::from(self.is_handle) * IS_HANDLE
+            + u64::from(self.is_imported) * IS_IMPORTED
+            + u64::from(self.vendor == Vendor::Amd) * IS_AMD;
         let place = u64::from(self.device.unwrap_or(u32::MAX)) | (self.space as u64) << 32 | flags;
         [
             self.address,
@@ -65,6 +102,8 @@ impl Memory {
         let device = Some(place as u32).filter(|&device| device != u32::MAX);
         let stream = (place & HAS_STREAM != 0).then_some(stream);
         let is_handle = place & IS_HANDLE != 0;
-        Some(Self { address, size, space, device, stream, is_handle, serial })
+        let is_imported = place & IS_IMPORTED != 0;
+        let vendor = if place & IS_AMD == 0 { Vendor::Nvidia } else { Vendor::Amd };
+        Some(Self { address, size, space, device, stream, is_handle, is_imported, vendor, serial })
     }
 }

@@ -1,10 +1,10 @@
 //! What a GPU event tells.
 
-use trace::gpu::{Memory, Space};
+use trace::gpu::{Memory, Space, Vendor};
 
 use crate::subscribe::abi;
 
-/// GPU memory, in a call of CUDA's driver or runtime.
+/// GPU memory, in a call of CUDA's driver or runtime, or of HIP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GpuMemory {
@@ -22,6 +22,10 @@ pub struct GpuMemory {
     pub device: Option<u32>,
     /// The stream, if the call is stream-ordered.
     pub stream: Option<usize>,
+    /// Whether another process has allocated it, and this one has only opened it.
+    pub is_imported: bool,
+    /// Whether the call is CUDA's or HIP's.
+    pub vendor: Vendor,
 }
 
 impl GpuMemory {
@@ -31,12 +35,14 @@ impl GpuMemory {
         let is_handle = detail & abi::IS_HANDLE != 0;
         let device = device.try_into().ok();
         let stream = (detail & abi::HAS_STREAM != 0).then_some(stream);
-        Some(Self { call, address, is_handle, size, space, device, stream })
+        let is_imported = detail & abi::IS_IMPORTED != 0;
+        let vendor = if detail & abi::IS_AMD == 0 { Vendor::Nvidia } else { Vendor::Amd };
+        Some(Self { call, address, is_handle, size, space, device, stream, is_imported, vendor })
     }
 
     pub(super) fn from_trace(
         call: &'static str,
-        Memory { address, size, space, device, stream, is_handle, .. }: Memory,
+        Memory { address, size, space, device, stream, is_handle, is_imported, vendor, .. }: Memory,
     ) -> Self {
         Self {
             call,
@@ -46,6 +52,8 @@ impl GpuMemory {
             space,
             device,
             stream: stream.map(|stream| stream as _),
+            is_imported,
+            vendor,
         }
     }
 }

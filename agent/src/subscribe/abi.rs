@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_long, c_void};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use hook::Registers;
-use trace::gpu::Memory;
+use trace::gpu::{Memory, Vendor};
 
 /// The version of this interface. Each release that adds to it counts up by one.
 pub const VERSION: u32 = 2;
@@ -38,6 +38,8 @@ pub const GPU_KINDS: u32 = GPU_ALLOC | GPU_FREE | GPU_ALLOC_FAILED | GPU_MAP | G
 // Flags in a GPU event's detail, above its space.
 pub const HAS_STREAM: u32 = 1 << 8;
 pub const IS_HANDLE: u32 = 1 << 9;
+pub const IS_IMPORTED: u32 = 1 << 10;
+pub const IS_AMD: u32 = 1 << 11;
 
 /// A flag in the detail of a [`HEAP_CALL`]: the function has no way to report a failure.
 pub const CANNOT_FAIL: u32 = 1 << 0;
@@ -126,7 +128,10 @@ impl Event {
     }
 
     pub fn of_gpu(kind: u32, name: &[u8], memory: &Memory) -> Self {
-        let flags = u32::from(memory.stream.is_some()) * HAS_STREAM + u32::from(memory.is_handle) * IS_HANDLE;
+        let flags = u32::from(memory.stream.is_some()) * HAS_STREAM
+            + u32::from(memory.is_handle) * IS_HANDLE
+            + u32::from(memory.is_imported) * IS_IMPORTED
+            + u32::from(memory.vendor == Vendor::Amd) * IS_AMD;
         let stream = memory.stream.unwrap_or(0) as usize;
         let device = memory.device.map_or(-1, i64::from);
         let event = Self::new(kind, name, memory.address as usize, memory.size as usize);
@@ -244,7 +249,8 @@ mod tests {
         }
         let facts = facts!(
             ALLOC FREE ALLOC_FAILED MAP UNMAP PROTECT LOAD UNLOAD HEAP_CALL MAPPING_CALL ENTER EXIT LOCKED REPLAY EXTERNAL
-            GPU_ALLOC GPU_FREE GPU_ALLOC_FAILED GPU_MAP GPU_UNMAP HAS_STREAM IS_HANDLE VERSION CANNOT_FAIL KEEP_STACKS
+            GPU_ALLOC GPU_FREE GPU_ALLOC_FAILED GPU_MAP GPU_UNMAP HAS_STREAM IS_HANDLE IS_IMPORTED IS_AMD
+            VERSION CANNOT_FAIL KEEP_STACKS
             MARK_ENTER MARK_EXIT MARK_PROCESS_OFF MARK_PROCESS_ON MARK_THREAD_OFF MARK_THREAD_ON;
             kind detail name name_length address size arguments result error settled stream device
         );

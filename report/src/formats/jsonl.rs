@@ -18,6 +18,7 @@ fn write_fields(out: &mut impl Write, fields: &Fields<'_>, image: &Image, event:
     for (key, text) in [
         (r#","call":"#, fields.call),
         (r#","space":"#, fields.space),
+        (r#","vendor":"#, fields.vendor),
         (r#","device_type":"#, fields.device_type),
         (r#","path":"#, path.as_deref()),
         (r#","function":"#, fields.function),

@@ -18,7 +18,8 @@ use crate::stacks::Stack;
 
 const NUMBERS: [&str; 12] =
     ["time_ns", "pid", "tid", "rank", "addr", "size", "device", "stream", "error", "prot", "stack_id", "line"];
-const TEXTS: [&str; 9] = ["kind", "host", "call", "space", "path", "function", "file", "stack", "device_type"];
+const TEXTS: [&str; 10] =
+    ["kind", "host", "call", "space", "path", "function", "file", "stack", "device_type", "vendor"];
 const GROUP_ROWS: usize = 1 << 17;
 
 #[derive(Default)]
@@ -103,6 +104,7 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
             source,
             frames,
             fields.device_type.map(|name| shared(name.as_bytes())),
+            fields.vendor.map(|name| shared(name.as_bytes())),
         ];
         group
             .texts

@@ -18,6 +18,7 @@ pub struct Fields<'a> {
     pub address: Option<u64>,
     pub size: Option<u64>,
     pub device: Option<u32>,
+    pub vendor: Option<&'static str>,
     pub device_type: Option<&'static str>,
     pub stream: Option<u64>,
     pub error: Option<u32>,
@@ -54,13 +55,14 @@ impl<'a> Fields<'a> {
                 Self { prot: Some(prot), ..call_on("protect", call, Some(address), Some(size)) }
             }
             What::Gpu { kind, call, memory, stack } => {
-                let trace::gpu::Memory { address, size, space, device, stream, serial, .. } = memory.get();
+                let trace::gpu::Memory { address, size, device, stream, vendor, serial, .. } = memory.get();
                 let fields = match kind {
                     Kind::GpuAlloc => call_on("alloc", call, Some(address), Some(size)),
                     Kind::GpuFree => call_on("free", call, Some(address), None),
                     _ => Self { error: Some(serial as u32), ..call_on("alloc_failed", call, None, Some(size)) },
                 };
-                Self { space: Some(space.name()), device, stream, stack, ..fields }
+                let space = Some(memory.get().space_name());
+                Self { space, vendor: Some(vendor.name()), device, stream, stack, ..fields }
             }
             What::PythonAlloc { call, address, size, stack } => {
                 Self { space: Some("python"), stack, ..call_on("alloc", call, Some(address), Some(size)) }

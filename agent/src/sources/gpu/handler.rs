@@ -1,16 +1,17 @@
-//! What runs in place of each CUDA function. A free is stamped before its call and an allocation after it, as on the heap.
+//! What runs in place of each function of CUDA and HIP. A free is stamped before its call and an allocation after it, as on the heap.
 
 use std::cell::Cell;
 
 use hook::Call;
-use trace::gpu::{Memory, Space};
+use trace::gpu::{Memory, Space, Vendor};
 use trace::record::Events;
 use trace::record::{Head, Kind};
 
-use super::driver;
-use super::request::{Request, read};
-use super::table::{Action, Allocation, CALL_NAMES, ROWS, Release, Row};
-use super::tracker::{Name, PendingRelease, TRACKER, Tracker};
+use super::place::Place;
+use super::request::{Known, Request, read};
+use super::table::{Action, Allocation, CALL_NAMES, Pool, ROWS, Release, Row};
+use super::tracker::{Name, PendingRelease, TRACKERS, Tracker};
+use super::{driver, exit};
 use crate::record::stack::Start;
 use crate::record::{self, ThreadRecorder, with_recorder};
 use crate::subscribe::abi::{self, Event};
@@ -19,7 +20,11 @@ use crate::sys::settings::settings;
 use crate::sys::thread::static_thread_local;
 use crate::sys::{foreign, lock};
 
-/// The CUDA call that a thread is in. All zeros is none.
+/// The errors with which a driver turns down a library's probe for a feature, such as NCCL's for fabric handles: an invalid
+/// value or device, memory that is registered already, and what is not permitted or not supported.
+const PROBE_ERRORS: [i32; 5] = [1, 101, 712, 800, 801];
+
+/// The GPU call that a thread is in. All zeros is none.
 #[derive(Clone, Copy)]
 struct Scope {
     row: Option<&'static Row>,
@@ -32,30 +37,32 @@ struct Local {
 
 static_thread_local!(Local, "inject_gpu_local");
 
-fn tracker<T>(work: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
-    lock::with(|held| work(&mut TRACKER.borrow_mut(held)))
-}
-
 fn recording<T>(work: impl FnOnce(&mut ThreadRecorder) -> T) -> Option<T> {
     settings()
         .filter(|settings| settings.events.contains(Events::GPU))
         .and_then(|_| with_recorder(record::Local::current(), work))
 }
 
-/// A range that is no block of its own, or that nothing is known of.
-fn bare(address: usize, size: usize) -> Memory {
-    Memory {
-        address: address as u64,
-        size: size as u64,
-        space: Space::Device,
-        device: None,
-        stream: None,
-        is_handle: false,
-        serial: 0,
-    }
-}
-
 impl Request<'_> {
+    fn tracker<T>(self, work: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
+        lock::with(|held| work(&mut TRACKERS.borrow_mut(held)[self.row.vendor() as usize]))
+    }
+
+    /// A range that is no block of its own, or that nothing is known of.
+    fn bare(self, address: usize, size: usize) -> Memory {
+        Memory {
+            address: address as u64,
+            size: size as u64,
+            space: Space::Device,
+            device: None,
+            stream: None,
+            is_handle: false,
+            is_imported: false,
+            vendor: self.row.vendor(),
+            serial: 0,
+        }
+    }
+
     fn publish(self, kind: u32, memory: &Memory, error: i32) {
         if subscribe::wants(kind) {
             subscribe::publish(
@@ -76,17 +83,24 @@ impl Request<'_> {
     }
 
     unsafe fn allocate(self, allocation: Allocation) -> usize {
-        let stream =
-            if let Allocation::Ordered(index) = allocation { Some(self.stream_unless_capturing(index)) } else { None };
-        // SAFETY: the program made this call.
-        let result = unsafe { self.forward() };
-        if stream == Some(None) {
-            return result;
-        }
+        // SAFETY: the program made this call, and it is made once.
+        let forward = || unsafe { self.forward() };
+        let stream = match allocation {
+            Allocation::Ordered { has_pool } => match self.stream_unless_capturing(2 + usize::from(has_pool)) {
+                None => return forward(),
+                stream => stream,
+            },
+            _ => None,
+        };
+        let pool = self.pool(allocation).and_then(|pool| self.tracker(|tracker| tracker.pools.get(&pool).copied())?);
+        let known = Known { stream, pool, hip_device: self.hip_device(stream) };
+        let result = forward();
         let error = result as i32;
-        let block = self.block(allocation, stream.flatten(), error == 0);
+        let block = self.block(allocation, known, error == 0);
         if error != 0 {
-            recording(|recorder| self.record(recorder, Kind::GpuFailed, None, &block.memory, error));
+            if !PROBE_ERRORS.contains(&error) {
+                recording(|recorder| self.record(recorder, Kind::GpuFailed, None, &block.memory, error));
+            }
             self.publish(abi::GPU_ALLOC_FAILED, &block.memory, error);
             return result;
         }
@@ -96,7 +110,7 @@ impl Request<'_> {
             let is_reopened = matches!(allocation, Allocation::Import { .. }) && tracker.share(block.name).is_some();
             (block.name != Name::Pointer(0) && !is_reopened).then(|| tracker.add(block))
         };
-        if let Some((memory, stale)) = tracker(add).flatten() {
+        if let Some((memory, stale)) = self.tracker(add).flatten() {
             recording(|recorder| {
                 if let Some(stale) = stale {
                     self.record(recorder, Kind::GpuFree, None, &stale, 0);
@@ -120,25 +134,28 @@ impl Request<'_> {
             Release::Array => Name::Array(first),
             Release::Handle => Name::Handle(first),
             Release::Mapping => {
-                self.publish(abi::GPU_UNMAP, &bare(first, size), 0);
-                return tracker(|tracker| tracker.unmap(first, size)).unwrap_or_default();
+                self.publish(abi::GPU_UNMAP, &self.bare(first, size), 0);
+                return self.tracker(|tracker| tracker.unmap(first, size)).unwrap_or_default();
             }
-            Release::Context => return tracker(|tracker| tracker.end_context(first)).unwrap_or_default(),
+            Release::Context => return self.tracker(|tracker| tracker.end_context(first)).unwrap_or_default(),
             Release::ResetPrimary | Release::PrimaryReference => {
-                let device = if self.row.is_runtime() { driver::current_device() } else { Some(first as u32) };
+                let vendor = self.row.vendor();
+                let is_named = vendor == Vendor::Nvidia && !self.row.is_runtime();
+                let device = if is_named { Some(first as u32) } else { driver::current_device(vendor) };
                 let stays = |tracker: &Tracker| {
                     what == Release::PrimaryReference && tracker.retained.get(&(first as u32)) > Some(&1)
                 };
-                return tracker(
-                    |tracker| if stays(tracker) { PendingRelease::default() } else { tracker.end_primary(device) },
-                )
-                .unwrap_or_default();
+                return self
+                    .tracker(
+                        |tracker| if stays(tracker) { PendingRelease::default() } else { tracker.end_primary(device) },
+                    )
+                    .unwrap_or_default();
             }
         };
-        tracker(|tracker| tracker.release(name)).flatten().unwrap_or_else(|| {
+        self.tracker(|tracker| tracker.release(name)).flatten().unwrap_or_else(|| {
             // It may be from before the hooks, or from a graph.
             if let Name::Pointer(address @ 1..) = name {
-                self.publish(abi::GPU_FREE, &bare(address, 0), 0);
+                self.publish(abi::GPU_FREE, &self.bare(address, 0), 0);
             }
             PendingRelease::default()
         })
@@ -148,9 +165,9 @@ impl Request<'_> {
     fn confirm(self, what: Release) -> bool {
         let first = self.call.arguments[0];
         match what {
-            Release::Context => _ = tracker(|tracker| tracker.created_contexts.remove(&first)),
+            Release::Context => _ = self.tracker(|tracker| tracker.created_contexts.remove(&first)),
             Release::PrimaryReference => {
-                tracker(|tracker| {
+                self.tracker(|tracker| {
                     tracker.retained.get_mut(&(first as u32)).map(|count| *count = count.saturating_sub(1))
                 });
                 // Someone may have retained it unseen.
@@ -182,12 +199,14 @@ impl Request<'_> {
                 .for_each(|memory| self.record(recorder, Kind::GpuFree, Some(before), &memory, 0));
             (result, is_gone)
         };
-        let (result, is_gone) = (!pending.freed.is_empty())
+        // What goes with its context while the process exits is a leak of the program's, so the trace keeps it.
+        let is_leak = what.ends_context() && exit::has_begun();
+        let (result, is_gone) = (!pending.freed.is_empty() && !is_leak)
             .then(|| recording(|recorder| recorder.around_release(record)))
             .flatten()
             .unwrap_or_else(make);
         if !is_gone {
-            tracker(|tracker| tracker.put_back(&pending));
+            self.tracker(|tracker| tracker.put_back(&pending));
             pending.freed.iter().for_each(|memory| self.publish(abi::GPU_ALLOC, memory, 0));
         }
         lock::hold(|| drop(pending));
@@ -196,31 +215,38 @@ impl Request<'_> {
 
     /// Takes note of a call that has succeeded, and that neither allocates nor frees a block.
     fn note(self) {
-        let [first, second, _, handle, ..] = self.call.arguments;
-        let mapped = tracker(|tracker| {
+        let [first, second, third, handle, ..] = self.call.arguments;
+        let mapped = self.tracker(|tracker| {
             match self.row.action {
-                Action::Map => return Some(tracker.map(first, handle).unwrap_or(bare(0, 0))),
+                Action::Map => return Some(tracker.map(first, handle).unwrap_or(self.bare(0, 0))),
                 Action::RetainHandle => _ = tracker.share(Name::Handle(read(first, 8))),
                 Action::CreateContext => _ = tracker.created_contexts.insert(read(first, 8)),
                 Action::RetainPrimary => *tracker.retained.entry(second as u32).or_default() += 1,
+                Action::GetPool(pool) => {
+                    let place = match pool {
+                        Pool::Created => Place::of_pool(second),
+                        Pool::OfLocation => Place::of_location(second, third as u32 as usize),
+                        Pool::OfDevice => Place::on_device(Some(second as u32)),
+                    };
+                    tracker.pools.insert(read(first, 8), place);
+                }
                 Action::Allocate(_) | Action::Release(_) => {}
             }
             None
         });
         if let Some(Memory { space, device, .. }) = mapped.flatten() {
-            self.publish(abi::GPU_MAP, &Memory { space, device, ..bare(first, second) }, 0);
+            self.publish(abi::GPU_MAP, &Memory { space, device, ..self.bare(first, second) }, 0);
         }
     }
 }
 
 /// Whether a call only serves one that is under way. The runtime's own use of contexts must still be followed.
 fn is_nested_call(row: &Row, outer: Scope, stack_pointer: usize) -> bool {
-    let is_about_contexts = matches!(
-        row.action,
-        Action::CreateContext
-            | Action::RetainPrimary
-            | Action::Release(Release::Context | Release::PrimaryReference | Release::ResetPrimary)
-    );
+    let is_about_contexts = match row.action {
+        Action::CreateContext | Action::RetainPrimary => true,
+        Action::Release(what) => what.ends_context(),
+        _ => false,
+    };
     stack_pointer < outer.stack_pointer && outer.row.is_some_and(|outer| !(outer.is_runtime() && is_about_contexts))
 }
 

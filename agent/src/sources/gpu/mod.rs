@@ -1,9 +1,12 @@
-//! GPU events. The functions in the `table` lead to the `handler`, by a patch in the driver or at a module's imports.
-//! It reads the `request`, works out the sizes of `arrays`, asks the `driver` the rest, and keeps the `tracker`.
+//! GPU events, from CUDA and HIP. The functions in the `table` lead to the `handler`, by a patch in the driver or at a module's imports.
+//! It reads the `request`, works out its `place` and the sizes of `arrays`, asks the `driver` the rest, and keeps the
+//! `tracker`. What goes with a context during the `exit` stays a leak.
 
 mod arrays;
 mod driver;
+mod exit;
 mod handler;
+mod place;
 mod request;
 mod table;
 mod tracker;
@@ -37,12 +40,14 @@ impl Source for Gpu {
     }
 
     fn is_allocator(&self, module: &Module) -> bool {
-        is_driver(module)
+        // HIP gets its memory from the HSA runtime.
+        is_driver(module) || Exports::of(module).function("hsa_init").is_some()
     }
 
     fn patch(&self, held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
         if is_driver(&loaded.module) {
             driver::find_queries(&loaded.module);
+            exit::watch(held);
             if settings().is_some_and(|settings| settings.cuda_patch) {
                 patch_driver(held, loaded, threads);
             }
@@ -54,14 +59,14 @@ impl Source for Gpu {
     }
 
     fn import_hook(&self, held: Held<'_>, import: &Import<'_>) -> Option<Hook> {
-        import.name.starts_with(b"cu").then_some(())?;
+        (import.name.starts_with(b"cu") || import.name.starts_with(b"hip")).then_some(())?;
         let index = ROWS.iter().position(|row| row.name.to_bytes() == import.name)?;
         (settings()?.cuda_reloc || UNPATCHED.borrow(held).contains(&index)).then(|| hook(index))
     }
 
     fn unload(&self, held: Held<'_>, addresses: &Range<usize>) {
-        if driver::forget(addresses) {
-            tracker::TRACKER.borrow_mut(held).clear();
+        if let Some(vendor) = driver::forget(addresses) {
+            tracker::TRACKERS.borrow_mut(held)[vendor as usize].clear();
         }
     }
 
@@ -75,9 +80,9 @@ fn hook(index: usize) -> Hook {
     Hook::new(handler::handle, index)
 }
 
-/// Whether a module is the driver, or stands in front of it.
+/// Whether a module is CUDA's driver or HIP, or stands in front of one.
 fn is_driver(module: &Module) -> bool {
-    ["cuInit", "cuMemAlloc_v2"].iter().any(|name| Exports::of(module).function(name).is_some())
+    ["cuInit", "cuMemAlloc_v2", "hipMalloc"].iter().any(|name| Exports::of(module).function(name).is_some())
 }
 
 fn patch_driver(held: Held<'_>, loaded: &LoadedModule, threads: Threads) {

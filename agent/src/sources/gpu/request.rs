@@ -1,21 +1,27 @@
 //! Reads a call's arguments and results, as its row describes them.
 
 use hook::Call;
-use trace::gpu::{Memory, Space};
+use trace::gpu::{Memory, Space, Vendor};
 
+use super::place::Place;
 use super::table::{Action, Allocation, Row};
 use super::tracker::{Block, Name};
 use super::{arrays, driver};
 
-const LOCATION_DEVICE: usize = 1;
-/// A part of a device, whose number is in the low byte.
-const LOCATION_DOMAIN: usize = 6;
-
-/// A call to a CUDA function.
+/// A call to a function of CUDA or HIP.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub call: &'a Call,
     pub row: &'static Row,
+}
+
+/// What has been found out about an allocation before its call.
+#[derive(Clone, Copy)]
+pub struct Known {
+    pub stream: Option<usize>,
+    /// Where the pool is that it names.
+    pub pool: Option<Place>,
+    pub hip_device: Option<u32>,
 }
 
 /// A field of 4 or 8 bytes. A failed call may have been given any pointer.
@@ -46,7 +52,7 @@ impl Request<'_> {
         let stream = self.call.arguments[index];
         let is_per_thread = self.row.is_per_thread();
         let named = if stream == 0 && is_per_thread { driver::PER_THREAD_STREAM } else { stream };
-        (!driver::is_capturing(stream, is_per_thread)).then_some(named)
+        (!driver::is_capturing(self.row.vendor(), stream, is_per_thread)).then_some(named)
     }
 
     fn driver_array_bytes(self, has_depth: bool, has_levels: bool) -> usize {
@@ -66,7 +72,7 @@ impl Request<'_> {
         let [first, second, third, fourth, fifth, _] = self.call.arguments;
         let channel_bits = || (0..4).map(|channel| read(second.wrapping_add(4 * channel), 4)).sum();
         match allocation {
-            Allocation::Linear(_) | Allocation::Ordered(_) | Allocation::Registration | Allocation::Physical => {
+            Allocation::Linear(_) | Allocation::Ordered { .. } | Allocation::Registration | Allocation::Physical => {
                 self.argument(1)
             }
             Allocation::Pitched => {
@@ -76,7 +82,9 @@ impl Request<'_> {
                 let ([width, height, depth], _) = self.call.by_value(1);
                 result.map_or(width, |_| read(first + 8, 8)).saturating_mul(height).saturating_mul(depth)
             }
-            Allocation::Import { .. } => result.and_then(driver::size_at).unwrap_or(0),
+            Allocation::Import { .. } => {
+                result.and_then(|pointer| driver::size_at(self.row.vendor(), pointer)).unwrap_or(0)
+            }
             Allocation::Array { has_depth, has_levels } => self.driver_array_bytes(has_depth, has_levels),
             Allocation::RuntimeArray => arrays::bytes([third, fourth, 0], channel_bits(), 1, fifth),
             Allocation::RuntimeVolumeArray { has_levels } => {
@@ -92,28 +100,45 @@ impl Request<'_> {
         }
     }
 
+    /// The device that a call of HIP will allocate on, unless its arguments name another.
+    pub fn hip_device(self, stream: Option<usize>) -> Option<u32> {
+        (self.row.vendor() == Vendor::Amd).then_some(())?;
+        stream.and_then(driver::device_of_hip_stream).or_else(|| driver::current_device(Vendor::Amd))
+    }
+
+    /// The pool that it names, if it names one.
+    pub fn pool(self, allocation: Allocation) -> Option<usize> {
+        (allocation == Allocation::Ordered { has_pool: true }).then_some(self.call.arguments[2])
+    }
+
+    /// Where its block is. That has an `address` if the call has succeeded.
+    fn place(self, allocation: Allocation, known: Known, address: Option<usize>) -> Place {
+        let vendor = self.row.vendor();
+        let device = || if vendor == Vendor::Amd { known.hip_device } else { driver::current_device(vendor) };
+        match (allocation, known.pool, address) {
+            (_, Some(pool), _) => pool,
+            (Allocation::Linear(space), ..) => Place { space, device: device() },
+            (Allocation::Registration, ..) => Place { space: Space::Pinned, device: device() },
+            (Allocation::Physical, ..) => Place::of_physical(vendor, self.call.arguments[2]),
+            (Allocation::Ordered { .. } | Allocation::Import { .. }, _, Some(address)) if vendor == Vendor::Nvidia => {
+                let space = driver::space_of(address);
+                Place { space, device: driver::device_of(address).filter(|_| space != Space::Pinned) }
+            }
+            _ => Place::on_device(device()),
+        }
+    }
+
     /// The block that it has made, or would have made if it had not failed.
-    pub fn block(self, allocation: Allocation, stream: Option<usize>, succeeded: bool) -> Block {
-        let [first, _, third, ..] = self.call.arguments;
+    pub fn block(self, allocation: Allocation, known: Known, succeeded: bool) -> Block {
+        let first = self.call.arguments[0];
+        let vendor = self.row.vendor();
         let result = succeeded.then(|| match allocation {
             Allocation::Registration => first,
             Allocation::Linear(Space::Device) | Allocation::Pitched => read(first, self.width()),
             _ => read(first, 8),
         });
         let address = result.unwrap_or(0);
-        let (space, device) = match allocation {
-            Allocation::Linear(space) => (space, driver::current_device()),
-            Allocation::Registration => (Space::Pinned, driver::current_device()),
-            Allocation::Ordered(_) | Allocation::Import { is_ordered: true } if succeeded => {
-                (Space::Device, driver::device_of(address))
-            }
-            Allocation::Physical => match [8, 12].map(|offset| read(third.wrapping_add(offset), 4)) {
-                [LOCATION_DEVICE, device] => (Space::Device, Some(device as u32)),
-                [LOCATION_DOMAIN, device] => (Space::Device, Some(device as u32 & 0xff)),
-                _ => (Space::Pinned, None),
-            },
-            _ => (Space::Device, driver::current_device()),
-        };
+        let Place { space, device } = self.place(allocation, known, result);
         let name = match allocation {
             Allocation::Registration => Name::Registration(address),
             Allocation::Physical => Name::Handle(address),
@@ -123,7 +148,7 @@ impl Request<'_> {
             _ => Name::Pointer(address),
         };
         let is_handle = matches!(name, Name::Handle(_) | Name::Array(_));
-        let stream = stream.map(|stream| stream as u64);
+        let stream = known.stream.map(|stream| stream as u64);
         let memory = Memory {
             address: address as u64,
             size: self.size(allocation, result) as u64,
@@ -131,13 +156,17 @@ impl Request<'_> {
             device,
             stream,
             is_handle,
+            is_imported: matches!(allocation, Allocation::Import { .. }),
+            vendor,
             serial: 0,
         };
         let outlives_contexts = matches!(
             allocation,
-            Allocation::Ordered(_) | Allocation::Physical | Allocation::Import { is_ordered: true }
+            Allocation::Ordered { .. } | Allocation::Physical | Allocation::Import { is_ordered: true }
         );
-        let context = (!outlives_contexts).then(|| driver::current_context().unwrap_or(0));
+        // HIP has one context for each device.
+        let current = || (vendor == Vendor::Nvidia).then(driver::current_context).flatten().unwrap_or(0);
+        let context = (!outlives_contexts).then(current);
         Block { name, memory, context, references: 1 }
     }
 

@@ -1,11 +1,12 @@
-//! The entry points of CUDA's driver and runtime that are hooked. Adding one is one row.
+//! The entry points of CUDA's driver and runtime, and of HIP, that are hooked. Adding one is one row.
 //!
-//! The tests call each through the prototype in NVIDIA's headers. Numbers are indexes into the arguments. A function
+//! The tests call each through the prototype in its vendor's headers. Numbers are indexes into the arguments. A function
 //! that allocates something stores it through its first argument, and one that frees something takes it there.
 
 use std::ffi::CStr;
 
 use trace::gpu::Space::{self, Device, Managed, Pinned};
+use trace::gpu::Vendor;
 
 use crate::record::CallNames;
 
@@ -18,8 +19,8 @@ pub enum Allocation {
     Pitched,
     /// `(pitched pointer, extent by value)`.
     Volume,
-    /// `(result, size)`, on the stream in this argument.
-    Ordered(usize),
+    /// `(result, size, stream)`, or `(result, size, pool, stream)`.
+    Ordered { has_pool: bool },
     /// `(host pointer, size)`.
     Registration,
     /// `(result, size, properties)`: a handle.
@@ -48,8 +49,26 @@ pub enum Release {
     Context,
     /// `(device)`.
     PrimaryReference,
-    /// `(device)`, or in the runtime the current one.
+    /// `(device)` in CUDA's driver, and elsewhere the current device.
     ResetPrimary,
+}
+
+impl Release {
+    /// Whether it may destroy a context, and with that memory which it does not name.
+    pub fn ends_context(self) -> bool {
+        matches!(self, Self::Context | Self::PrimaryReference | Self::ResetPrimary)
+    }
+}
+
+/// How a function that returns a memory pool says where the pool is, with its arguments.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pool {
+    /// `(result, properties)`.
+    Created,
+    /// `(result, location, type of allocation)`.
+    OfLocation,
+    /// `(result, device)`.
+    OfDevice,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,6 +81,7 @@ pub enum Action {
     CreateContext,
     /// `(result, device)`.
     RetainPrimary,
+    GetPool(Pool),
 }
 
 pub struct Row {
@@ -72,6 +92,11 @@ pub struct Row {
 }
 
 impl Row {
+    pub fn vendor(&self) -> Vendor {
+        if self.name.to_bytes().starts_with(b"hip") { Vendor::Amd } else { Vendor::Nvidia }
+    }
+
+    /// Whether it is of CUDA's runtime, which calls the driver.
     pub fn is_runtime(&self) -> bool {
         self.name.to_bytes().starts_with(b"cuda")
     }
@@ -98,7 +123,11 @@ const fn narrow(row: Row) -> Row {
     Row { is_narrow: true, ..row }
 }
 
-pub static CALL_NAMES: CallNames = CallNames::new(ROWS.len(), |index| ROWS[index].name);
+/// All sources share 256 names, so a row that causes no record borrows the first row's.
+pub static CALL_NAMES: CallNames = CallNames::new(ROWS.len(), |index| {
+    let is_recorded = matches!(ROWS[index].action, Action::Allocate(_) | Action::Release(_));
+    ROWS[if is_recorded { index } else { 0 }].name
+});
 
 /// Where two names are one function, the earlier row counts.
 pub const ROWS: &[Row] = &[
@@ -112,13 +141,16 @@ pub const ROWS: &[Row] = &[
     allocate(c"cuMemHostRegister_v2", Allocation::Registration),
     allocate(c"cuMemHostRegister", Allocation::Registration),
     release(c"cuMemHostUnregister", Release::Registration),
-    allocate(c"cuMemAllocAsync", Allocation::Ordered(2)),
-    allocate(c"cuMemAllocAsync_ptsz", Allocation::Ordered(2)),
-    allocate(c"cuMemAllocFromPoolAsync", Allocation::Ordered(3)),
-    allocate(c"cuMemAllocFromPoolAsync_ptsz", Allocation::Ordered(3)),
+    allocate(c"cuMemAllocAsync", Allocation::Ordered { has_pool: false }),
+    allocate(c"cuMemAllocAsync_ptsz", Allocation::Ordered { has_pool: false }),
+    allocate(c"cuMemAllocFromPoolAsync", Allocation::Ordered { has_pool: true }),
+    allocate(c"cuMemAllocFromPoolAsync_ptsz", Allocation::Ordered { has_pool: true }),
     allocate(c"cuMemPoolImportPointer", Allocation::Import { is_ordered: true }),
     release(c"cuMemFreeAsync", Release::Ordered),
     release(c"cuMemFreeAsync_ptsz", Release::Ordered),
+    row(c"cuMemPoolCreate", Action::GetPool(Pool::Created)),
+    row(c"cuMemGetDefaultMemPool", Action::GetPool(Pool::OfLocation)),
+    row(c"cuMemGetMemPool", Action::GetPool(Pool::OfLocation)),
     allocate(c"cuMemCreate", Allocation::Physical),
     row(c"cuMemMap", Action::Map),
     row(c"cuMemRetainAllocationHandle", Action::RetainHandle),
@@ -159,10 +191,10 @@ pub const ROWS: &[Row] = &[
     release(c"cudaFreeHost", Release::Pointer),
     allocate(c"cudaHostRegister", Allocation::Registration),
     release(c"cudaHostUnregister", Release::Registration),
-    allocate(c"cudaMallocAsync", Allocation::Ordered(2)),
-    allocate(c"cudaMallocAsync_ptsz", Allocation::Ordered(2)),
-    allocate(c"cudaMallocFromPoolAsync", Allocation::Ordered(3)),
-    allocate(c"cudaMallocFromPoolAsync_ptsz", Allocation::Ordered(3)),
+    allocate(c"cudaMallocAsync", Allocation::Ordered { has_pool: false }),
+    allocate(c"cudaMallocAsync_ptsz", Allocation::Ordered { has_pool: false }),
+    allocate(c"cudaMallocFromPoolAsync", Allocation::Ordered { has_pool: true }),
+    allocate(c"cudaMallocFromPoolAsync_ptsz", Allocation::Ordered { has_pool: true }),
     allocate(c"cudaMemPoolImportPointer", Allocation::Import { is_ordered: true }),
     release(c"cudaFreeAsync", Release::Ordered),
     release(c"cudaFreeAsync_ptsz", Release::Ordered),
@@ -174,4 +206,44 @@ pub const ROWS: &[Row] = &[
     release(c"cudaFreeArray", Release::Array),
     release(c"cudaFreeMipmappedArray", Release::Array),
     release(c"cudaDeviceReset", Release::ResetPrimary),
+    allocate(c"hipMalloc", Allocation::Linear(Device)),
+    allocate(c"hipExtMallocWithFlags", Allocation::Linear(Device)),
+    allocate(c"hipMallocPitch", Allocation::Pitched),
+    allocate(c"hipMemAllocPitch", Allocation::Pitched),
+    allocate(c"hipMalloc3D", Allocation::Volume),
+    allocate(c"hipMallocManaged", Allocation::Linear(Managed)),
+    release(c"hipFree", Release::Pointer),
+    allocate(c"hipHostMalloc", Allocation::Linear(Pinned)),
+    allocate(c"hipHostAlloc", Allocation::Linear(Pinned)),
+    allocate(c"hipMallocHost", Allocation::Linear(Pinned)),
+    allocate(c"hipMemAllocHost", Allocation::Linear(Pinned)),
+    release(c"hipHostFree", Release::Pointer),
+    release(c"hipFreeHost", Release::Pointer),
+    allocate(c"hipHostRegister", Allocation::Registration),
+    release(c"hipHostUnregister", Release::Registration),
+    allocate(c"hipMallocAsync", Allocation::Ordered { has_pool: false }),
+    allocate(c"hipMallocFromPoolAsync", Allocation::Ordered { has_pool: true }),
+    allocate(c"hipMemPoolImportPointer", Allocation::Import { is_ordered: true }),
+    release(c"hipFreeAsync", Release::Ordered),
+    row(c"hipMemPoolCreate", Action::GetPool(Pool::Created)),
+    row(c"hipDeviceGetDefaultMemPool", Action::GetPool(Pool::OfDevice)),
+    row(c"hipDeviceGetMemPool", Action::GetPool(Pool::OfDevice)),
+    allocate(c"hipMemCreate", Allocation::Physical),
+    row(c"hipMemMap", Action::Map),
+    row(c"hipMemRetainAllocationHandle", Action::RetainHandle),
+    release(c"hipMemUnmap", Release::Mapping),
+    release(c"hipMemRelease", Release::Handle),
+    allocate(c"hipIpcOpenMemHandle", Allocation::Import { is_ordered: false }),
+    release(c"hipIpcCloseMemHandle", Release::Pointer),
+    allocate(c"hipArrayCreate", Allocation::Array { has_depth: false, has_levels: false }),
+    allocate(c"hipArray3DCreate", Allocation::Array { has_depth: true, has_levels: false }),
+    allocate(c"hipMipmappedArrayCreate", Allocation::Array { has_depth: true, has_levels: true }),
+    allocate(c"hipMallocArray", Allocation::RuntimeArray),
+    allocate(c"hipMalloc3DArray", Allocation::RuntimeVolumeArray { has_levels: false }),
+    allocate(c"hipMallocMipmappedArray", Allocation::RuntimeVolumeArray { has_levels: true }),
+    release(c"hipArrayDestroy", Release::Array),
+    release(c"hipFreeArray", Release::Array),
+    release(c"hipMipmappedArrayDestroy", Release::Array),
+    release(c"hipFreeMipmappedArray", Release::Array),
+    release(c"hipDeviceReset", Release::ResetPrimary),
 ];

@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use trace::gpu::Memory;
 
+use super::place::Place;
 use crate::sys::lock::Guarded;
 
-pub static TRACKER: Guarded<Tracker> = Guarded::new(Tracker::new());
+/// One for each `Vendor`, with serial numbers that never meet.
+pub static TRACKERS: Guarded<[Tracker; 2]> = Guarded::new([Tracker::new(0), Tracker::new(1 << 48)]);
 
 /// What the program calls a block by. A pointer and a handle may have the same value, so the kind is part of it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,23 +51,26 @@ pub struct Tracker {
     pub created_contexts: BTreeSet<usize>,
     /// How often each device's primary context is retained.
     pub retained: BTreeMap<u32, u32>,
+    /// Where the memory of each pool is.
+    pub pools: BTreeMap<usize, Place>,
 }
 
 impl Tracker {
-    const fn new() -> Self {
+    const fn new(last_serial: u64) -> Self {
         Self {
-            last_serial: 0,
+            last_serial,
             blocks: BTreeMap::new(),
             serials: BTreeMap::new(),
             mappings: BTreeMap::new(),
             created_contexts: BTreeSet::new(),
             retained: BTreeMap::new(),
+            pools: BTreeMap::new(),
         }
     }
 
     /// Forgets everything, as the driver has.
     pub fn clear(&mut self) {
-        *self = Self { last_serial: self.last_serial, ..Self::new() };
+        *self = Self::new(self.last_serial);
     }
 
     fn put(&mut self, block: Block) {
