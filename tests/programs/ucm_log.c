@@ -29,7 +29,12 @@ static void on_event(ucm_event_type_t type, ucm_event_t *e, void *name)
     switch (type) {
     case UCM_EVENT_MMAP: LOG("%ld %ld %zu %d %d %d\n", at(e->mmap.result), at(e->mmap.address), e->mmap.size, e->mmap.prot, e->mmap.flags, e->mmap.fd); break;
     case UCM_EVENT_MUNMAP: LOG("%d %ld %zu\n", e->munmap.result, at(e->munmap.address), e->munmap.size); break;
-    case UCM_EVENT_MREMAP: LOG("%ld %ld %zu %zu\n", at(e->mremap.result), at(e->mremap.address), e->mremap.old_size, e->mremap.new_size); break;
+    case UCM_EVENT_MREMAP:
+        LOG("%ld %ld %zu %zu %d\n", at(e->mremap.result), at(e->mremap.address), e->mremap.old_size, e->mremap.new_size, e->mremap.flags);
+#ifdef HAS_NEW_ADDRESS
+        LOG("    onto %ld\n", at(e->mremap.new_address));
+#endif
+        break;
     case UCM_EVENT_SHMAT: LOG("%ld %ld %d\n", at(e->shmat.result), at(e->shmat.shmaddr), e->shmat.shmflg); break;
     case UCM_EVENT_SHMDT: LOG("%d %ld\n", e->shmdt.result, at(e->shmdt.shmaddr)); break;
     case UCM_EVENT_SBRK: LOG("%ld %ld\n", at(e->sbrk.result), (long)e->sbrk.increment); break;
@@ -79,6 +84,16 @@ int main(void)
     STEP(munmap(base, PAGE));
     ucm_unset_event_handler(UCM_EVENT_MMAP | UCM_EVENT_MUNMAP, meddle, NULL);
     LOG("still there, and readable: %d\n", *base);
+
+#ifdef HAS_NEW_ADDRESS
+    /* libucm does not tell of the range that is replaced, so the two would differ in that. */
+    ucm_unset_event_handler(RANGES, on_event, "early");
+    ucm_unset_event_handler(RANGES, on_event, "last");
+    STEP(mremap(base, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, base + 20 * PAGE));
+    STEP(ucm_mremap(base + 20 * PAGE, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, base + 30 * PAGE));
+    LOG("moved to %ld\n", at(ucm_orig_mremap(base + 30 * PAGE, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, base)));
+    ucm_set_event_handler(RANGES, -5, on_event, "again");
+#endif
 
     base = sbrk(0);
     STEP(sbrk(4 * PAGE));

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
+pub const MREMAP: c_int = 1 << 2;
 pub const SBRK: c_int = 1 << 5;
 pub const BRK: c_int = 1 << 7;
 /// The events that are calls.
@@ -11,8 +12,11 @@ pub const VM_UNMAPPED: c_int = 1 << 17;
 pub const MEMORY_ALLOC: c_int = 1 << 20;
 pub const MEMORY_FREE: c_int = 1 << 21;
 pub const MEMORY_TYPES: c_int = MEMORY_ALLOC | MEMORY_FREE;
-/// In `mem_type`, after the range.
-pub const MEMORY_TYPE: Field = Int(16);
+// Values of `ucs_memory_type_t` that every version has.
+pub const CUDA: usize = 1;
+pub const CUDA_MANAGED: usize = 2;
+pub const ROCM: usize = 3;
+pub const ROCM_MANAGED: usize = 4;
 pub const NO_INSTALL: c_int = 1 << 24;
 pub const EXISTING: c_int = 1 << 25;
 
@@ -63,6 +67,20 @@ impl Event {
         event.set(Word(8), size);
         event
     }
+
+    /// `mem_type`. Its device and flags, which UCX 1.22 has, say that the handler must find those out.
+    pub fn of_memory_type(address: usize, size: usize, memory_type: usize) -> Self {
+        const UNKNOWN_DEVICE_AND_NO_FLAGS: usize = 0xff;
+        let mut event = Self::range(address, size);
+        event.set(Int(16), memory_type);
+        event.set(Int(20), UNKNOWN_DEVICE_AND_NO_FLAGS);
+        event
+    }
+}
+
+/// The last argument of `mremap`, which is a caller's leftover unless the flags ask for it.
+pub fn new_address(flags: usize, argument: usize) -> usize {
+    if flags as c_int & libc::MREMAP_FIXED == 0 { 0 } else { argument }
 }
 
 /// An event that is a call, which libucm terms native.
@@ -81,23 +99,11 @@ const fn native(bit: c_int, system_call: &'static str, result: Field, arguments:
 pub const NATIVES: [Native; 8] = [
     native(1 << 0, "mmap", Word(0), &[Word(8), Word(16), Int(24), Int(28), Int(32), Word(40)]),
     native(1 << 1, "munmap", Int(0), &[Word(8), Word(16)]),
-    native(1 << 2, "mremap", Word(0), &[Word(8), Word(16), Word(24), Int(32)]),
+    // The new address is there since UCX 1.15, where the union had room for it.
+    native(MREMAP, "mremap", Word(0), &[Word(8), Word(16), Word(24), Int(32), Word(40)]),
     native(1 << 3, "shmat", Word(0), &[Int(8), Word(16), Int(24)]),
     native(1 << 4, "shmdt", Int(0), &[Word(8)]),
     native(SBRK, "brk", Word(0), &[Word(8)]),
     native(1 << 6, "madvise", Int(0), &[Word(8), Word(16), Int(24)]),
     native(BRK, "brk", Int(0), &[Word(8)]),
 ];
-
-/// `ucm_global_config_t`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Options {
-    pub log_level: c_int,
-    pub enable_events: c_int,
-    /// 0 for none, 1 for reloc, 2 for patch.
-    pub mmap_hook_mode: c_int,
-    pub unused: [c_int; 4],
-    pub alloc_alignment: usize,
-    pub unused_too: [c_int; 2],
-}

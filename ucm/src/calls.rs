@@ -2,9 +2,12 @@
 //! which raises none.
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int, c_long, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_void};
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
+
+use crate::abi;
 
 unsafe extern "C" {
     /// libc's copy of the program break.
@@ -61,7 +64,6 @@ unsafe fn plain<const NUMBER: c_long>(make: Make, arguments: &[usize]) -> isize 
 type Body = unsafe fn(Make, &[usize]) -> isize;
 const MMAP: Body = plain::<{ libc::SYS_mmap }>;
 const MUNMAP: Body = plain::<{ libc::SYS_munmap }>;
-const MREMAP: Body = plain::<{ libc::SYS_mremap }>;
 const SHMAT: Body = plain::<{ libc::SYS_shmat }>;
 const SHMDT: Body = plain::<{ libc::SYS_shmdt }>;
 const MADVISE: Body = plain::<{ libc::SYS_madvise }>;
@@ -69,12 +71,18 @@ const MADVISE: Body = plain::<{ libc::SYS_madvise }>;
 both_forms! {
     ucm_mmap, ucm_orig_mmap: MMAP(address: usize, size: usize, prot: c_int, flags: c_int, file: c_int, offset: i64);
     ucm_munmap, ucm_orig_munmap: MUNMAP(address: usize, size: usize);
-    ucm_mremap, ucm_orig_mremap: MREMAP(address: usize, old_size: usize, new_size: usize, flags: c_int);
+    ucm_mremap, ucm_orig_mremap: remap(address: usize, old_size: usize, new_size: usize, flags: c_int, new_address: usize);
     ucm_shmat, ucm_orig_shmat: SHMAT(segment: c_int, address: usize, flags: c_int);
     ucm_shmdt, ucm_orig_shmdt: SHMDT(address: usize);
     ucm_madvise, ucm_orig_madvise: MADVISE(address: usize, size: usize, advice: c_int);
     ucm_brk, ucm_orig_brk: set_break(address: usize);
     ucm_sbrk, ucm_orig_sbrk: move_break(distance: isize);
+}
+
+unsafe fn remap(make: Make, arguments: &[usize]) -> isize {
+    let &[address, old_size, new_size, flags, last] = arguments else { return fail(libc::EINVAL) };
+    // SAFETY: the client has asked for this system call, and answers for its arguments.
+    unsafe { plain::<{ libc::SYS_mremap }>(make, &[address, old_size, new_size, flags, abi::new_address(flags, last)]) }
 }
 
 pub fn break_in_libc() -> usize {
@@ -100,20 +108,23 @@ unsafe fn move_break(make: Make, arguments: &[usize]) -> isize {
     }
 }
 
+/// The addresses of a global function or variable. The range is empty if no module has it.
+pub fn symbol_range(name: &CStr) -> Range<usize> {
+    const RTLD_DL_SYMENT: c_int = 1;
+    // SAFETY: `dladdr1` fills in both when it succeeds.
+    unsafe {
+        let start = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        let mut symbol = null_mut();
+        libc::dladdr1(start, &mut std::mem::zeroed(), &mut symbol, RTLD_DL_SYMENT);
+        let size = symbol.cast::<libc::Elf64_Sym>().as_ref().map_or(0, |symbol| symbol.st_size as usize);
+        start as usize..start as usize + size
+    }
+}
+
 /// Whether the `brk` system call that is under way was made for `sbrk`.
 pub fn is_in_sbrk() -> bool {
-    static SBRK: OnceLock<std::ops::Range<usize>> = OnceLock::new();
-    const RTLD_DL_SYMENT: c_int = 1;
-    let sbrk = SBRK.get_or_init(|| {
-        // SAFETY: `dladdr1` fills in both when it succeeds.
-        unsafe {
-            let start = libc::dlsym(libc::RTLD_DEFAULT, c"__sbrk".as_ptr());
-            let mut symbol = null_mut();
-            libc::dladdr1(start, &mut std::mem::zeroed(), &mut symbol, RTLD_DL_SYMENT);
-            start as usize
-                ..start as usize + symbol.cast::<libc::Elf64_Sym>().as_ref().map_or(0, |symbol| symbol.st_size as usize)
-        }
-    });
+    static SBRK: OnceLock<Range<usize>> = OnceLock::new();
+    let sbrk = SBRK.get_or_init(|| symbol_range(c"__sbrk"));
     let mut frames = [null_mut(); 24];
     // SAFETY: it writes at most that many frames.
     unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as c_int) };

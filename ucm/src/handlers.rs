@@ -1,15 +1,14 @@
 //! Sets and unsets handlers, each as one subscription for its ranges, one for its calls and one for GPUs.
 
-use std::ffi::{CString, c_int, c_void};
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-use agent::{Call, Error, Event, Events, Space, Subscriber, Subscription};
+use agent::{Call, Error, Event, Events, Space, Subscriber, Subscription, Vendor};
 
-use crate::abi::{self, Callback, NATIVES, Native, Options, Status};
-use crate::calls;
+use crate::abi::{self, Callback, NATIVES, Native, Status};
+use crate::{calls, options, regions};
 
 struct Handler {
     callback: Callback,
@@ -19,16 +18,6 @@ struct Handler {
 
 static HANDLERS: Mutex<Vec<(Arc<Handler>, Vec<Subscription>)>> = Mutex::new(Vec::new());
 static EXTERNAL: AtomicI32 = AtomicI32::new(0);
-
-#[unsafe(export_name = "ucm_global_opts")]
-static mut OPTIONS: Options = Options {
-    log_level: 2,
-    enable_events: 1,
-    mmap_hook_mode: 2,
-    unused: [0; 4],
-    alloc_alignment: 16,
-    unused_too: [0; 2],
-};
 
 fn handlers() -> MutexGuard<'static, Vec<(Arc<Handler>, Vec<Subscription>)>> {
     HANDLERS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -58,9 +47,21 @@ impl Handler {
             _ => return,
         };
         if self.events.load(Relaxed) & kind != 0 && !memory.is_handle && memory.space != Space::Pinned {
-            let mut event = abi::Event::range(memory.address, memory.size);
-            event.set(abi::MEMORY_TYPE, if memory.space == Space::Managed { 2 } else { 1 });
-            self.call(kind, &mut event);
+            let memory_type = match (memory.vendor, memory.space) {
+                (Vendor::Amd, Space::Managed) => abi::ROCM_MANAGED,
+                (Vendor::Amd, _) => abi::ROCM,
+                (_, Space::Managed) => abi::CUDA_MANAGED,
+                _ => abi::CUDA,
+            };
+            // A cache finds no block in an empty range, so one whose size is not known gets a byte.
+            self.call(kind, &mut abi::Event::of_memory_type(memory.address, memory.size.max(1), memory_type));
+        }
+    }
+
+    fn tell_of_existing_gpu_memory(&self) {
+        let unknown = regions::unknown_memory_type();
+        for region in regions::of_gpus() {
+            self.call(abi::MEMORY_ALLOC, &mut abi::Event::of_memory_type(region.address, region.size, unknown));
         }
     }
 
@@ -82,6 +83,9 @@ impl Handler {
         let outcome = call.result().and_then(Result::ok);
         event.set(result, outcome.map_or(usize::MAX, |value| if is_break { base } else { value }));
         fields.iter().zip(arguments).for_each(|(&field, value)| event.set(field, value.wrapping_sub(base)));
+        if kind == abi::MREMAP {
+            event.set(fields[4], abi::new_address(arguments[3], arguments[4]));
+        }
         let before: [usize; 6] = std::array::from_fn(|index| fields.get(index).map_or(0, |&field| event.get(field)));
         self.call(kind, &mut event);
         for ((argument, &field), before) in arguments.iter_mut().zip(fields).zip(before) {
@@ -99,34 +103,9 @@ impl Handler {
     }
 }
 
-/// Passes on the options and the `UCX_MEM_` variables, which count if the agent has not started yet.
-fn configure() {
-    let set = |name: &str, value: Vec<u8>| {
-        let [name, value] = [name.into(), value].map(|text| CString::new(text).unwrap_or_default());
-        // SAFETY: both are strings.
-        if unsafe { (agent::internal::dispatcher().configure)(name.as_ptr(), value.as_ptr()) } != 0 {
-            eprintln!("inject: UCX_MEM_{} cannot be {value:?}; using the default", name.to_string_lossy());
-        }
-    };
-    // SAFETY: libucm has the options set before any other call.
-    let options = unsafe { OPTIONS };
-    let variable = |name: &str| std::env::var_os(format!("UCX_MEM_{name}")).filter(|value| !value.is_empty());
-    for name in agent::internal::setting_names().filter(|&name| name != "EVENTS") {
-        variable(name).into_iter().for_each(|value| set(name, value.into_vec()));
-    }
-    let says_no = |value: std::ffi::OsString| {
-        ["n", "no", "off", "0"].contains(&value.to_string_lossy().trim().to_lowercase().as_str())
-    };
-    if options.enable_events == 0 || options.mmap_hook_mode == 0 || variable("EVENTS").is_some_and(says_no) {
-        set("MMAP_HOOK_MODE", "none".into());
-    } else if options.mmap_hook_mode == 1 {
-        set("MMAP_HOOK_MODE", "reloc".into());
-    }
-}
-
 fn subscribe(handler: &Arc<Handler>, events: c_int, priority: c_int) -> Result<Vec<Subscription>, Error> {
     static CONFIGURED: Once = Once::new();
-    CONFIGURED.call_once(configure);
+    CONFIGURED.call_once(options::configure);
     let subscriber = |kinds: Events, bits: c_int| {
         let needs_hooks = events & abi::NO_INSTALL == 0 && events & bits & !EXTERNAL.load(Relaxed) != 0;
         let subscriber = Subscriber::new(kinds).priority(priority);
@@ -164,7 +143,10 @@ pub unsafe extern "C" fn ucm_set_event_handler(
         Arc::new(Handler { callback, argument, events: AtomicI32::new(events & !(abi::NO_INSTALL | abi::EXISTING)) });
     match subscribe(&handler, events, priority) {
         Ok(subscriptions) => {
-            handlers().push((handler, subscriptions));
+            handlers().push((handler.clone(), subscriptions));
+            if events & abi::EXISTING != 0 && events & abi::MEMORY_ALLOC != 0 {
+                handler.tell_of_existing_gpu_memory();
+            }
             abi::OK
         }
         Err(Error::TooMany) => abi::NO_MEMORY,
@@ -181,12 +163,6 @@ pub extern "C" fn ucm_unset_event_handler(events: c_int, callback: Callback, arg
     // Dropping a subscription waits for its callbacks, so the list is unlocked first.
     let ended: Vec<_> = handlers().extract_if(.., is_left_with_none).collect();
     drop(ended);
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucm_set_global_opts(options: &Options) {
-    // SAFETY: libucm has the options set before any other call.
-    unsafe { OPTIONS = *options };
 }
 
 #[unsafe(no_mangle)]
