@@ -83,6 +83,15 @@ static MISSES_LOADER: AtomicBool = AtomicBool::new(false);
 /// The number of each site that could not be patched, or `None` where that could be any.
 static UNPATCHED: Guarded<Vec<Option<i64>>> = Guarded::new(Vec::new());
 
+/// The number of each site that libc has.
+static IN_LIBC_FOUND: Guarded<Vec<i64>> = Guarded::new(Vec::new());
+
+/// Whether libc makes a call at a site of its own. Since glibc 2.41 the calls that can be cancelled share one, which must
+/// stay as it is: the signal that cancels a thread looks at where the thread is.
+pub fn libc_has_site(held: Held<'_>, number: i64) -> bool {
+    IN_LIBC_FOUND.borrow(held).contains(&number)
+}
+
 /// Whether none of libc's sites could be patched.
 pub fn misses_libc() -> bool {
     MISSES_LIBC.load(Relaxed)
@@ -135,6 +144,9 @@ pub(super) fn patch_sites(
     if has_mmap && hook.numbers.contains(libc::SYS_mmap) && sites.iter().all(|site| site.number != Some(libc::SYS_mmap))
     {
         return fall_back(held, loaded, "its mmap is not where it is looked for");
+    }
+    if loaded.owner == Owner::Libc {
+        IN_LIBC_FOUND.borrow_mut(held).extend(sites.iter().filter_map(|site| site.number));
     }
     for (index, site) in sites.into_iter().enumerate() {
         let offset = site.address - module.bias();

@@ -35,12 +35,21 @@ fn the_archive_needs_only_glibc_2_28_and_has_all_that_a_client_needs() {
     assert_eq!(sandbox.shell(&script).env("PKG_CONFIG_PATH", "lib/pkgconfig").run().quiet(), "12\n");
 }
 
+/// With no launcher, only the parent can say how its children died.
+fn check_reaping(sandbox: Sandbox) {
+    sandbox.build("programs/reaps.c", &[]);
+    sandbox.traced(Mode::Preload, &["./reaps"]).run().quiet();
+    let summary = sandbox.exact_summary();
+    assert_eq!(items(&summary["processes"]).iter().filter(|process| process["signal"] == 9).count(), 5);
+}
+
 fn check_glibc(version: &str, early_probes: &[&str]) {
     let libraries = libraries_of(version);
     let info =
         [&loader(libraries[0].as_ref()), "--library-path", &libraries.join(":"), "bin/inject-info", "--self-test"];
     assert_eq!(unpacked_archive().command(&info).run().quiet(), "heap: ok\nmap: ok\nmodule: ok\n");
     assert_eq!(missed_ways(Sandbox::on_glibc(version), Mode::Launcher, &[("INJECT_SCAN_SYSCALLS", "all")]), [""; 0]);
+    check_reaping(Sandbox::on_glibc(version));
     check_all(|| Sandbox::on_glibc(version), &[(Mode::Preload, "*")], early_probes);
 }
 
@@ -54,6 +63,12 @@ fn glibc_2_28_passes_the_self_test_the_unmappings_and_the_probes() {
 #[ignore = "needs glibc 2.39: scripts/test runs it"]
 fn glibc_2_39_passes_the_self_test_the_unmappings_and_the_probes() {
     check_glibc("2.39", &[]);
+}
+
+#[test]
+#[ignore = "needs glibc 2.41: scripts/test runs it"]
+fn glibc_2_41_passes_the_self_test_the_unmappings_and_the_probes() {
+    check_glibc("2.41", &[]);
 }
 
 #[test]

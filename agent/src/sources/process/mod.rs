@@ -16,7 +16,7 @@ use hook::{Handler, Hook, JumpTargets, Threads};
 use trace::record::Owner;
 
 pub use self::exec::{is_launched, set_handoff};
-use crate::loader::{Source, SyscallHandler, patcher};
+use crate::loader::{Source, SyscallHandler, patcher, system_calls};
 use crate::record;
 use crate::record::modules::LoadedModule;
 use crate::sys::lock::Held;
@@ -32,6 +32,9 @@ const FUNCTIONS: [(&str, Handler, usize); 6] = [
     ("setresuid", rights::before_change, 1),
     ("chroot", rights::before_change, rights::NO_USER),
 ];
+
+/// The functions of libc to patch where their system call has no site. Every other way to wait passes one of them.
+const WAITS: [(&str, i64); 2] = [("wait4", libc::SYS_wait4), ("waitid", libc::SYS_waitid)];
 
 pub struct Process;
 
@@ -68,10 +71,15 @@ impl Source for Process {
         }
         exec::find_agent(held);
         let exports = Exports::of(&loaded.module);
-        let found =
-            FUNCTIONS.map(|(name, handler, context)| Some((exports.function(name)?, Hook::new(handler, context))));
-        let jump_targets = JumpTargets::scan(&loaded.module, found.iter().flatten().map(|&(function, _)| function));
-        for (function, hook) in found.into_iter().flatten() {
+        let waits = WAITS.into_iter().filter(|&(_, number)| !system_calls::libc_has_site(held, number));
+        let wanted = FUNCTIONS
+            .into_iter()
+            .chain(waits.map(|(name, number)| (name, wait::on_function as Handler, number as usize)));
+        let found = Vec::from_iter(
+            wanted.filter_map(|(name, handler, context)| Some((exports.function(name)?, Hook::new(handler, context)))),
+        );
+        let jump_targets = JumpTargets::scan(&loaded.module, found.iter().map(|&(function, _)| function));
+        for (function, hook) in found {
             // Without one of them nothing is lost silently: the image stays unsealed, or its losses are counted.
             // SAFETY: the function is the module's, was scanned, and takes only integers and pointers.
             let _ = unsafe { patcher(held).attach(&loaded.module, function, &jump_targets, hook, threads) };

@@ -1,10 +1,10 @@
 //! A process that is killed, or exits without libc, cannot say so. Its parent, told by `wait`, seals its image for it.
 
-use hook::{SystemCall, system_call};
+use hook::{Call, SystemCall, system_call};
 use trace::message::Ending;
 
 use crate::record::ProcessRecorder;
-use crate::sys::lock;
+use crate::sys::{foreign, lock};
 
 /// Makes a `wait4` or `waitid`, and returns its result.
 ///
@@ -13,13 +13,33 @@ use crate::sys::lock;
 /// The program must be about to make it.
 pub unsafe fn on_wait(call: &SystemCall) -> Option<isize> {
     let number = call.number();
-    let mut arguments = call.arguments;
+    // SAFETY: the program was about to make this call.
+    Some(unsafe { wait(number, call.arguments, |arguments| system_call(number, arguments)) })
+}
+
+/// The handler of libc's `wait4` and `waitid`, whose first arguments are those of their system calls. The context is
+/// the system call's number.
+pub unsafe extern "C-unwind" fn on_function(call: &Call) -> usize {
+    // SAFETY: the program made this call, which returns an `int`.
+    let forward = |arguments| unsafe { call.forward_with(arguments) } as i32 as isize;
+    if !foreign::is_native() {
+        return forward(call.arguments) as usize;
+    }
+    // SAFETY: the program made this call.
+    unsafe { wait(call.context() as i64, call.arguments, forward) as usize }
+}
+
+/// Waits by way of `make`, and seals the image of a child that has died. A cancellation may unwind through it.
+///
+/// # Safety
+///
+/// `make` must make that system call with the arguments that it is given, and return its result.
+unsafe fn wait(number: i64, mut arguments: [usize; 6], make: impl FnOnce([usize; 6]) -> isize) -> isize {
     let mut unwanted_status = 0i32;
     if number == libc::SYS_wait4 && arguments[1] == 0 {
         arguments[1] = &raw mut unwanted_status as usize;
     }
-    // SAFETY: the program was about to make this call. A status that it did not ask for goes to a local variable.
-    let result = unsafe { system_call(number, arguments) };
+    let result = make(arguments);
     let death = match number {
         libc::SYS_wait4 if result > 0 => {
             // SAFETY: the kernel has just written the status.
@@ -42,5 +62,5 @@ pub unsafe fn on_wait(call: &SystemCall) -> Option<isize> {
     if let Some((pid, ending)) = death {
         lock::with(|held| ProcessRecorder::get(held).map(|mut recorder| recorder.seal_child(pid, ending)));
     }
-    Some(result)
+    result
 }
