@@ -4,6 +4,9 @@
 
 static char *names[100];
 
+// libadapt replaces this function of OpenMP's.
+int omp_get_dynamic(void) { return 1; }
+
 void adapt_vt_ext_open(void) { dprintf(2, "open\n"); }
 void adapt_vt_ext_close(void) { dprintf(2, "close\n"); }
 void adapt_vt_ext_reset(void) { dprintf(2, "reset\n"); }

@@ -39,6 +39,18 @@ pub struct Injection<'a> {
     pub folder: &'a Folder,
 }
 
+/// Adds a library to the program's own `LD_PRELOAD`. A library of VampirTrace hooks needs that if it replaces functions,
+/// as libadapt does OpenMP's. If the loader cannot be given its path, the agent still opens it.
+fn also_preload(variables: &mut Vec<CString>, library: &[u8]) {
+    if !handoff::can_preload(library) {
+        return;
+    }
+    match variables.iter_mut().rfind(|entry| entry.as_bytes().starts_with(handoff::PRELOAD)) {
+        Some(entry) => *entry = CString::new([entry.as_bytes(), b":", library].concat()).unwrap_or_default(),
+        None => variables.push(handoff::preload_entry(library, None)),
+    }
+}
+
 pub struct Exec {
     path: CString,
     arguments: Strings,
@@ -55,6 +67,9 @@ impl Exec {
         Injection { agent, settings, folder }: Injection<'_>,
     ) -> io::Result<Self> {
         if program.obstacle.is_none() && !settings.is_off {
+            if let Some(hooks) = &settings.vt_hooks {
+                also_preload(&mut variables, hooks.as_os_str().as_bytes());
+            }
             let theirs = variables.iter().rev().find_map(|entry| entry.as_bytes().strip_prefix(handoff::PRELOAD));
             let preload = handoff::preload_entry(agent.as_os_str().as_bytes(), theirs);
             variables.extend([preload, handoff::settings_entry(Sender::Launcher, settings, folder)]);

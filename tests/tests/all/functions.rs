@@ -281,6 +281,18 @@ fn vampirtrace_hooks_are_called_in_order_and_balanced() {
 }
 
 #[test]
+fn a_library_of_hooks_is_found_by_its_name_and_replaces_functions_as_libadapt_does() {
+    let sandbox = Sandbox::with(&["programs/libvampir.c"]);
+    sandbox.build("programs/dynamic_threads.c", &["-fopenmp"]);
+    sandbox.shell("mkdir lib; mv libvampir.so lib/libadapt.so").run().quiet();
+    assert_eq!(sandbox.command(&["./dynamic_threads"]).run().quiet(), "0\n");
+    let hooks =
+        ["-F", "*", "--set", "VT_HOOKS=libadapt.so", "--set", "VT_HOOKS_PREFIX=adapt_vt_ext", "./dynamic_threads"];
+    let outcome = sandbox.launch(&hooks).env("LD_LIBRARY_PATH", "/nowhere:lib").run().success();
+    assert!(outcome.stdout == "1\n" && outcome.stderr.contains("0 enter main"), "{outcome:?}");
+}
+
+#[test]
 fn rust_attaches_to_a_function_and_replaces_it_with_or_without_a_trace() {
     let sandbox = Sandbox::default();
     let example = release("examples/attach");

@@ -112,7 +112,8 @@ impl Options {
             let prefix = &settings.vt_hooks_prefix;
             let hooks = VT_HOOK_NAMES.map(|name| format!("{prefix}_{name}"));
             let description = format!("any hook with the prefix {prefix:?}");
-            let found = find_library(path, &hooks, &description).with_context(|| format!("cannot load {path:?}"))?;
+            let found = find_library(&search(path, environment), &hooks, &description)
+                .with_context(|| format!("cannot load {path:?}"))?;
             settings.set("VT_HOOKS", found.as_os_str().as_bytes())?;
         }
         let entry = ["agent_subscriber_v1".to_owned()];
@@ -124,6 +125,17 @@ impl Options {
         }
         Ok(settings)
     }
+}
+
+/// A library's bare name is looked for here, then in `LD_LIBRARY_PATH`, and then where libraries are installed.
+fn search(path: &Path, environment: &Environment) -> PathBuf {
+    let listed =
+        std::env::split_paths(std::ffi::OsStr::from_bytes(environment.get("LD_LIBRARY_PATH").unwrap_or_default()));
+    let multiarch = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+    let usual = ["/usr/local/lib64", "/usr/local/lib", &multiarch, "/usr/lib64", "/usr/lib"].map(PathBuf::from);
+    let is_to_be_found = !path.exists() && !path.as_os_str().as_bytes().contains(&b'/');
+    let mut candidates = listed.chain(usual).map(|folder| folder.join(path));
+    candidates.find(|candidate| is_to_be_found && candidate.is_file()).unwrap_or_else(|| path.into())
 }
 
 /// The absolute path of a library, which must define one of `functions`. The error calls them by `description`.
