@@ -72,6 +72,12 @@ pub struct Info {
     /// The share by which the stated rate may differ from the measured rate.
     #[prost(double, tag = "19")]
     pub rate_tolerance: f64,
+    /// How many ranks the job has, if its launcher says.
+    #[prost(uint32, optional, tag = "50")]
+    pub job_size: Option<u32>,
+    /// Is higher for a rank whose launcher runs inside another, as `torchrun` does inside `srun`.
+    #[prost(uint32, tag = "51")]
+    pub rank_nesting: u32,
 }
 
 impl Info {

@@ -133,7 +133,13 @@ fn begin_trace(held: Held<'_>) -> Option<()> {
     let place = Place::here();
     let followed = sender.is_some_and(|sender| sender != Sender::Launcher);
     let is_launched = sender.is_some_and(|sender| sender != Sender::Agent);
-    let info = Info { rank: rank.map(|rank| rank.number), followed, ..describe(&environment, &settings, place) };
+    let info = Info {
+        rank: rank.map(|rank| rank.number),
+        job_size: rank.and_then(|rank| rank.job_size),
+        rank_nesting: rank.map_or(0, |rank| rank.nesting),
+        followed,
+        ..describe(&environment, &settings, place)
+    };
     let begun = ProcessRecorder::begin(held, folder.clone(), place, info).inspect_err(|error| {
         // If an earlier image ran this program, its trace shows the gap, and the program's stderr is best left alone.
         if !followed {
