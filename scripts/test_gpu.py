@@ -72,6 +72,7 @@ PARTS = [
             Check("segments", python("with_torch.py"), {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
             Check("cudaMallocAsync", python("with_torch.py"), {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}),
             Check("pinned", python("with_torch.py", "pinned")),
+            Check("tensors", python("with_tensors.py"), options=["--tensors"], section="tensor"),
         ],
     ),
     Part(

@@ -135,3 +135,19 @@ fn a_free_has_the_size_of_a_block_that_its_process_has_allocated() {
     // The second free is the child's, of a block that it has inherited.
     assert_eq!(Vec::from_iter(sizes), [Some(7001), None, Some(7002)]);
 }
+
+#[test]
+#[ignore = "needs Python: scripts/test runs it"]
+fn records_have_python_frames() {
+    let mut frames = Vec::new();
+    let mut command = Command::new("/usr/bin/python3");
+    command.args(["-c", "def grow():\n  bytearray(7_700_000)\ngrow()"]).events(Events::ALLOC).stacks(true);
+    let note = |record: Record| {
+        if matches!(record.event, Event::Alloc { size: 7_700_001, .. }) {
+            frames.extend(record.stack.into_iter().filter(|frame| frame.address == 0));
+        }
+    };
+    command.run(note).unwrap();
+    let seen = Vec::from_iter(frames.iter().map(|frame| (frame.function.as_deref(), frame.line)));
+    assert_eq!(seen, [(Some("grow"), Some(2)), (Some("<module>"), Some(3))]);
+}

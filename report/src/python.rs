@@ -66,11 +66,16 @@ impl Code {
     }
 }
 
+/// Whether a module is the `python` program or libpython.
+pub fn is_interpreter(module: &Module) -> bool {
+    let name = module.path().file_name().unwrap_or_default().to_string_lossy();
+    name == "python" || is_versioned_python(&name)
+}
+
 /// Whether a module is the interpreter, or a part of its standard library or of an installed package.
 pub fn has_module(module: &Module) -> bool {
     let path = module.path().to_string_lossy();
-    let name = path.rsplit('/').next().unwrap_or_default();
-    name == "python" || is_versioned_python(name) || is_in_packages(&path) || is_in_standard_library(&path)
+    is_interpreter(module) || is_in_packages(&path) || is_in_standard_library(&path)
 }
 
 /// The index of the frame to blame among Python frames of these origins, innermost first.

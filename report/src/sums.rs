@@ -12,7 +12,7 @@ use crate::caveats;
 use crate::options::Options;
 use crate::stacks::{CallSite, Stack};
 use crate::summary::{Ledger, OUTER_SPACES, StackRow, Summary, Totals};
-use crate::symbols::{Frame, Frames, Importing, Outline, SourceFiles, Symbols};
+use crate::symbols::{Frame, Frames, Outline, Purpose, SourceFiles, Symbols};
 
 /// What to rank by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,8 +123,8 @@ impl<'a> Sums<'a> {
         self.symbols.borrow_mut().path(&self.summary.stacks, stack)
     }
 
-    pub fn importing(&self, stack: Stack) -> Importing {
-        self.symbols.borrow().importing(&self.summary.stacks, stack)
+    pub fn purpose(&self, stack: Stack) -> Purpose {
+        self.symbols.borrow().purpose(&self.summary.stacks, stack)
     }
 
     /// The innermost frame of the user's own code, or else the innermost frame. A Python frame goes before a native one.
@@ -138,19 +138,23 @@ impl<'a> Sums<'a> {
         self.sources.borrow_mut().line(file, frame.line?, self.summary.wall_ns).map(String::from)
     }
 
-    /// What the stacks of one group have in common. All imports are one group, with `None`.
-    fn group_key(&self, stack: Stack, depth: usize) -> Option<Cow<'a, [CallSite]>> {
-        (self.importing(stack) != Importing::Yes).then_some(())?;
+    /// What the stacks of one group have in common.
+    fn group_key(&self, stack: Stack, depth: usize) -> (Purpose, Cow<'a, [CallSite]>) {
+        let purpose = self.purpose(stack);
+        if purpose.name().is_some() {
+            return (purpose, Cow::default());
+        }
         let Outline { sites, lead, has_python } = self.outline(stack);
         let shared = lead..sites.len().min(lead.saturating_add(depth));
-        Some(match sites {
+        let sites = match sites {
             Cow::Borrowed(sites) => sites[shared].into(),
             // One Python line may lead to several places in the user's own extension.
             Cow::Owned(sites) => {
                 let native = sites[..lead].iter().find(|&&site| self.summary.stacks.code(site).is_none());
                 native.filter(|_| has_python && depth > 1).into_iter().chain(&sites[shared]).copied().collect()
             }
-        })
+        };
+        (purpose, sites)
     }
 
     /// A row's totals as they count for a measure. Suppressed leaks are taken out if that is [`Measure::Leaked`].

@@ -27,6 +27,7 @@ from measure import (
     show,
     summary,
 )
+from python_programs import python
 
 PAIRS = 4_000_000
 STEPS = 3_000_000
@@ -180,7 +181,7 @@ def subscribing(_rounds: int) -> None:
 
 def main() -> int:
     rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 11)
-    parts = {part.__name__: part for part in (recording, sampling, threads, reports, subscribing)}
+    parts = {part.__name__: part for part in (recording, sampling, threads, reports, subscribing, python)}
     chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
     if not set(chosen) <= set(parts):
         sys.exit(f"the parts are {', '.join(parts)}")

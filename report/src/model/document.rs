@@ -8,9 +8,8 @@ use super::python;
 use crate::caveats::MEMORY_FAMILIES;
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
-use crate::summary::{Calls, Failure, Ledger, Resident, Summary, TensorFailure, Totals, Usage};
+use crate::summary::{Calls, Failure, Ledger, OUTER_SPACES, Resident, SERIES, Summary, TensorFailure, Totals, Usage};
 use crate::sums::{Measure, Sums};
-use crate::symbols::Importing;
 use crate::words;
 
 fn blocks(totals: Totals, calls: Calls) -> Value {
@@ -218,11 +217,22 @@ fn top_stacks(sums: &Sums<'_>, space: &str, ledger: &Ledger) -> Vec<Value> {
             "leaked_bytes": totals.leaked_bytes,
             "leaked_blocks": totals.leaked_blocks,
             "short_lived": totals.short_lived,
-            "during_import": sums.importing(stack) != Importing::No,
+            "during_import": sums.purpose(stack).is_import(),
             "stack": sums.frames(stack),
         })
     };
     chosen.into_iter().map(describe).collect()
+}
+
+/// The series for Python's objects and tensors come only if one of them was recorded.
+fn timeline(summary: &Summary) -> Value {
+    let has_inner = summary.has_recorded(Events::PYTHON) || summary.has_recorded(Events::TENSOR);
+    let count = if has_inner { SERIES.len() } else { OUTER_SPACES + 1 };
+    let names = SERIES[..count].iter().map(|series| format!("{series}_bytes"));
+    json!({
+        "columns": Vec::from_iter(["time_ns".into()].into_iter().chain(names)),
+        "rows": Value::from_iter(summary.curve.points().map(|(time_ns, figures)| [&[time_ns], &figures[..count]].concat())),
+    })
 }
 
 pub fn of(sums: &Sums<'_>) -> Value {
@@ -246,10 +256,7 @@ pub fn of(sums: &Sums<'_>) -> Value {
         "functions": Value::from_iter(Summary::functions(&summary.processes).into_iter().map(function)),
         "hooked_functions": summary.coverage.hooked(),
         "unhooked_functions": Value::from_iter(summary.coverage.unhooked.iter().map(unhooked)),
-        "timeline": {
-            "columns": Vec::from_iter(["time_ns".into()].into_iter().chain(crate::summary::SERIES.map(|series| format!("{series}_bytes")))),
-            "rows": Value::from_iter(summary.curve.points().map(|(time_ns, figures)| [&[time_ns][..], &figures].concat())),
-        },
+        "timeline": timeline(summary),
         "warnings": sums.warnings(),
     })
 }

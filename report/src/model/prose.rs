@@ -7,14 +7,13 @@ use trace::record::Events;
 use crate::stacks::Stack;
 use crate::summary::{Failure, Ledger, Summary};
 use crate::sums::Sums;
-use crate::symbols::{Frame, Importing, Outline};
+use crate::symbols::{Frame, Outline};
 use crate::words::{count, number, printable, shortened, size};
 
 /// Characters shown of a function's name or a command.
 pub const MAX_WIDTH: usize = 120;
 /// Lines shown of one stack.
 const MAX_LINES: usize = 12;
-const IMPORTS: &str = "importing modules";
 
 /// The line for one of the summary's spaces, unless the program has none of that. What was not recorded is never shown as zero.
 pub fn space_total(summary: &Summary, space: &str, ledger: &Ledger) -> Option<String> {
@@ -93,24 +92,22 @@ pub fn describe(frame: &Frame) -> String {
 
 /// What a stack's memory is put down to, in a few words.
 pub fn blame(sums: &Sums<'_>, stack: Stack) -> Option<String> {
-    Some(match sums.importing(stack) {
-        Importing::Yes => IMPORTS.into(),
-        Importing::OwnModule => describe(&*sums.blamed_frame(stack)?) + ", during an import",
-        Importing::No => describe(&*sums.blamed_frame(stack)?),
-    })
+    let purpose = sums.purpose(stack);
+    let during = if purpose.is_import() { ", during an import" } else { "" };
+    purpose.name().map(String::from).or_else(|| Some(describe(&*sums.blamed_frame(stack)?) + during))
 }
 
 /// The text of the line that [`blame`] names.
 pub fn blamed_source(sums: &Sums<'_>, stack: Stack) -> Option<String> {
-    let frame = sums.blamed_frame(stack).filter(|_| sums.importing(stack) != Importing::Yes)?;
+    let frame = sums.blamed_frame(stack).filter(|_| sums.purpose(stack).name().is_none())?;
     sums.source_line(&frame).map(|line| shortened(line, MAX_WIDTH))
 }
 
 /// [`stack_lines`] for a stack that stands for its group.
 pub fn group_lines(sums: &Sums<'_>, heading: &str, example: Stack) -> Vec<String> {
-    match sums.importing(example) {
-        Importing::Yes => vec![format!("  {heading}"), format!("      ({IMPORTS})")],
-        _ => stack_lines(sums, heading, example),
+    match sums.purpose(example).name() {
+        Some(name) => vec![format!("  {heading}"), format!("      ({name})")],
+        None => stack_lines(sums, heading, example),
     }
 }
 
@@ -128,7 +125,7 @@ pub fn stack_lines(sums: &Sums<'_>, heading: &str, stack: Stack) -> Vec<String> 
     if let Some(extension) = inner.iter().find(|frame| is_own(frame)) {
         heading += &format!(", in {}", describe(extension));
     }
-    if sums.importing(stack) != Importing::No {
+    if sums.purpose(stack).is_import() {
         heading += ", during an import";
     }
     let shown = &frames[inner.len()..];

@@ -6,16 +6,12 @@ use trace::tensor::Device;
 
 use crate::summary::{Ledger, Process, Reserved, Summary, TensorFailure, Totals};
 use crate::sums::Sums;
-use crate::symbols::Importing;
 use crate::words::size;
 
 /// The part of a ledger that was allocated while a module was being imported.
 pub fn imports(sums: &Sums<'_>, ledger: &Ledger) -> Totals {
     let mut sum = Totals::default();
-    ledger
-        .stacks()
-        .filter(|&(stack, _)| sums.importing(stack) != Importing::No)
-        .for_each(|(_, totals)| sum.add(&totals));
+    ledger.stacks().filter(|&(stack, _)| sums.purpose(stack).is_import()).for_each(|(_, totals)| sum.add(&totals));
     sum
 }
 

@@ -19,7 +19,7 @@ use trace::message::Module;
 
 pub use self::files::Search;
 pub use self::runtime::is_kept_by_runtime;
-pub use self::shown::{Frames, Importing, Outline};
+pub use self::shown::{Frames, Outline, Purpose};
 pub use self::source::SourceFiles;
 use crate::python::{Code, Origin};
 use crate::stacks::{Address, CallSite, Stacks};

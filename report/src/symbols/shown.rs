@@ -27,14 +27,32 @@ pub struct Outline<'a> {
     pub has_python: bool,
 }
 
-/// How a stack has to do with an `import`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Importing {
-    No,
-    /// It is a line of the user's own module, which runs because that is being imported.
-    OwnModule,
-    /// It is loading a module, or running a library's.
-    Yes,
+/// What a stack of a Python program is busy with.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    /// The program's work. So is every stack of a program that has no Python.
+    Work,
+    /// A line of the user's own module, which runs because that is being imported.
+    OwnImport,
+    /// Loading a module, or running a library's.
+    Import,
+    /// The interpreter runs no Python code: it is starting, or shutting down.
+    Interpreter,
+}
+
+impl Purpose {
+    pub fn is_import(self) -> bool {
+        matches!(self, Self::OwnImport | Self::Import)
+    }
+
+    /// What to call all such stacks together, if they are of no use one by one.
+    pub fn name(self) -> Option<&'static str> {
+        match self {
+            Self::Work | Self::OwnImport => None,
+            Self::Import => Some("importing modules"),
+            Self::Interpreter => Some("the interpreter itself"),
+        }
+    }
 }
 
 fn is_evaluation_loop(frame: &Frame) -> bool {
@@ -108,14 +126,23 @@ impl Symbols {
         Outline { sites: sites.into(), lead: python::lead(&origins).map_or(0, |lead| indices[lead]), has_python: true }
     }
 
-    /// Whether a stack is that of an import.
-    pub fn importing(&self, stacks: &Stacks, stack: Stack) -> Importing {
-        let mut origins = stacks.sites(stack).iter().filter_map(|&site| Some(stacks.code(site)?.origin));
+    /// What a stack is busy with, as far as the frames that are shown tell.
+    pub fn purpose(&self, stacks: &Stacks, stack: Stack) -> Purpose {
+        if self.shown == Frames::Native || !stacks.has_any_python() {
+            return Purpose::Work;
+        }
+        let sites = stacks.sites(stack);
+        if !stacks.has_python(stack) {
+            let mut modules = sites.iter().filter_map(|&site| Some(stacks.module(stacks.address(site).module?)));
+            let is_interpreters =
+                modules.find(|module| !runtime::has_module(module)).is_some_and(python::is_interpreter);
+            return if is_interpreters { Purpose::Interpreter } else { Purpose::Work };
+        }
+        let mut origins = sites.iter().filter_map(|&site| Some(stacks.code(site)?.origin));
         match origins.find(|origin| matches!(origin, Origin::Own | Origin::Importer)) {
-            _ if self.shown == Frames::Native => Importing::No,
-            Some(Origin::Importer) => Importing::Yes,
-            _ if origins.any(|origin| origin == Origin::Importer) => Importing::OwnModule,
-            _ => Importing::No,
+            Some(Origin::Importer) => Purpose::Import,
+            _ if origins.any(|origin| origin == Origin::Importer) => Purpose::OwnImport,
+            _ => Purpose::Work,
         }
     }
 

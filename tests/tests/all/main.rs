@@ -31,6 +31,7 @@ mod platforms;
 mod privacy;
 mod probes;
 mod processes;
+mod python;
 mod releases;
 mod reports;
 mod runtimes;

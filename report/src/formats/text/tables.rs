@@ -9,7 +9,8 @@ use super::{Page, command};
 use crate::model::prose::{MAX_WIDTH, blame};
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
-use crate::summary::{Process, Resident, Summary};
+use crate::summary::{Process, Resident, Summary, Totals};
+use crate::sums::{Group, Measure};
 use crate::symbols::Outline;
 use crate::words::{self, count, duration, number, printable, shortened, size};
 
@@ -20,15 +21,20 @@ impl Page<'_, '_> {
     }
 
     fn by_stack(&mut self, rows: &[(Stack, u64)], what: &str) -> io::Result<()> {
-        for &(stack, bytes) in rows.iter().take(self.sums.options.top) {
+        let rows =
+            rows.iter().map(|&(stack, peak_bytes)| (stack, Totals { peak_bytes, ..Totals::default() })).collect();
+        for Group { example: stack, totals } in
+            self.sums.groups(rows, Measure::Peak, 2).into_iter().take(self.sums.options.top)
+        {
             let frame = blame(self.sums, stack).unwrap_or_else(|| "(no call stack)".into());
             // Name the caller too, because the innermost function is often only a wrapper.
             let Outline { sites, lead, .. } = self.sums.outline(stack);
             let caller = self.sums.frames_at(&sites[lead..]).into_iter().filter(|frame| !frame.is_runtime).nth(1);
             let from = caller
+                .filter(|_| self.sums.purpose(stack).name().is_none())
                 .map(|caller| format!(", from {}", shortened(&caller.function, MAX_WIDTH / 2)))
                 .unwrap_or_default();
-            writeln!(self.out, "  {:>10}         {what}{frame}{from}", size(bytes))?;
+            writeln!(self.out, "  {:>10}         {what}{frame}{from}", size(totals.peak_bytes))?;
         }
         Ok(())
     }

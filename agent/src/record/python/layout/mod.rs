@@ -196,3 +196,6 @@ impl Layout {
         self.object_bytes + 32
     }
 }
+
+#[cfg(test)]
+mod tests;
