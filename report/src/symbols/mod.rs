@@ -65,7 +65,9 @@ impl Frame {
     pub fn label(&self) -> Cow<'_, str> {
         let Some(file) = self.file.as_ref().filter(|_| self.is_python()) else { return (&self.function).into() };
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
-        format!("{} ({}{line})", self.function, file.rsplit('/').next().unwrap_or(file)).into()
+        // A package's own file is told from the others by its folder.
+        let start = file.rmatch_indices('/').nth(file.ends_with("/__init__.py").into()).map_or(0, |(at, _)| at + 1);
+        format!("{} ({}{line})", self.function, &file[start..]).into()
     }
 }
 

@@ -153,13 +153,19 @@ impl Symbols {
         frames.iter().find(|frame| !frame.is_runtime).or(frames.first()).cloned()
     }
 
-    /// The frames for a tree or a flame graph, innermost first. They end at the user's outermost.
+    /// The frames for a tree or a flame graph, innermost first. They end at the user's outermost, or at the stack's purpose
+    /// if that has a name.
     pub fn path(&mut self, stacks: &Stacks, stack: Stack) -> Vec<Rc<Frame>> {
-        let outline = self.outline(stacks, stack);
-        let mut frames = self.of_sites(stacks, &outline.sites);
+        let purpose = self.purpose(stacks, stack);
+        let mut sites =
+            if purpose == Purpose::Interpreter { Vec::new() } else { self.outline(stacks, stack).sites.into_owned() };
+        sites.retain(|&site| stacks.code(site).is_none_or(|code| code.origin != Origin::Importer));
+        let mut frames = self.of_sites(stacks, &sites);
         if let Some(outermost) = frames.iter().rposition(|frame| !frame.is_runtime) {
             frames.truncate(outermost + 1);
         }
+        let root = |name| Rc::new(Frame { function: format!("({name})"), is_runtime: true, ..Frame::default() });
+        frames.extend(purpose.name().map(root));
         frames
     }
 }

@@ -1,13 +1,15 @@
-"""Prints, as JSON, the bytes that each line holds at the peak of a memray capture."""
+"""Prints, as JSON, the heap that each line holds at the peak of a memray capture."""
 
 import json
 import sys
 from collections import Counter
 
-from memray import FileReader
+from memray import AllocatorType, FileReader
 
 held = Counter()
 for record in FileReader(sys.argv[1]).get_high_watermark_allocation_records():
+    if record.allocator == AllocatorType.MMAP:
+        continue
     for _, file, line in record.stack_trace(1):
         held[f"{file}:{line}"] += record.size
 print(json.dumps(held))

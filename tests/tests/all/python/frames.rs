@@ -24,7 +24,7 @@ fn agrees_with_traceback(sandbox: &Sandbox, words: &[&str]) -> usize {
 fn every_version_has_the_lines_that_traceback_has() {
     let sandbox = with_programs();
     for python in every_python() {
-        assert_eq!(agrees_with_traceback(&sandbox, &[&python, "flows.py"]), 124);
+        assert_eq!(agrees_with_traceback(&sandbox, &[&python, "flows.py"]), 125);
     }
 }
 

@@ -12,9 +12,9 @@ fn five_largest(lines: &HashMap<String, u64>) -> Vec<(&String, u64)> {
     all
 }
 
-/// What each line holds at the heap's peak, by its innermost Python frame. memray counts mappings in with the heap.
-fn by_inject(sandbox: &Sandbox, spaces: &str) -> HashMap<String, u64> {
-    let options = ["--format", "json", "--frames", "python", "--space", spaces, "--by", "peak", "--top", "100000"];
+/// What each line holds at the heap's peak, by its innermost Python frame.
+fn by_inject(sandbox: &Sandbox) -> HashMap<String, u64> {
+    let options = ["--format", "json", "--frames", "python", "--space", "heap", "--by", "peak", "--top", "100000"];
     let summary: Value = serde_json::from_str(&sandbox.report(&options)).unwrap();
     let mut lines = HashMap::new();
     for row in items(&summary["stacks"]) {
@@ -30,7 +30,7 @@ fn by_inject(sandbox: &Sandbox, spaces: &str) -> HashMap<String, u64> {
 fn the_five_largest_lines_are_memrays() {
     let sandbox = with_programs();
     let python = python("bin/python");
-    for (workload, allocator, spaces) in [("orders.py", "pymalloc", "heap,mapped"), ("objects.py", "malloc", "heap")] {
+    for (workload, allocator) in [("orders.py", "pymalloc"), ("objects.py", "malloc")] {
         let script = source("workloads").join(workload).display().to_string();
         let mut memray =
             sandbox.command(&[&python, "-m", "memray", "run", "-q", "-f", "--aggregate", "-o", "capture", &script]);
@@ -38,8 +38,8 @@ fn the_five_largest_lines_are_memrays() {
         sandbox.launch(&[&python, &script]).env("PYTHONMALLOC", allocator).run().quiet();
         let theirs =
             serde_json::from_str(&sandbox.command(&[&python, "memray_lines.py", "capture"]).run().quiet()).unwrap();
-        let ours = by_inject(&sandbox, spaces);
-        let both = format!("{:#?}\n{:#?}", five_largest(&ours), five_largest(&theirs));
+        let ours = by_inject(&sandbox);
+        let both = format!("{:?}\n{:?}", five_largest(&ours), five_largest(&theirs));
         println!("{both}");
         for (one, other) in [(&ours, &theirs), (&theirs, &ours)] {
             for (line, bytes) in five_largest(one) {

@@ -73,7 +73,7 @@ fn every_export_has_the_python_line() {
     let line = line_of("service.py", SOURCE);
     let label = format!("handle (service.py:{line})");
     for (format, reader, expected) in [
-        ("folded", "cat export", format!(";{label};loads (__init__.py:")),
+        ("folded", "cat export", format!(";{label};loads (json/__init__.py:")),
         (
             "html",
             "cat export",
@@ -92,7 +92,7 @@ fn every_export_has_the_python_line() {
     let rows = reader.arg(source("programs/read_exports.py")).args(["parquet", query]).run().quiet();
     assert!(rows.contains(&format!("[\"handle\", {line}]")), "{rows}");
     let tree = sandbox.report(&["--tree", "top-down", "--by", "leaked"]);
-    assert!(lines_from(&tree, " all")[2].ends_with(&label), "{tree}");
+    assert!(lines_from(&tree, "%  all")[2].ends_with(&label) && !tree.contains("importlib"), "{tree}");
 }
 
 #[test]

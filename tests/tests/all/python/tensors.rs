@@ -20,7 +20,9 @@ fn on_the_cpu_they_are_those_of_pytorchs_profiler() {
     let sandbox = with_programs();
     let outcome = sandbox.command(&["inject-run", "-o", "trace", "--tensors", &torch(), "model.py"]).run().success();
     let profiled: Vec<i64> = serde_json::from_str(&outcome.stdout).unwrap();
-    let events = sandbox.events(r#""space":"tensor""#);
+    let lines =
+        sandbox.shell(r#"inject-report trace --format jsonl | grep -F '"space":"tensor"'"#).run().success().stdout;
+    let events = Vec::from_iter(lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     let mut sizes = std::collections::HashMap::new();
     let changes = Vec::from_iter(events.iter().filter_map(|event| match event["kind"].as_str() {
         Some("alloc") => Some(*sizes.entry(&event["addr"]).insert_entry(integer(&event["size"]) as i64).get()),
