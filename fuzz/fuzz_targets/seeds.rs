@@ -9,10 +9,12 @@ use trace::clock::{Clock, Sample};
 use trace::drain::{self, Scratch};
 use trace::folder::{Folder, Place};
 use trace::gpu::{Memory, Space};
-use trace::message::{Crash, Definition, Exec, Function, Hooked, Info, Message, Module, Unhooked};
+use trace::message::{Code, Crash, Definition, Exec, Function, Hooked, Info, Message, Module, Unhooked};
+use trace::python::{Evaluation, Frame, MixedStack};
 use trace::read::Trace;
-use trace::record::{CallId, Events, Head, Kind, Mapping, Owner};
+use trace::record::{CallId, Events, Head, Kind, Mapping, Owner, StackId};
 use trace::residency::{Area, Residency};
+use trace::tensor::{Device, Storage};
 
 use crate::layout::{self, EVENTS, SLOT, STATUS_BYTES};
 use crate::{BUDGET, FOLLOW, FORMATS, SEAL, STACKS};
@@ -55,6 +57,8 @@ impl Records {
             is_handle: false,
             serial,
         };
+        let device = Device::from_bits(1);
+        let tensor = |address| Storage { address, size: 512, device, reserved_bytes: 4096 }.to_words();
         match kind {
             Kind::Thread => self.push(kind, 0, tid, &[]),
             Kind::Alloc => (1..3).for_each(|block| self.push(kind, 0, 1, &[HEAP + 1024 * block, 300 * block])),
@@ -69,6 +73,16 @@ impl Records {
             Kind::GpuAlloc => (1..3).for_each(|serial| self.push_list(kind, 1, &gpu(serial).to_words(0))),
             Kind::GpuFree => self.push_list(kind, 1, &gpu(1).to_words(0)),
             Kind::GpuFailed => self.push_list(kind, 1, &gpu(0).to_words(2)),
+            Kind::PythonAlloc => (1..3).for_each(|block| self.push(kind, 0, 2, &[MAPPED + 64 * block, 48])),
+            Kind::PythonFree => self.push(kind, 0, 0, &[MAPPED + 64]),
+            Kind::PythonStack => self.push_list(kind, 1, &[3, 9].map(|line| Frame { code: 1, line }.to_word())),
+            Kind::MixedStack => {
+                let evaluation = Evaluation { native_index: 1, python_frames: 2 };
+                self.push_list(kind, 2, &[MixedStack::first_word(StackId(1), 1), evaluation.to_word()]);
+            }
+            Kind::TensorAlloc => (2..4).for_each(|serial| self.push_list(kind, 2, &tensor(serial << 20))),
+            Kind::TensorFree => self.push_list(kind, 2, &tensor(3 << 20)),
+            Kind::TensorFailed => self.push_list(kind, 2, &tensor(0)),
             Kind::Message => messages().for_each(|message| self.push_list(kind, tid, &message.into_words().unwrap())),
         }
     }
@@ -88,7 +102,9 @@ fn messages() -> impl Iterator<Item = Message> {
             Message::Definition(_) => Message::Hooked(Hooked { module: "app".into(), functions: 1, globs: vec![0] }),
             Message::Hooked(_) => Message::Unhooked(Unhooked { function: function(), reason: "short".into() }),
             Message::Unhooked(_) => Message::Crash(Crash { signal: 11, stack: 1 }),
-            Message::Crash(_) => return None,
+            Message::Crash(_) => Message::Code(Code { number: 1, name: "load".into(), file: b"/app.py".into() }),
+            Message::Code(_) => Message::Remark("remarked".into()),
+            Message::Remark(_) => return None,
         })
     })
 }
@@ -114,12 +130,12 @@ fn image(rank: u32, ending: u32, sample_bytes: u64) -> Vec<u8> {
         start: Sample { stamp: FIRST_STAMP, monotonic_ns: FIRST_STAMP },
         wall_ns: 1,
         calls: ["calloc", "mremap", "brk"].map(Into::into).into(),
-        events: Events::ALL.0,
+        events: Events::ALL.0 | Events::PYTHON.0 | Events::TENSOR.0,
         function_globs: vec!["MPI_*".into()],
         sample_bytes,
         ..Info::default()
     };
-    let definitions = [Kind::Message, Kind::Stack];
+    let definitions = [Kind::Message, Kind::Stack, Kind::PythonStack, Kind::MixedStack];
     let events = Vec::from_iter(Kind::ALL.into_iter().filter(|kind| !definitions.contains(kind)));
     let mut bytes = [EVENTS, &opening_chunks(&info)].concat();
     let mut records = Records { words: Vec::new(), stamp: FIRST_STAMP };
