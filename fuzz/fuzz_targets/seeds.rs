@@ -125,6 +125,8 @@ fn image(rank: u32, ending: u32, sample_bytes: u64) -> Vec<u8> {
     let info = Info {
         pid: 1,
         rank: Some(rank),
+        job_size: Some(4),
+        rank_nesting: rank + 1,
         command: vec![b"app".into()],
         page_size: 4096,
         start: Sample { stamp: FIRST_STAMP, monotonic_ns: FIRST_STAMP },

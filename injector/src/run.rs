@@ -1,12 +1,13 @@
 //! One run of a [`Command`](crate::Command): its trace, and the delivery of its events.
 
+use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::{io, thread};
 
 use agent::Record;
-use protocol::claim::claim_and_lock;
+use protocol::claim::{claim_and_lock, place_rings};
 use protocol::job::Job;
 use protocol::settings::Settings;
 use report::View;
@@ -65,6 +66,9 @@ impl Run {
         };
         let claim = claim_and_lock(&folder, Job::alone(), settings.overwrite)
             .map_err(|error| io::Error::other(format!("cannot record into {:?}: {error}", folder.path())))?;
+        if let Some(warning) = place_rings(&folder, &settings) {
+            let _ = writeln!(io::stderr(), "inject: warning: {warning}");
+        }
         let drainer = Drainer::new(&folder, &settings);
         Ok(Self { program, settings, folder, delivery, drainer, locks: claim.locks, temporary })
     }
@@ -104,8 +108,11 @@ impl Run {
             let drainer = watch.into_drainer();
             thread::Builder::new().name("inject-writer".into()).spawn(move || {
                 let _ = Watch::new(drainer, &settings, None).follow_to_the_end();
+                folder.unlink_live();
                 drop(locks);
             })?;
+        } else {
+            folder.unlink_live();
         }
         Ok(Outcome { status, warnings, stdout: Vec::new(), stderr: Vec::new() })
     }

@@ -17,6 +17,7 @@ use trace::folder::{Folder, Manifest, random};
 
 use crate::job::Job;
 use crate::processes::ProcessTable;
+use crate::settings::Settings;
 use crate::spares;
 
 /// How long to sleep before trying a claim again.
@@ -93,6 +94,14 @@ pub fn claim_and_lock(folder: &Folder, job: Job, overwrite: bool) -> Result<Clai
     }
     make_folders(&claim.folder.live())?;
     Ok(claim)
+}
+
+/// Has the rings of a folder that was just claimed go where `RING_DIR` says. If they cannot, they stay in the folder,
+/// and this returns a warning.
+pub fn place_rings(folder: &Folder, settings: &Settings) -> Option<String> {
+    let storage = settings.ring_folder.as_ref()?;
+    let error = folder.link_live_to(storage).err()?;
+    Some(format!("the rings stay in the trace's folder, because RING_DIR {storage:?} cannot be used: {error}"))
 }
 
 fn claim_patiently(folder: &Folder, job: Job, overwrite: bool) -> Result<File, ClaimError> {

@@ -229,6 +229,9 @@ impl View {
         };
         let mut summary = adder.finish(images, gaps, remarks);
         summary.add_files(self.trace.totals());
+        if !self.trace.totals().is_empty() {
+            summary.remarks.extend(self.trace.missing_ranks(summary.processes.iter().map(|process| &process.image)));
+        }
         summary
     }
 }

@@ -162,13 +162,18 @@ impl Folder {
         Self { path: self.ranks_folder(run).join(name) }
     }
 
+    /// Whether this is a [part](Self::part) of another folder.
+    pub fn is_part(&self) -> bool {
+        self.path.parent().and_then(Path::file_name).is_some_and(|name| is_ranks_folder(name.as_bytes()))
+    }
+
     fn ranks_folder(&self, run: u64) -> PathBuf {
         self.path.join(format!("{RANKS}{run:016x}"))
     }
 
     fn ranks_folders(&self) -> Vec<PathBuf> {
         let mut names = list(&self.path).unwrap_or_default();
-        names.retain(|name| name.to_bytes().strip_prefix(RANKS.as_bytes()).is_some_and(|run| run.len() == 16));
+        names.retain(|name| is_ranks_folder(name.to_bytes()));
         names.iter().map(|name| self.path.join(OsStr::from_bytes(name.to_bytes()))).collect()
     }
 
@@ -284,6 +289,10 @@ impl Folder {
         let path = |file: String| CString::new(self.path.join(file).into_os_string().into_vec()).unwrap_or_default();
         ImageFiles { events: path(format!("{name}.events")), rings: path(format!("{LIVE}/{name}.rings")) }
     }
+}
+
+fn is_ranks_folder(name: &[u8]) -> bool {
+    name.strip_prefix(RANKS.as_bytes()).is_some_and(|run| run.len() == 16)
 }
 
 fn names(folder: &Path, extension: &str) -> io::Result<Vec<ImageName>> {

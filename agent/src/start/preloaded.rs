@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use hook::symbols::Exports;
-use protocol::claim::{ClaimError, claim, default_name};
+use protocol::claim::{ClaimError, claim, default_name, place_rings};
 use protocol::handoff::Sender;
 use protocol::job::{Job, Rank};
 use protocol::settings::{self, Level, Rate, Settings};
@@ -76,6 +76,9 @@ fn first_of_run(environment: &Environment) -> Option<(Settings, Folder)> {
     let claimed = |folder: Folder| claim(&folder, job, settings.overwrite);
     match Folder::new(&path).map_err(ClaimError::from).and_then(claimed) {
         Ok(folder) => {
+            if let Some(warning) = place_rings(&folder, &settings).filter(|_| settings.log_level >= Level::Warn) {
+                print_raw(format_args!("{warning}"));
+            }
             if settings.output.is_none() && settings.log_level >= Level::Warn && job.rank.unwrap_or(0) == 0 {
                 print_raw(format_args!("recording into {path:?}"));
             }

@@ -8,7 +8,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
 use protocol::handoff;
-use protocol::job::Job;
 use protocol::processes::ProcessTable;
 use trace::folder::Folder;
 
@@ -19,7 +18,6 @@ const MAX_LISTINGS: usize = 16;
 
 pub struct Descendants {
     folder: Folder,
-    rank: Option<u32>,
     launcher_pid: u32,
     /// When the launcher started, in clock ticks since boot.
     launcher_start_ticks: Option<u64>,
@@ -42,11 +40,10 @@ fn entries(environment: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 impl Descendants {
     /// Those of a program that is about to start, and to be recorded into `folder`.
-    pub fn starting_now(folder: &Folder, rank: Option<u32>) -> Self {
+    pub fn starting_now(folder: &Folder) -> Self {
         let launcher_pid = std::process::id();
         Self {
             folder: folder.clone(),
-            rank,
             launcher_pid,
             launcher_start_ticks: ProcessTable::default().start_ticks(launcher_pid),
             start: Instant::now(),
@@ -57,15 +54,6 @@ impl Descendants {
     /// Whether a process has started late enough to descend from the launcher.
     pub fn is_young_enough(&self, processes: &ProcessTable, pid: u32) -> bool {
         processes.start_ticks(pid) >= self.launcher_start_ticks
-    }
-
-    /// False for a process of another rank of the job, which is another launcher's to wait for.
-    pub fn has_own_rank(&self, processes: &ProcessTable, pid: u32) -> bool {
-        let Some(environment) = self.rank.and_then(|_| processes.read(pid, "environ")) else { return true };
-        let variable = |name: &str| {
-            entries(&environment).find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
-        };
-        Job::of(variable).rank.is_none_or(|rank| Some(rank) == self.rank)
     }
 
     /// Whether any process may belong to the run.
@@ -80,7 +68,7 @@ impl Descendants {
                 if start_ticks.is_some() && start_ticks < self.launcher_start_ticks {
                     continue;
                 }
-                if self.may_belong(processes, pid) && self.has_own_rank(processes, pid) {
+                if self.may_belong(processes, pid) {
                     return true;
                 }
                 has_one_gone |= processes.read(pid, "maps").is_none_or(|maps| maps.is_empty());

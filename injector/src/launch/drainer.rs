@@ -126,7 +126,7 @@ impl Drainer {
             changes: None,
             samples_residency: settings.residency,
             processes: ProcessTable::default(),
-            descendants: Descendants::starting_now(folder, None),
+            descendants: Descendants::starting_now(folder),
             images: BTreeMap::new(),
             met_unfinished_file: false,
             spares: None,

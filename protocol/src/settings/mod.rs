@@ -51,6 +51,7 @@ pub struct Values {
     pub aggregate: bool,
     pub residency: bool,
     pub ring_budget_bytes: u64,
+    pub ring_folder: Option<PathBuf>,
     pub python_frames: bool,
     pub python_objects: bool,
     pub tensors: bool,

@@ -126,6 +126,12 @@ pub const TABLE: &[Setting] = &[
         apply: |to, value| set(&mut to.ring_budget_bytes, size_or_share(value)),
         ..SIZE
     },
+    Setting {
+        name: "RING_DIR",
+        help: "A folder on local storage for the rings, if the trace is on a shared file system.",
+        apply: |to, value| set(&mut to.ring_folder, path(value)),
+        ..PATH
+    },
     // Python
     Setting {
         name: "PYTHON_FRAMES",

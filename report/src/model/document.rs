@@ -44,7 +44,7 @@ fn gpu(Summary { gpu, processes, .. }: &Summary, process: Option<usize>) -> Valu
     );
     object["devices"] = Value::from_iter(places.map(|(place, totals)| {
         json!({
-            "space": place.space.name(),
+            "space": place.space_name(),
             "device": place.device,
             "allocations": totals.allocations,
             "bytes_allocated": totals.bytes_allocated,
@@ -111,7 +111,7 @@ fn failure(sums: &Sums<'_>, failure: &Failure) -> Value {
         "call": failure.call,
         "error": failure.error,
         "size": failure.size,
-        "space": failure.place.space.name(),
+        "space": failure.place.space_name(),
         "device": failure.place.device,
         "time_ns": failure.time_ns,
         "stack": sums.frames(failure.stack),

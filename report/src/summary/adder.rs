@@ -110,16 +110,18 @@ impl Summary {
             process.gpu_failures.push_back(Failure::new(&held.gpu, image.call_name(call), memory, stack, time_ns));
             process.gpu_failures.drain(..process.gpu_failures.len().saturating_sub(MAX_FAILURES));
         } else if kind == Kind::GpuAlloc {
-            held.gpu.insert(memory.serial, gpu::Block { place: Place::of(memory), stack, size: memory.size, call });
-            self.gpu
-                .ledgers(Place::of(memory))
-                .into_iter()
-                .for_each(|ledger| ledger.gain(held.process, stack, amount, time_ns));
-            self.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, time_ns));
+            let place = Place::of(memory);
+            held.gpu.insert(memory.serial, gpu::Block { place, stack, size: memory.size, call });
+            self.gpu.ledgers(place).for_each(|ledger| ledger.gain(held.process, stack, amount, time_ns));
+            if !place.is_imported {
+                self.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, time_ns));
+            }
         } else if let Some(gpu::Block { place, stack, size, .. }) = held.gpu.remove(&memory.serial) {
-            process.gpu_calls.frees += 1;
-            self.gpu.ledgers(place).into_iter().for_each(|ledger| ledger.release(held.process, stack, size, 0));
-            self.charge(held.process, stack, |account, stack| account.release(0, stack, size, 0));
+            self.gpu.ledgers(place).for_each(|ledger| ledger.release(held.process, stack, size, 0));
+            if !place.is_imported {
+                process.gpu_calls.frees += 1;
+                self.charge(held.process, stack, |account, stack| account.release(0, stack, size, 0));
+            }
         }
     }
 
@@ -155,7 +157,9 @@ impl Summary {
             for ledger in self.gpu.ledgers(place) {
                 ledger.close(process, stack, Amount::one(size), leaked_from(call));
             }
-            close_account(self, stack, Amount::one(size), call);
+            if !place.is_imported {
+                close_account(self, stack, Amount::one(size), call);
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use trace::gpu::{Memory, Space};
+use trace::gpu::{IMPORTED, Memory, Space};
 use trace::record::CallId;
 
 use super::Ledger;
@@ -17,19 +17,27 @@ const MAX_HOLDERS: usize = 5;
 /// A space, and its device. Pinned memory is the host's, whichever device it was for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Place {
+    /// Whether the memory is another process's. It then counts in no total.
+    #[serde(default)]
+    pub is_imported: bool,
     pub space: Space,
     pub device: Option<u32>,
 }
 
 impl Place {
     pub fn of(memory: &Memory) -> Self {
-        Self { space: memory.space, device: memory.device.filter(|_| memory.space != Space::Pinned) }
+        let &Memory { is_imported, space, device, .. } = memory;
+        Self { is_imported, space, device: device.filter(|_| space != Space::Pinned) }
+    }
+
+    pub fn space_name(self) -> &'static str {
+        if self.is_imported { IMPORTED } else { self.space.name() }
     }
 }
 
 impl std::fmt::Display for Place {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(self.space.name())?;
+        out.write_str(self.space_name())?;
         self.device.map_or(Ok(()), |device| write!(out, " {device}"))
     }
 }
@@ -96,8 +104,8 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// The two ledgers that count a block in this place.
-    pub fn ledgers(&mut self, place: Place) -> [&mut Ledger; 2] {
-        [&mut self.all, self.places.entry(place).or_default()]
+    /// The ledgers that count a block in this place.
+    pub fn ledgers(&mut self, place: Place) -> impl Iterator<Item = &mut Ledger> {
+        (!place.is_imported).then_some(&mut self.all).into_iter().chain([self.places.entry(place).or_default()])
     }
 }

@@ -5,6 +5,8 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use trace::read::keep_innermost_ranks;
+
 use super::{Curve, Summary};
 use crate::stacks::Stack;
 
@@ -74,6 +76,7 @@ impl Summary {
             resident.chain(failed).chain(failed_tensors).chain(others).for_each(|stack| *stack = renumbered(*stack));
             process.account.iter_mut().for_each(|account| account.renumber(renumbered));
         }
+        keep_innermost_ranks(other.processes.iter_mut().map(|process| &mut process.image));
         self.processes.append(&mut other.processes);
         self.coverage.absorb(other.coverage);
         self.gaps.append(&mut other.gaps);

@@ -1,5 +1,4 @@
-//! CUDA, against the mock driver and runtime in `tests/cuda`. The driver prints what it does, and the trace must
-//! agree.
+//! CUDA and HIP, against the stand-ins in `tests/cuda`. Those print what they do, and the trace must agree.
 
 use std::collections::BTreeSet;
 
@@ -32,7 +31,7 @@ fn with_runtime(program: &str) -> Sandbox {
 }
 
 fn gpu_events(sandbox: &Sandbox) -> Vec<Value> {
-    sandbox.events(r#""call":"cu"#)
+    sandbox.events(r#""vendor":"#)
 }
 
 /// Records a command, checks the trace against what the driver has printed, and returns the calls in it.
@@ -47,10 +46,14 @@ fn agrees(sandbox: &Sandbox, mode: &str, words: &[&str]) -> BTreeSet<String> {
     let line = |event: &Value| match &*text(&event["kind"]) {
         "free" => format!("free {}\n", text(&event["addr"])),
         _ => {
-            format!("alloc {} {} {} {}\n", text(&event["addr"]), text(&event["space"]), event["device"], event["size"])
+            let device = event["device"].as_i64().unwrap_or(-1);
+            format!("alloc {} {} {device} {}\n", text(&event["addr"]), text(&event["space"]), event["size"])
         }
     };
-    assert_eq!(events.iter().map(line).collect::<String>(), truth.stdout, "{mode}");
+    // What the runtime frees at exit is the program's leak.
+    let by_the_program = truth.stdout.split("the runtime shuts down").next().unwrap();
+    let changes = events.iter().filter(|event| event["kind"] != "alloc_failed");
+    assert_eq!(changes.map(line).collect::<String>(), by_the_program, "{mode}");
     events.iter().map(|event| text(&event["call"])).collect()
 }
 
@@ -61,7 +64,7 @@ fn every_entry_point_of_the_driver_is_one_event_however_it_is_reached_and_hooked
         let sandbox = with_driver(cuda);
         build(&sandbox, cuda, "driver_calls.c", &["-lcuda"]);
         for mode in ["patch", "reloc", "Bistro, RELOC"] {
-            // 8 more functions are hooked, but those neither allocate nor free.
+            // 11 more functions are hooked, but those neither allocate nor free.
             assert_eq!(agrees(&sandbox, mode, &["./driver_calls"]).len(), 40, "{mode}");
         }
         build(&sandbox, cuda, "driver_calls.c", &["-DBY_DLSYM"]);
@@ -79,14 +82,15 @@ fn events_have_their_stream_and_stack_and_reports_have_each_device() {
     let streams = [1001, 2001, 2003, 2004].map(|size| sandbox.marked("alloc", size)[0]["stream"].clone());
     assert_eq!(json!(streams), json!([null, "0x57e", "0x2", "0x0"]));
     let summary = sandbox.summary();
-    let row = |place: &Value| json!([place["space"], place["device"], place["peak_bytes"], place["leaked_bytes"]]);
     assert_eq!(
-        Value::from_iter(items(&summary["gpu"]["devices"]).iter().map(row)),
+        places(&summary),
         json!([
             ["device", 0, 5u64 << 30, 8005],
             ["device", 1, 6 << 20, 4008],
             ["managed", 0, 1001, 0],
-            ["pinned", null, 4001, 0]
+            ["pinned", null, 4001, 0],
+            ["imported", 0, 44000, 0],
+            ["imported", 1, 9000, 0]
         ])
     );
     assert!(sandbox.report(&[]).contains("GPU, device 1, still held at the end"));
@@ -133,12 +137,74 @@ fn a_driver_may_be_reopened_and_unloaded() {
 #[ignore = "needs NVIDIA's headers: scripts/test runs it"]
 fn running_out_is_reported_with_what_was_held_and_by_whom() {
     let sandbox = with_runtime("exhaust.c");
-    assert!(sandbox.record(&["./exhaust"]).ends_with("errors 0 2\n"));
+    assert!(sandbox.record(&["./exhaust"]).contains("errors 0 2\n"));
     let failure = &sandbox.summary()["processes"][0]["gpu_failures"][0];
     assert_eq!(json!([failure["size"], failure["error"], failure["held_bytes"]]), json!([3u64 << 30, 2, 6u64 << 30]));
     let text = sandbox.report(&[]);
     let (_, holders) = text.split_once("of 3.0 GiB failed with error 2, while 6.0 GiB was held in device 0").unwrap();
     assert!(holders.find("make_batch").unwrap() < holders.find("load_weights").unwrap(), "{text}");
+}
+
+fn places(summary: &Value) -> Value {
+    let row = |place: &Value| json!([place["space"], place["device"], place["peak_bytes"], place["leaked_bytes"]]);
+    items(&summary["gpu"]["devices"]).iter().map(row).collect()
+}
+
+#[test]
+#[ignore = "needs NVIDIA's headers: scripts/test runs it"]
+fn a_leak_outlasts_the_runtime_and_other_memory_and_probes_do_not_count() {
+    let sandbox = with_driver(CUDA_13);
+    build(&sandbox, CUDA_13, "libcudart.c", &[]);
+    build(&sandbox, CUDA_13, "miscounts.c", &["-lcudart", "-lcuda"]);
+    for mode in ["patch", "reloc", "patch,reloc"] {
+        agrees(&sandbox, mode, &["./miscounts"]);
+        let summary = sandbox.exact_summary();
+        let expected = json!([
+            ["device", 0, 1 << 20, 1 << 20],
+            ["managed", null, 3 << 20, 0],
+            ["pinned", null, (4 << 20) + 1000, 0],
+            ["imported", 0, 44000, 44000]
+        ]);
+        assert_eq!(places(&summary), expected, "{mode}");
+        let totals = ["allocations", "frees", "leaked_bytes", "failures"].map(|key| &summary["gpu"][key]);
+        assert_eq!(json!(totals), json!([5, 4, 1 << 20, 1]), "{mode}");
+        assert_eq!(sandbox.events("alloc_failed").len(), 1);
+    }
+    let budget = |bytes: u32| {
+        sandbox.launch(&["--events", "gpu", "--max-leaked", &bytes.to_string(), "./miscounts"]).run().status
+    };
+    assert_eq!([1 << 20, (1 << 20) - 1].map(budget), [0, 23]);
+}
+
+#[test]
+#[ignore = "needs AMD's headers: scripts/test runs it"]
+fn every_entry_point_of_hip_is_one_event_that_names_its_vendor_and_keeps_the_last_error() {
+    let sandbox = Sandbox::default();
+    let flags = ["-isystem", &toolchain("debian-13/hip/usr/include"), "-L.", "-Wl,-rpath,$ORIGIN"];
+    sandbox.build("cuda/libamdhip64.c", &flags);
+    sandbox.build("cuda/hip_calls.c", &[&flags[..], &["-lamdhip64"]].concat());
+    for mode in ["patch", "reloc", "patch,reloc"] {
+        // 5 more functions are hooked, but those neither allocate nor free.
+        assert_eq!(agrees(&sandbox, mode, &["./hip_calls"]).len(), 35, "{mode}");
+        assert!(gpu_events(&sandbox).iter().all(|event| event["vendor"] == "amd"));
+        let summary = sandbox.exact_summary();
+        assert_eq!(json!([summary["gpu"]["leaked_bytes"], summary["gpu"]["failures"]]), json!([3001, 1]));
+    }
+}
+
+#[test]
+#[ignore = "needs NVIDIA's headers and Python: scripts/test runs it"]
+fn the_script_for_real_gpus_runs_what_it_can_and_says_what_it_cannot() {
+    let sandbox = with_driver(CUDA_13);
+    let script = source("../scripts/test-gpu");
+    let mut command = sandbox.command(&[script, release("")]);
+    command.env("PYTHON", python("bin/python")).env("LD_LIBRARY_PATH", sandbox.path(""));
+    // Any real compiler stays out of it.
+    let said = command.env("PATH", basic_tools()).env("CUDA_HOME", sandbox.path("")).run().quiet();
+    let lines = Vec::from_iter(said.lines());
+    assert_eq!(lines[0], "the CUDA driver, leak, pools and a failure: passed");
+    assert!(lines[1].starts_with("nvcc: skipped: ") && lines[2].starts_with("PyTorch: skipped: "), "{said}");
+    assert!(lines[4].starts_with("1 passed, 0 failed, "), "{said}");
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! MPI jobs, and traces from other hosts.
 
+mod launchers;
+mod shared_folder;
+
 use inject_tests::*;
 use serde_json::json;
 

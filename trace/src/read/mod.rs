@@ -11,6 +11,7 @@ mod event;
 mod fetch;
 mod index;
 mod merge;
+mod ranks;
 mod scan;
 mod tail;
 mod timeline;
@@ -26,6 +27,7 @@ pub use self::event::{Callee, Event, Leaving, Mark, Operands, Parsed, What, last
 use self::fetch::Fetcher;
 pub use self::index::Image;
 use self::merge::{End, Limit, Merge};
+pub use self::ranks::keep_innermost_ranks;
 pub use self::tail::Tail;
 use crate::FORMAT_VERSION;
 use crate::folder::{Folder, ImageName, Manifest};
@@ -66,6 +68,8 @@ pub struct Trace {
     warnings: Vec<(Option<ImageName>, String)>,
     remarks: Vec<String>,
     totals: Vec<PathBuf>,
+    /// Whether only one rank's part of a job's trace was opened.
+    is_part: bool,
     words_read: AtomicU64,
 }
 
@@ -111,8 +115,23 @@ impl Trace {
             images.push(image);
             sources.push(source);
         }
+        let mut rest = images.iter_mut();
+        for of_one_part in names.chunk_by(|(one, _), (next, _)| one.path() == next.path()) {
+            keep_innermost_ranks(rest.by_ref().take(of_one_part.len()));
+        }
         let remarks = timeline::calibrate(&mut images, &mut sources).into_iter().collect();
-        Ok(Self { images, sources, warnings, remarks, totals, words_read: AtomicU64::new(0) })
+        let is_part = folder.is_part();
+        let mut trace = Self { images, sources, warnings, remarks, totals, is_part, words_read: AtomicU64::new(0) };
+        if trace.totals.is_empty() {
+            trace.remarks.extend(trace.missing_ranks(trace.images.iter()));
+        }
+        Ok(trace)
+    }
+
+    /// A remark, if the trace's job has more ranks than these images have. Unless the trace has [totals](Self::totals),
+    /// that is among its [remarks](Self::remarks) already.
+    pub fn missing_ranks<'a>(&self, images: impl Iterator<Item = &'a Image> + Clone) -> Option<String> {
+        ranks::missing(images).filter(|_| !self.is_part)
     }
 
     /// Leaves out the records of the images that are not `wanted`. Times stay as they are.

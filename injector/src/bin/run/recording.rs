@@ -11,7 +11,7 @@ use inject_run::launch::exec::{Exec, Injection};
 use inject_run::launch::library;
 use inject_run::launch::program::{CannotRun, Program};
 use inject_run::launch::watch::Watch;
-use protocol::claim::{ClaimError, claim, claim_and_lock};
+use protocol::claim::{ClaimError, claim, claim_and_lock, place_rings};
 use protocol::job::Job;
 use protocol::program::Obstacle;
 use protocol::settings::Settings;
@@ -71,6 +71,13 @@ pub fn record(
     };
     let locks = locks.into_iter().map(descriptors::copy_above_stderr).collect::<io::Result<Vec<_>>>()?;
     let folder = &own;
+    if program.obstacle.is_none() {
+        warn(settings, place_rings(folder, settings).as_slice());
+        // Adding up reads the spool many times a second, which a thousand ranks must not do on a shared file system.
+        if settings.aggregate && job.rank.is_some() && settings.ring_folder.is_none() {
+            let _ = folder.link_live_to(&library::temporary_folder(settings));
+        }
+    }
     // With `--aggregate` the processes write into a spool folder of this launcher's own, which it empties as it adds up.
     let (spool, totals) = folder.for_totals();
     let (destination, aggregator) = if settings.aggregate && program.obstacle.is_none() && !settings.is_off {
@@ -100,10 +107,13 @@ pub fn record(
 
     let is_traced = watch.has_recorded(pid);
     let is_outlived = watch.finish().context("cannot write the totals")?;
-    let writer_pid = is_outlived.then(|| writer::leave_behind(watch)).transpose().unwrap_or_else(|error| {
+    let writer_pid = is_outlived.then(|| writer::leave_behind(watch, folder)).transpose().unwrap_or_else(|error| {
         warn(settings, &[format!("cannot leave a writer behind for the processes that are still running: {error}")]);
         None
     });
+    if !is_outlived {
+        folder.unlink_live();
+    }
     if !is_traced {
         let usual = if settings.is_off { "EVENTS is no" } else { "it ended before the agent could start" };
         let reason = program.obstacle.map_or(usual.into(), |obstacle| obstacle.to_string());

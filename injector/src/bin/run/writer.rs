@@ -6,6 +6,7 @@
 use std::io;
 
 use inject_run::launch::watch::Watch;
+use trace::folder::Folder;
 
 use crate::descriptors;
 use crate::signals::SignalSet;
@@ -15,8 +16,8 @@ pub const NAME: &std::ffi::CStr = c"inject-writer";
 
 /// Hands `watch` over to a new process, which exits when the last recorded process has. Returns its ID.
 ///
-/// It inherits the launcher's lock on the trace's folder. The launcher's other descriptors must be closed already.
-pub fn leave_behind(mut watch: Watch<'_>) -> io::Result<u32> {
+/// It inherits the launcher's lock on the trace's `folder`. The launcher's other descriptors must be closed already.
+pub fn leave_behind(mut watch: Watch<'_>, folder: &Folder) -> io::Result<u32> {
     // SAFETY: the launcher has only one thread until it sums up, so the child may run any code.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
@@ -24,6 +25,7 @@ pub fn leave_behind(mut watch: Watch<'_>) -> io::Result<u32> {
             detach();
             let status = watch.follow_to_the_end().is_err();
             drop(watch);
+            folder.unlink_live();
             // SAFETY: `_exit` has no precondition. It keeps the child from running the rest of the launcher.
             unsafe { libc::_exit(status.into()) }
         }
