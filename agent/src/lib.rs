@@ -49,8 +49,10 @@ pub use trace::gpu::{Space, Vendor};
 /// For this crate's macros and the rest of inject. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use protocol::attach::Exchange;
+
     pub use crate::api::{c, dispatcher};
-    pub use crate::start::before_constructors;
+    pub use crate::start::{before_constructors, run_pending, serve};
     pub use crate::subscribe::abi::{Callback, Release};
     pub use crate::sys::memory::Allocator;
 
@@ -113,7 +115,26 @@ macro_rules! preload {
         #[unsafe(no_mangle)]
         pub extern "C" fn __gmon_start__() {
             $crate::internal::before_constructors();
+            inject_exchange.is_loaded.store(1, ::core::sync::atomic::Ordering::Release);
         }
+
+        /// Where an attacher finds the agent's replies.
+        #[unsafe(no_mangle)]
+        #[allow(non_upper_case_globals)]
+        pub static inject_exchange: $crate::internal::Exchange = $crate::internal::Exchange::empty();
+
+        /// What an attacher has a thread of the process call.
+        ///
+        /// # Safety
+        ///
+        /// `request` must point to `length` bytes, and `frame` to the signal frame that they describe.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn inject_serve(request: *const u8, length: usize, frame: *mut u8) {
+            // SAFETY: the caller promises both.
+            unsafe { $crate::internal::serve(&inject_exchange, ::core::slice::from_raw_parts(request, length), frame) };
+        }
+
+        $crate::indirect_function!(inject_under_loader_lock, $crate::internal::run_pending);
 
         /// AddressSanitizer refuses to run behind another library, lest that hide its `malloc`. This one does not.
         #[unsafe(no_mangle)]

@@ -64,7 +64,7 @@ impl Patcher {
         batch
     }
 
-    /// Completes an undo whose [plan](Self::plan_undo) has been carried out: restores the imports, and has the handlers
+    /// Completes an undo whose [plan](Self::plan_undo) has been tried: restores the imports, and has the handlers
     /// that can still be reached only pass their calls on. Functions and sites can then be hooked anew.
     ///
     /// # Safety
@@ -74,8 +74,9 @@ impl Patcher {
         let journal = &mut self.journal;
         // SAFETY: the caller promises that the slots' modules are loaded.
         journal.slots.drain(..).rev().for_each(|change| unsafe { change.undo() });
-        // A spared function's module may have been unloaded since an earlier undo, unseen.
-        journal.patches.retain(|patch| undo.spares(patch) && patch.write.is_in_place());
+        // A patch that the debugger has not got to is left for the next undo.
+        journal.patches.retain(|patch| patch.write.is_in_place());
+        journal.patches.iter_mut().filter(|patch| !undo.spares(patch)).for_each(|patch| patch.wrapped = None);
         journal.spared = journal.patches.iter().filter_map(|patch| patch.wrapped).collect();
         let ended = journal.wrappers.extract_if(.., |(address, _)| !journal.spared.contains_key(address));
         ended.for_each(|(_, listener)| listener.detach());

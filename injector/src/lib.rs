@@ -3,6 +3,8 @@
 //! [`Command`] does the first and [`read`] the second. The events are those that `inject-agent` gives
 //! to subscribers within a program.
 
+#[doc(hidden)]
+pub mod attach;
 mod capture;
 mod child;
 #[doc(hidden)]

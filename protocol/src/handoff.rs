@@ -34,6 +34,8 @@ pub enum Sender {
     Agent = b'A' as isize,
     /// A recorded process of a run that a launcher began. Its trace announces the exec.
     LaunchedAgent = b'B' as isize,
+    /// An attacher, or a process that it records. Recording ends with its [lease](crate::attach::Lease).
+    Attacher = b'C' as isize,
 }
 
 /// The second variable: the sender's letter, then `NAME=LENGTH:VALUE` for each setting that was set and
@@ -52,8 +54,9 @@ pub fn parse_settings(entry: &[u8]) -> Option<(Sender, Settings)> {
     let mut rest = entry.strip_prefix(SETTINGS)?;
     let mut settings = Settings::default();
     let letter = *rest.split_off_first()?;
-    let sender =
-        [Sender::Launcher, Sender::Agent, Sender::LaunchedAgent].into_iter().find(|&sender| sender as u8 == letter)?;
+    let sender = [Sender::Launcher, Sender::Agent, Sender::LaunchedAgent, Sender::Attacher]
+        .into_iter()
+        .find(|&sender| sender as u8 == letter)?;
     while !rest.is_empty() {
         let label = rest.split_off(..=memchr::memchr(b':', rest)?)?;
         let (name, length) = str::from_utf8(label).ok()?.trim_end_matches(':').split_once('=')?;

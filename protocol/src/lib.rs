@@ -6,9 +6,11 @@
 //! - [`job`] says which processes are one run, and that run makes a [`claim`] on its trace's folder.
 //! - [`processes`] finds the process behind an image, and tells whether it has ended.
 //! - [`spares`] are rings files for processes that can no longer create their own.
+//! - To [`attach`] is to start the agent in a process that is running, if its [`seccomp`] filter allows that.
 //! - [`residency`] asks the kernel how much of a process is in memory.
 //! - A [`notice`] is a backtrace on its way from a signal handler to the launcher.
 
+pub mod attach;
 pub mod claim;
 pub mod handoff;
 pub mod job;
@@ -16,6 +18,7 @@ pub mod notice;
 pub mod processes;
 pub mod program;
 pub mod residency;
+pub mod seccomp;
 pub mod settings;
 mod signal;
 pub mod spares;

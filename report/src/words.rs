@@ -58,6 +58,7 @@ pub(crate) fn ending(ending: Ending, sealed: bool) -> String {
             None => format!("killed by signal {signal}"),
         },
         Ending::Exec => "exec, untraced".into(),
+        Ending::LetGo => "let go".into(),
         Ending::Unknown if sealed => "killed".into(),
         Ending::Unknown => "running or killed".into(),
     }

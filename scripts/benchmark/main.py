@@ -28,6 +28,7 @@ from measure import (
     summary,
 )
 from python_programs import python
+from running import attaching
 
 PAIRS = 4_000_000
 STEPS = 3_000_000
@@ -181,7 +182,7 @@ def subscribing(_rounds: int) -> None:
 
 def main() -> int:
     rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 11)
-    parts = {part.__name__: part for part in (recording, sampling, threads, reports, subscribing, python)}
+    parts = {part.__name__: part for part in (recording, sampling, threads, reports, subscribing, attaching, python)}
     chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
     if not set(chosen) <= set(parts):
         sys.exit(f"the parts are {', '.join(parts)}")

@@ -15,6 +15,7 @@ use crate::file::{File, check_size_limit};
 use crate::folder::{Folder, ImageFiles, ImageName, Place};
 use crate::live::{MappedSlot, RING_WORDS, Ring};
 use crate::message::{Ending, Info, Seal};
+use crate::record::Head;
 use crate::residency::Residency;
 
 /// A drainer's working memory. Any bytes will do as its first value.
@@ -45,6 +46,29 @@ fn append(file: &File, chunk: &[u8]) -> io::Result<()> {
 
 /// Stores what ring number `index` holds now, and gives its room back to the producer.
 pub fn drain(ring: Ring<'_>, index: u32, events: &CStr, clock: Clock, scratch: &mut Scratch) -> io::Result<()> {
+    drain_until(ring, index, events, clock, scratch, None)
+}
+
+/// The records in `words` that come before the first one that is later than `last_stamp`.
+fn up_to(words: &[u64], last_stamp: u64) -> &[u64] {
+    let mut start = 0;
+    while let Some(&[head, stamp, ..]) = words.get(start..) {
+        if stamp > last_stamp {
+            return &words[..start];
+        }
+        start += Head(head).words();
+    }
+    words
+}
+
+fn drain_until(
+    ring: Ring<'_>,
+    index: u32,
+    events: &CStr,
+    clock: Clock,
+    scratch: &mut Scratch,
+    last_stamp: Option<u64>,
+) -> io::Result<()> {
     let goal = ring.head();
     match goal.saturating_sub(ring.tail()) {
         0 => return Ok(()),
@@ -55,7 +79,8 @@ pub fn drain(ring: Ring<'_>, index: u32, events: &CStr, clock: Clock, scratch: &
     let file = open_to_append(events)?;
     loop {
         let (position, words) = ring.peek(&mut scratch.words);
-        if position >= goal {
+        let words = last_stamp.map_or(words, |stamp| up_to(words, stamp));
+        if position >= goal || last_stamp.is_some() && words.is_empty() {
             return Ok(());
         }
         let (taken, bytes) = codec::encode(words, &mut scratch.columns, &mut scratch.chunk[HEADER_BYTES..]);
@@ -104,7 +129,10 @@ pub fn seal(files: &ImageFiles, scratch: &mut Scratch) -> io::Result<()> {
         return Err(Errno::NODATA);
     }
     let mut finish = |slot: &MappedSlot, index: u32| {
-        drain(slot.ring(), index, &files.events, status.clock(), scratch).map(|()| slot.ring().tail())
+        // The threads of a process that has been let go may still be writing. All their rings end at one moment, so that no
+        // free is stored without its allocation.
+        let last_stamp = status.last_stamp().filter(|_| index != 0);
+        drain_until(slot.ring(), index, &files.events, status.clock(), scratch, last_stamp).map(|()| slot.ring().tail())
     };
     // The first ring goes last: it defines the stacks that the others refer to.
     let mut ends = vec![0];

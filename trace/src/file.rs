@@ -4,7 +4,7 @@
 use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
 
-use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, RawFd};
+use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::fs::{self, CWD, Mode, OFlags, RawDir};
 use rustix::io::{self, Errno};
 use rustix::path::Arg;
@@ -25,7 +25,13 @@ impl File {
     pub fn open_at(folder: BorrowedFd<'_>, path: impl Arg, flags: OFlags) -> io::Result<Self> {
         // Without NONBLOCK, a FIFO in place of a file would hang the caller.
         let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        fs::openat(folder, path, flags, Mode::RUSR | Mode::WUSR).map(|file| Self { descriptor: file.into_raw_fd() })
+        fs::openat(folder, path, flags, Mode::RUSR | Mode::WUSR).map(Self::from)
+    }
+}
+
+impl From<OwnedFd> for File {
+    fn from(file: OwnedFd) -> Self {
+        Self { descriptor: file.into_raw_fd() }
     }
 }
 

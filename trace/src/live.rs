@@ -47,6 +47,8 @@ pub struct Status {
     ending: AtomicU32,
     counter: AtomicU32,
     watched: AtomicU32,
+    /// The stamp of the moment at which the process was let go, or 0.
+    last_stamp: AtomicU64,
 }
 
 impl Status {
@@ -90,6 +92,21 @@ impl Status {
     /// Says how the image has ended, or is about to.
     pub fn set_ending(&self, ending: Ending) {
         self.ending.store(ending.to_bits(), Relaxed);
+    }
+
+    /// Ends the image as of now, though its process goes on. Its threads stop recording when they next look.
+    pub fn let_go(&self) {
+        let _ = self.ending.compare_exchange(Ending::Unknown.to_bits(), Ending::LetGo.to_bits(), Relaxed, Relaxed);
+        let _ = self.last_stamp.compare_exchange(0, self.clock().now(), Release, Relaxed);
+    }
+
+    /// Whether the image has been [let go](Self::let_go), or this is a [disconnected](Slot::disconnect) copy.
+    pub fn is_let_go(&self) -> bool {
+        self.last_stamp().is_some() || !self.is_published()
+    }
+
+    pub(crate) fn last_stamp(&self) -> Option<u64> {
+        Some(self.last_stamp.load(Acquire)).filter(|&stamp| stamp != 0)
     }
 
     /// Whether a launcher has taken on the draining.
@@ -148,6 +165,18 @@ impl Slot {
         let words = unsafe { &*ptr::from_ref(&self.prefix).cast::<[AtomicU64; size_of::<Prefix>() / 8]>() };
         words.iter().for_each(|word| word.store(0, Release));
     }
+
+    /// Puts private zeros in place of the file, for a process that cannot give the address up.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be that of a [`MappedSlot`].
+    pub unsafe fn disconnect(&self) {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+        // SAFETY: the range is a mapping of its own, and zeros are a valid slot.
+        let _ = unsafe { mm::mmap_anonymous(ptr::from_ref(self).cast_mut().cast(), SLOT_BYTES, access, flags) };
+    }
 }
 
 /// A mapping of one slot.
@@ -182,6 +211,11 @@ impl MappedSlot {
     /// Maps a slot that another process, or another part of this one, has made.
     pub fn open(path: &CStr, index: u32) -> io::Result<Self> {
         Self::map(&File::open(path, OFlags::RDWR)?, index, MapFlags::SHARED)
+    }
+
+    /// Maps the first slot of a file that is open.
+    pub fn of_file(file: &File) -> io::Result<Self> {
+        Self::map(file, 0, MapFlags::SHARED)
     }
 
     /// Maps a slot so that nothing done to it reaches the file.
@@ -220,12 +254,10 @@ impl MappedSlot {
             unsafe { mm::madvise(self.words.as_ptr().cast_mut().cast(), RING_WORDS * 8, mm::Advice::LinuxDontNeed) };
     }
 
-    /// Puts private zeros in place of the file, for a forked child that cannot give the address up.
+    /// [`Slot::disconnect`] for this slot.
     pub fn detach(&self) {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-        // SAFETY: the range is this slot's, and zeros are a valid slot.
-        let _ = unsafe { mm::mmap_anonymous(self.slot.as_ptr().cast(), SLOT_BYTES, access, flags) };
+        // SAFETY: the slot is this mapping's.
+        unsafe { self.disconnect() };
     }
 }
 

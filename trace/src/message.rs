@@ -72,6 +72,9 @@ pub struct Info {
     /// The share by which the stated rate may differ from the measured rate.
     #[prost(double, tag = "19")]
     pub rate_tolerance: f64,
+    /// Whether it began in a process that was running already, holding blocks that it did not allocate.
+    #[prost(bool, tag = "20")]
+    pub attached: bool,
     /// How many ranks the job has, if its launcher says.
     #[prost(uint32, optional, tag = "50")]
     pub job_size: Option<u32>,
@@ -132,6 +135,8 @@ pub enum Ending {
     Signal(u8),
     /// The process went on as another program.
     Exec,
+    /// The process went on, and was no longer recorded.
+    LetGo,
 }
 
 impl Ending {
@@ -155,6 +160,7 @@ impl Ending {
             Self::Exit(status) => 0x100 | u32::from(status),
             Self::Signal(signal) => 0x200 | u32::from(signal),
             Self::Exec => 0x300,
+            Self::LetGo => 0x400,
         }
     }
 
@@ -163,6 +169,7 @@ impl Ending {
             1 => Self::Exit(bits as u8),
             2 => Self::Signal(bits as u8),
             3 => Self::Exec,
+            4 => Self::LetGo,
             _ => Self::Unknown,
         }
     }

@@ -48,6 +48,10 @@ impl Source for DynamicLoader {
         system_calls::patch(held, loaded, threads);
     }
 
+    fn reset(&self, held: Held<'_>) {
+        system_calls::reset(held);
+    }
+
     fn hooks_imports(&self, _: Held<'_>) -> bool {
         misses_loader()
     }
@@ -58,10 +62,10 @@ impl Source for DynamicLoader {
 }
 
 impl DynamicLoader {
-    /// Patches the loader's own system calls, once it has been registered. Call it once.
-    pub fn follow(held: Held<'_>) {
+    /// Patches the loader's own system calls, once it has been registered. Call it once for each registration.
+    pub fn follow(held: Held<'_>, threads: Threads) {
         for loaded in hookable_modules(held).iter().filter(|loaded| loaded.owner == Owner::Loader) {
-            system_calls::patch_sites(held, loaded, &HOOK, &(0..0), threads());
+            system_calls::patch_sites(held, loaded, &HOOK, &(0..0), threads);
         }
     }
 }
@@ -123,7 +127,10 @@ pub fn before_constructors() {
     if Local::current().is_loading.take() || misses_loader() {
         // A module could be left from an earlier `dlopen`, and be running, so threads count here.
         // SAFETY: this thread is in `dlopen`, which relocates every module before it runs a constructor.
-        publish(abi::LOAD, lock::with(|held| unsafe { discover_modules(held, threads(), |_| true) }));
+        let discover = |held: Held<'_>| unsafe { discover_modules(held, threads(), |_| true) };
+        // An attacher may have let go during this `dlopen`, and no unloading would be noticed then.
+        let is_followed = |held: Held<'_>| modules(held).iter().any(|loaded| loaded.owner == Owner::Loader);
+        publish(abi::LOAD, lock::with(|held| is_followed(held).then(|| discover(held))).flatten());
     }
 }
 
@@ -155,7 +162,7 @@ pub fn discover_in_running_process() {
         lock::with(|held| {
             // SAFETY: the list stands still, and the loader relocated itself first of all.
             if !unsafe { discover_modules(held, threads(), Module::is_loader) }.is_empty() {
-                DynamicLoader::follow(held);
+                DynamicLoader::follow(held, threads());
             }
         });
     });

@@ -11,5 +11,7 @@ pub mod system_calls;
 
 pub use self::classify::holds_agent;
 pub use self::dlopen::{DynamicLoader, before_constructors, discover_in_running_process};
-pub use self::modules::{discover_modules, hookable_modules, patcher, pin, threads};
-pub use self::source::{Source, SyscallHandler, after_fork, before_exit, call_names, can_deliver, enable, set_sources};
+pub use self::modules::{discover_modules, forget_hooks, hookable_modules, patcher, pin, threads};
+pub use self::source::{
+    Source, SyscallHandler, after_fork, before_exit, before_new_image, call_names, can_deliver, enable, set_sources,
+};

@@ -4,11 +4,11 @@ use std::cell::RefMut;
 use std::ffi::{CString, c_void};
 use std::ops::Range;
 
-use hook::{Module, Patcher, Threads};
+use hook::{Module, Patcher, Threads, Undo};
 use protocol::settings::{Level, Pinning};
 
 use super::classify::classify;
-use super::source::{hook_modules, sources};
+use super::source::{hook_modules, reset_sources, sources};
 use crate::record::modules::{self, LoadedModule, modules};
 use crate::record::stack;
 use crate::sys::lock::{Guarded, Held};
@@ -66,10 +66,23 @@ pub fn unregister_modules(held: Held<'_>, range: Range<usize>) -> Vec<CString> {
     let gone = modules::remove(held, range);
     for addresses in gone.iter().map(LoadedModule::range) {
         patcher(held).forget(&addresses);
-        sources().for_each(|source| source.unload(held, &addresses));
-        stack::forget_code(held, &addresses);
+        forget_module(held, &addresses);
     }
     paths(gone)
+}
+
+fn forget_module(held: Held<'_>, addresses: &Range<usize>) {
+    sources().for_each(|source| source.unload(held, addresses));
+    stack::forget_code(held, addresses);
+}
+
+/// Goes back to knowing no module, once an attacher has restored the code. The loader is no longer followed after that.
+pub fn forget_hooks(held: Held<'_>, undo: Undo) {
+    // SAFETY: imports are hooked only while the loader is followed, so each unloaded module has been forgotten. One
+    // that is being unloaded now waits for the lock.
+    unsafe { patcher(held).finish_undo(undo) };
+    reset_sources(held);
+    modules::remove(held, 0..usize::MAX).iter().for_each(|loaded| forget_module(held, &loaded.range()));
 }
 
 /// The result has no capacity if it is empty, so that dropping it frees nothing and needs no lock.

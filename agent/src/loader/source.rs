@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use hook::{Hook, Import, Module, SystemCall, Threads};
 use trace::record::Owner;
 
-use super::modules::{hookable_modules, patcher, threads};
+use super::modules::{hookable_modules, patcher};
 use crate::record::modules::LoadedModule;
 use crate::record::{self, CallNames};
 use crate::subscribe;
@@ -62,7 +62,11 @@ pub trait Source: Sync {
     /// Forgets a module that is being unloaded, and that may be unmapped already. Another may take its addresses.
     fn unload(&self, _held: Held<'_>, _addresses: &Range<usize>) {}
 
-    /// Runs in a forked child, before its first event.
+    /// Forgets its hooks, which an attacher has taken out. Each module is then [unloaded](Source::unload), and may be
+    /// patched again later with other settings.
+    fn reset(&self, _held: Held<'_>) {}
+
+    /// Runs before the first event of a forked child, and of each attachment.
     fn after_fork(&self, _held: Held<'_>) {}
 
     /// Runs when a recorded process exits, before its trace is sealed. The lock is not held.
@@ -95,14 +99,20 @@ pub fn call_names() -> Vec<String> {
 }
 
 /// Has the sources that `is_chosen` hook the modules that are loaded, and all that will be.
-pub fn enable(held: Held<'_>, is_chosen: impl Fn(&dyn Source) -> bool) {
+pub fn enable(held: Held<'_>, threads: Threads, is_chosen: impl Fn(&dyn Source) -> bool) {
     let is_enabled = |source: &dyn Source| ENABLED.borrow(held).iter().any(|other| other.name() == source.name());
     let new = Vec::from_iter(sources().filter(|&source| is_chosen(source) && !is_enabled(source)));
     if !new.is_empty() {
         let all = sources().filter(|&source| is_chosen(source) || is_enabled(source)).collect();
         *ENABLED.borrow_mut(held) = all;
-        hook_with(held, &new, &hookable_modules(held), threads());
+        hook_with(held, &new, &hookable_modules(held), threads);
     }
+}
+
+/// Has no source hook any further module, and each forget its hooks.
+pub(super) fn reset_sources(held: Held<'_>) {
+    ENABLED.borrow_mut(held).clear();
+    sources().for_each(|source| source.reset(held));
 }
 
 /// Has the enabled sources hook new modules.
@@ -138,6 +148,11 @@ fn hook_imports(held: Held<'_>, sources: &[&dyn Source], loaded: &LoadedModule) 
 /// Tells each layer and each source that the process is a forked child.
 pub fn after_fork(held: Held<'_>) {
     subscribe::after_fork();
+    before_new_image(held);
+}
+
+/// Has the recorder and each source forget what they have put into the last image's trace.
+pub fn before_new_image(held: Held<'_>) {
     record::after_fork(held);
     sources().for_each(|source| source.after_fork(held));
 }

@@ -107,6 +107,13 @@ pub fn misses_any(held: Held<'_>, is_wanted: impl Fn(i64) -> bool) -> bool {
     UNPATCHED.borrow(held).iter().any(|number| number.is_none_or(&is_wanted))
 }
 
+/// Forgets which sites could not be patched.
+pub(super) fn reset(held: Held<'_>) {
+    UNPATCHED.borrow_mut(held).clear();
+    MISSES_LIBC.store(false, Relaxed);
+    MISSES_LOADER.store(false, Relaxed);
+}
+
 /// Patches the sites of libc, and of other modules if the settings ask for that.
 pub(super) fn patch(held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
     let module = &loaded.module;

@@ -123,6 +123,9 @@ impl Local {
 
     /// Gets the thread a recorder in the current image, to follow `last` in its list.
     fn add(&self, last: Option<&RecorderCell>) -> io::Result<&'static RecorderCell> {
+        if !is_on() {
+            return Err(Errno::NOENT);
+        }
         if self.events_until_retry.get() > 0 && fork::is_current(self.image.get()) {
             self.events_until_retry.update(|left| left - 1);
             return Err(Errno::from_raw_os_error(self.failure.get()));
@@ -132,10 +135,13 @@ impl Local {
             if let Some(cell) = last.map_or_else(|| self.first(), RecorderCell::next) {
                 return Ok(cell);
             }
+            let mut process = ProcessRecorder::get(held).ok_or(Errno::NOENT)?;
+            // `last` is of an earlier image if the process has been let go, and attached to again, under this hook.
+            let last = last.filter(|_| self.first().is_some());
             if self.image.replace(fork::image_serial()) != fork::image_serial() {
                 self.first.set(None);
             }
-            let cell = ProcessRecorder::get(held).ok_or(Errno::NOENT)?.assign_thread_recorder(last.is_none())?;
+            let cell = process.assign_thread_recorder(last.is_none())?;
             match last {
                 Some(last) => last.next.store(ptr::from_ref(cell).cast_mut(), Relaxed),
                 None => self.first.set(Some(cell.into())),

@@ -4,6 +4,7 @@ use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use protocol::attach::Lease;
 use rustix::io::Errno;
 use trace::clock::Clock;
 use trace::folder::ImageFiles;
@@ -18,6 +19,8 @@ pub struct Image {
     pub status: &'static Status,
     /// The slot that holds the status.
     pub first_slot: &'static Slot,
+    /// Present if an attacher records it.
+    pub lease: Option<Lease>,
 }
 
 /// The latest image whose files could be made. A child that cannot make its own counts its losses in its parent's.
@@ -30,9 +33,25 @@ impl Image {
         LATEST.store(image, Release);
         image
     }
+
+    /// Whether recording is to stop: the launcher has said so, or the attacher is gone. It stays so.
+    pub fn is_over(&self) -> bool {
+        self.status.is_let_go() || self.lease.is_some_and(|lease| lease.holder().is_none())
+    }
 }
 
-/// Whether the process writes a trace. An agent that only serves subscribers does not.
+/// The latest image, while the process writes a trace.
+pub fn latest() -> Option<&'static Image> {
+    // SAFETY: the pointer is null or from a leaked box.
+    unsafe { LATEST.load(Acquire).as_ref() }
+}
+
+/// Makes [`is_on`] false.
+pub fn turn_off() {
+    LATEST.store(ptr::null_mut(), Release);
+}
+
+/// Whether the process writes a trace. An agent that only serves subscribers does not, nor one that has been let go.
 #[inline(always)]
 pub fn is_on() -> bool {
     !LATEST.load(Acquire).is_null()
@@ -41,8 +60,7 @@ pub fn is_on() -> bool {
 /// Counts an event that could not be recorded.
 #[cold]
 pub fn count_lost(cause: Errno) {
-    // SAFETY: the pointer is null or from a leaked box.
-    if let Some(image) = unsafe { LATEST.load(Acquire).as_ref() } {
+    if let Some(image) = latest().filter(|image| !image.is_over()) {
         image.status.lose(cause);
     }
 }

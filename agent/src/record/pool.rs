@@ -1,11 +1,14 @@
 //! All the thread recorders of an image. A thread's end is not hooked: a new thread reuses a recorder whose owner is gone.
+//!
+//! When recording stops, a thread may be about to use its recorder, and nothing tells when it has. So the recorders are
+//! retired: they lose their files and keep their memory, for their owners to take up again at the next attachment.
 
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use protocol::spares::Client;
 use rustix::io;
-use trace::live::MappedSlot;
+use trace::live::{MappedSlot, Slot};
 
 use super::access::Access;
 use super::image::Image;
@@ -21,6 +24,8 @@ const SPARES: usize = 16;
 /// A recorder and its owner.
 struct Entry {
     cell: NonNull<RecorderCell>,
+    /// The slot of its ring, which stays mapped until its writer is dropped.
+    slot: &'static Slot,
     /// 0 for a spare.
     tid: u32,
     /// The owner's [`thread::key`].
@@ -30,6 +35,8 @@ struct Entry {
 #[derive(Default)]
 pub struct Pool {
     entries: Vec<Entry>,
+    /// The recorders of earlier images of this process.
+    retired: Vec<Entry>,
     next_probe: usize,
     /// The process whose threads own the recorders.
     pid: u32,
@@ -75,11 +82,42 @@ impl Pool {
         let count = if sandbox::is_confined() { 0 } else { self.entries.len() };
         (0..count.min(PROBES)).find_map(|_| {
             self.next_probe = (self.next_probe + 1) % count;
-            let thread = [self.pid as usize, self.entries[self.next_probe].tid as usize, 0, 0, 0, 0];
-            // SAFETY: signal 0 only asks whether the thread exists.
-            let result = unsafe { hook::system_call(libc::SYS_tgkill, thread) };
-            (result == -(libc::ESRCH as isize)).then_some(self.next_probe)
+            self.has_ended(self.entries[self.next_probe].tid).then_some(self.next_probe)
         })
+    }
+
+    fn has_ended(&self, tid: u32) -> bool {
+        // SAFETY: signal 0 only asks whether the thread exists.
+        let result = unsafe { hook::system_call(libc::SYS_tgkill, [self.pid as usize, tid as usize, 0, 0, 0, 0]) };
+        result == -(libc::ESRCH as isize)
+    }
+
+    /// Takes out a retired recorder that only the calling thread could be about to use.
+    fn take_retired(&mut self) -> Option<NonNull<RecorderCell>> {
+        let is_own = |entry: &Entry| {
+            // SAFETY: the cell stays mapped until the pool is abandoned.
+            let cell = unsafe { entry.cell.as_ref() };
+            entry.key == thread::key() && !cell.is_held() && !cell.is_shared.load(Relaxed)
+        };
+        let is_orphan = |entry: &Entry| entry.tid == 0 || self.has_ended(entry.tid);
+        let index = self.retired.iter().position(is_own).or_else(|| self.retired.iter().position(is_orphan))?;
+        Some(self.retired.swap_remove(index).cell)
+    }
+
+    /// Has whatever is still pushed go nowhere, and gives up the rings' file.
+    pub fn retire(&mut self) {
+        // SAFETY: each slot is a mapping of its own, and a writer that finds its image over trusts nothing in it.
+        self.entries.iter().for_each(|entry| unsafe { entry.slot.disconnect() });
+        self.retired.append(&mut self.entries);
+    }
+
+    /// The pool for a new image. A forked child has no use for its parent's recorders.
+    pub fn for_this_process(self) -> Self {
+        if self.pid == thread::pid() {
+            return self;
+        }
+        self.abandon();
+        Self::default()
     }
 
     /// Adds a recorder. If the rings file cannot be opened, a launcher that serves `spares` makes room in it.
@@ -92,15 +130,24 @@ impl Pool {
             MappedSlot::create(&image.files.rings, ring)
                 .or_else(|cause| spares.and_then(|spares| spares.add_slot(image.first_slot, ring)).ok_or(cause))
         })?;
-        let cell = RecorderCell::map(|| Writer::new(image, slot, ring))?;
+        // SAFETY: the entry goes when the writer, which owns the mapping, is dropped.
+        let unbound = unsafe { slot.unbound() };
+        let cell = match self.take_retired() {
+            Some(cell) => {
+                // SAFETY: the cell is mapped. Its owner has ended, or is this thread and does not hold it.
+                unsafe { cell.as_ref().renew(Writer::new(image, slot, ring)) };
+                cell
+            }
+            None => RecorderCell::map(|| Writer::new(image, slot, ring))?,
+        };
         image.status.set_rings(ring + 1);
-        self.entries.push(Entry { cell, tid: 0, key: 0 });
+        self.entries.push(Entry { cell, slot: unbound, tid: 0, key: 0 });
         Ok(self.entries.len() - 1)
     }
 
     /// Gives the recorders up, in a forked child: their rings are the parent's.
     pub fn abandon(self) {
-        for Entry { cell, key, .. } in self.entries {
+        for Entry { cell, key, .. } in self.entries.into_iter().chain(self.retired) {
             // SAFETY: of the threads that used recorders only this one was copied, and it will not look for them again,
             // since the image's number has changed. One that it holds, as when a signal handler has forked, stays mapped.
             unsafe {

@@ -4,8 +4,10 @@ use std::cell::RefMut;
 use std::ffi::CString;
 use std::ptr::NonNull;
 
+use protocol::attach::Lease;
 use protocol::residency::{self, Schedule};
 use protocol::settings::Level;
+use protocol::spares::Client;
 use rustix::io::{self, Errno};
 use trace::drain::{self, Scratch};
 use trace::folder::{Folder, ImageFiles, Place};
@@ -14,15 +16,17 @@ use trace::message::{Ending, Info, Message};
 use trace::record::{CallId, Head, Kind};
 
 use super::access::Access;
-use super::image::{Image, count_lost};
+use super::image::{self, Image, count_lost};
 use super::pool::Pool;
 use super::thread_recorder::RecorderCell;
 use super::writer::Writer;
 use crate::sys::lock::{Guarded, Held};
 use crate::sys::settings::settings;
-use crate::sys::{fork, log, memory, sandbox, thread};
+use crate::sys::{fast_path, fork, log, memory, own_pages, sandbox, thread};
 
 static RECORDER: Guarded<Option<ProcessRecorder>> = Guarded::new(None);
+/// The memory of a recorder that has stopped, for the next one.
+static LEFTOVERS: Guarded<Option<(NonNull<Scratch>, Pool)>> = Guarded::new(None);
 
 /// Writes the records that belong to no thread's ring, and begins and ends the image's files.
 pub struct ProcessRecorder {
@@ -36,6 +40,7 @@ pub struct ProcessRecorder {
     writer: io::Result<Writer>,
     pool: Pool,
     access: Access,
+    lease: Option<Lease>,
 }
 
 /// Records a message, if there is a trace.
@@ -55,26 +60,86 @@ pub fn mark_incomplete(held: Held<'_>, reason: String) {
 }
 
 impl ProcessRecorder {
-    /// The process's recorder, if it writes a trace.
+    /// The process's recorder, if it writes a trace and is still meant to.
     pub fn get(held: Held<'_>) -> Option<RefMut<'_, Self>> {
+        Self::stop_if_over(held);
         RefMut::filter_map(RECORDER.borrow_mut(held), Option::as_mut).ok()
     }
 
-    /// Makes the files of a program that has just started.
-    pub fn begin(held: Held<'_>, folder: Folder, place: Place, info: Info) -> io::Result<()> {
+    /// Whether the process writes a trace and is still meant to. This needs no lock.
+    pub fn is_wanted() -> bool {
+        image::latest().is_some_and(|image| !image.is_over())
+    }
+
+    /// Makes the files of a program that has just started, or has been attached to. It records into `spares` if there
+    /// are any, and until the `lease` ends if there is one.
+    pub fn begin(
+        held: Held<'_>,
+        folder: Folder,
+        place: Place,
+        info: Info,
+        lease: Option<Lease>,
+        spares: Option<Client>,
+    ) -> io::Result<()> {
+        let leftovers = LEFTOVERS.borrow_mut(held).take();
+        let (scratch, pool) = leftovers.map_or_else(|| memory::map().map(|scratch| (scratch, Pool::default())), Ok)?;
+        if let Some(lease) = lease {
+            own_pages::add(lease.address(), 1);
+        }
         let mut recorder = Self {
             folder,
             place,
             info,
             schedule: Schedule::starting_now(),
-            scratch: memory::map()?,
+            scratch,
             writer: Err(Errno::NOENT),
-            pool: Pool::default(),
-            access: Access::default(),
+            pool: pool.for_this_process(),
+            access: spares.map_or(Access::Unchanged, Access::ThroughLauncher),
+            lease,
         };
-        recorder.writer = Ok(recorder.create_files()?);
+        let has_spares = recorder.access.spares().is_some();
+        recorder.writer =
+            if has_spares { recorder.take_spare().ok_or(Errno::TIMEDOUT) } else { recorder.create_files() };
+        if let Err(cause) = recorder.writer {
+            *LEFTOVERS.borrow_mut(held) = Some((recorder.scratch, recorder.pool));
+            return Err(cause);
+        }
         *RECORDER.borrow_mut(held) = Some(recorder);
         Ok(())
+    }
+
+    /// Stops recording if the launcher has said so, or the attacher is gone. The agent has no thread to watch for that,
+    /// so it looks whenever it leaves the fast paths for the trace's sake.
+    pub fn stop_if_over(held: Held<'_>) {
+        let Some(image) = image::latest().filter(|image| image.is_over() && fork::is_own_process()) else { return };
+        if !image.status.is_let_go()
+            && let Some(recorder) = RECORDER.borrow_mut(held).as_mut().filter(|own| own.info.pid == thread::pid())
+        {
+            // No attacher is left to do this.
+            image.status.let_go();
+            recorder.seal(Ending::LetGo);
+        }
+        if let Some(lease) = Self::stop(held) {
+            lease.close();
+        }
+    }
+
+    /// Stops recording, and gives up every file but the lease, which is returned. The launcher seals the image.
+    pub fn stop(held: Held<'_>) -> Option<Lease> {
+        let recorder = RECORDER.borrow_mut(held).take()?;
+        if let Some(image) = recorder.own_image() {
+            image.status.let_go();
+        }
+        let Self { writer, scratch, mut pool, lease, .. } = recorder;
+        image::turn_off();
+        // Each thread's recorders are of an earlier image from here on.
+        fork::begin_image();
+        fast_path::invalidate();
+        // The status goes first: without it the image is over, so no writer drains a ring that has turned to zeros.
+        let _ = writer.map(Writer::close_first);
+        pool.retire();
+        *LEFTOVERS.borrow_mut(held) = Some((scratch, pool));
+        lease
     }
 
     /// Gives up the parent's rings, and makes the files of this forked child.
@@ -94,6 +159,7 @@ impl ProcessRecorder {
         self.info.restart();
         self.info.forked = true;
         self.info.followed = false;
+        self.info.attached = false;
         self.schedule = Schedule::starting_now();
         self.create_files().or_else(|cause| self.take_spare().ok_or(cause))
     }
@@ -124,7 +190,8 @@ impl ProcessRecorder {
     fn start_writing(&self, files: ImageFiles, slot: MappedSlot) -> Writer {
         // SAFETY: the slot is unmapped only in a child, once a newer image has taken this one's place.
         let first_slot = unsafe { slot.unbound() };
-        let image = Image { files, clock: self.info.clock(), status: first_slot.status(), first_slot };
+        let image =
+            Image { files, clock: self.info.clock(), status: first_slot.status(), first_slot, lease: self.lease };
         Writer::new(image.into_latest(), slot, 0)
     }
 

@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use hook::gate::{Allowance, MARKS, mark, mark_index};
 
+use super::ProcessRecorder;
+use super::image::{self, Image};
 use crate::sys::settings::settings;
 use crate::sys::word_map::mix;
 use crate::sys::{lock, thread};
@@ -103,6 +105,10 @@ impl Sampler {
             self.draw();
             return self.samples(block, size);
         }
+        // A ring of samples may take hours to fill, so this is the occasion to notice that recording is over.
+        if image::latest().is_some_and(Image::is_over) {
+            lock::with(ProcessRecorder::stop_if_over);
+        }
         self.draw();
         remember(block);
         true
@@ -110,10 +116,13 @@ impl Sampler {
 }
 
 fn slots(block: usize) -> impl Iterator<Item = &'static AtomicUsize> {
+    slots_in(mark_index(block))
+}
+
+fn slots_in(chain: usize) -> impl Iterator<Item = &'static AtomicUsize> {
     // SAFETY: buckets are never freed.
     let follow = |link: &AtomicPtr<Bucket>| unsafe { link.load(Acquire).as_ref() };
-    std::iter::successors(follow(&CHAINS[mark_index(block)]), move |bucket| follow(&bucket.next))
-        .flat_map(|bucket| &bucket.blocks)
+    std::iter::successors(follow(&CHAINS[chain]), move |bucket| follow(&bucket.next)).flat_map(|bucket| &bucket.blocks)
 }
 
 fn count(block: usize, change: i8) {
@@ -143,6 +152,17 @@ pub fn forget(block: usize) -> bool {
         true
     }
     mark(block).load(Relaxed) != 0 && search(block)
+}
+
+/// Forgets every block, since their frees will not be seen.
+pub fn forget_all() {
+    for chain in (0..MARKS).filter(|&index| !CHAINS[index].load(Relaxed).is_null()) {
+        for slot in slots_in(chain) {
+            if let block @ 1.. = slot.swap(0, AcqRel) {
+                count(block, -1);
+            }
+        }
+    }
 }
 
 #[cfg(test)]

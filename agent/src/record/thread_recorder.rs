@@ -52,6 +52,16 @@ impl RecorderCell {
         Ok(cell)
     }
 
+    /// Gives a recorder of an earlier image another ring.
+    ///
+    /// # Safety
+    ///
+    /// Its owner must have ended, or be the calling thread and not hold it.
+    pub(super) unsafe fn renew(&self, writer: Writer) {
+        // SAFETY: no other reference to the recorder is in use.
+        unsafe { (*self.recorder.get()).writer = writer };
+    }
+
     /// Hands the recorder to a thread.
     ///
     /// # Safety
@@ -166,6 +176,10 @@ impl ThreadRecorder {
     #[inline(never)]
     fn push_slowly(&mut self, record: &[u64]) {
         const THREAD_RECORD_WORDS: usize = 2;
+        if self.writer.image.is_over() {
+            lock::with(ProcessRecorder::stop_if_over);
+            return;
+        }
         if self.try_push(record) {
             return;
         }
@@ -176,7 +190,7 @@ impl ThreadRecorder {
             // SAFETY: the stack is this recorder's, which the caller holds, and signals are blocked.
             thread::without_signals(|| unsafe { stack.run(make_room) }).unwrap_or(Err(Errno::NOTRECOVERABLE))
         });
-        if room.is_err() || !self.try_push(record) {
+        if room != Err(Errno::CANCELED) && (room.is_err() || !self.try_push(record)) {
             count_lost(room.err().unwrap_or(Errno::NOBUFS));
         }
         // With no launcher to read the RSS, a full ring is the occasion to do so.

@@ -117,6 +117,18 @@ impl Writer {
         self.stall = Some(Stall { cause: Errno::INTR, tail: 0, events_until_retry: u32::MAX });
     }
 
+    /// Gives up the first ring's file. The page of the status stays, as zeros, since other writers may still look at it.
+    pub fn close_first(self) {
+        let start = address_of(&self.slot);
+        let page_bytes = hook::page_size();
+        self.slot.detach();
+        std::mem::forget(self);
+        own_pages::remove(start);
+        own_pages::add(start, page_bytes);
+        // SAFETY: the rest of a first slot is used only through this writer and the spares, under the agent's lock.
+        let _ = unsafe { rustix::mm::munmap((start + page_bytes) as *mut _, size_of::<Slot>() - page_bytes) };
+    }
+
     /// Fails at once if the ring has not moved since it last could not be drained.
     pub fn check_stall(&mut self) -> io::Result<()> {
         self.stall = self.stall.filter(|stall| stall.tail == self.producer.ring().tail());
@@ -144,6 +156,9 @@ impl Writer {
         let mut token_holder = None;
         let mut failure = None;
         while !self.producer.has_room(words) {
+            if self.image.is_over() {
+                return Err(Errno::CANCELED);
+            }
             let waited = monotonic_ns() - start;
             if let Some(cause) = failure {
                 let timeout = if self.image.status.is_watched() { LAUNCHER_TIMEOUT_NS } else { DISCOVERY_NS };
@@ -174,8 +189,9 @@ impl Writer {
 
     /// A launcher that adds events up takes them straight from the ring, which keeps them off the disk.
     fn wait_for_launcher(&mut self, words: usize, start: u64) {
-        while self.waits_for_launcher && !self.producer.has_room(words) && monotonic_ns() - start < LAUNCHER_TIMEOUT_NS
-        {
+        let image = self.image;
+        let may_come = || !image.is_over() && monotonic_ns() - start < LAUNCHER_TIMEOUT_NS;
+        while self.waits_for_launcher && !self.producer.has_room(words) && may_come() {
             sleep_us(POLL_US);
         }
         let has_resumed = !self.waits_for_launcher && self.producer.ring().tail() != self.last_tail;

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Mutex, PoisonError};
 
 use protocol::settings::{Level, SettingError, Settings};
@@ -18,6 +18,26 @@ use crate::sys::{log, settings};
 
 /// The values that [`configure`] has been given.
 static CONFIGURED: Mutex<Option<Settings>> = Mutex::new(None);
+
+/// Whether the hooks that subscribers need are in. Not a `Once`: a constructor that subscribes would wait for it with the
+/// loader's lock held.
+static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+static HAS_CALLBACK_HEAP: AtomicBool = AtomicBool::new(false);
+
+/// Whether the program may hold blocks from the agent's memory, so that its allocator must stay hooked for good.
+pub fn has_callback_heap() -> bool {
+    HAS_CALLBACK_HEAP.load(Relaxed)
+}
+
+/// Has callbacks allocate from the agent's memory, or says why they cannot. `hook_heap` must hook the heap if it is not.
+pub fn enable_callback_heap(held: Held<'_>, hook_heap: impl FnOnce()) -> Result<(), String> {
+    heap::enable_callback_heap(held, hook_heap).map(|()| HAS_CALLBACK_HEAP.store(true, Relaxed))
+}
+
+/// Has the next subscriber hook the process again, since an attacher has taken the hooks out.
+pub fn forget_hooks() {
+    IS_HOOKED.store(false, Release);
+}
 
 /// Gives a setting its value for a start without a trace, in place of the environment's.
 pub fn configure(name: &str, value: &[u8]) -> Result<(), SettingError> {
@@ -47,26 +67,28 @@ pub fn settings() -> &'static Settings {
 
 /// Starts the agent if need be, with the hooks for these `abi` kinds of event. With no kinds, nothing is hooked.
 pub fn prepare_for_subscriber(kinds: u32) -> io::Result<()> {
-    // Not a `Once`: a constructor that subscribes would wait for it with the loader's lock held.
-    static IS_HOOKED: AtomicBool = AtomicBool::new(false);
     let check =
         || lock::with(|held| loader::can_deliver(held, kinds)).unwrap_or(false).then_some(()).ok_or(Errno::NOTSUP);
     if settings().is_off && kinds != 0 {
         return Err(Errno::NOTSUP);
     }
     sources::start(|_| true, |_| ());
+    // An attacher that has let go leaves the agent started, and marked as not running.
+    abi::Table::own().running.store(1, Release);
     if kinds != 0 && !IS_HOOKED.load(Acquire) {
         // What the settings turn off is refused before anything is hooked.
         check()?;
         loader::discover_in_running_process();
         // The heap goes first: from then on, a linked agent that holds its lock never waits for the allocator's.
         let hook_heap = |held: Held<'_>| {
-            heap::enable_callback_heap(held, || loader::enable(held, |source| source.name() == Heap.name()))
-                .inspect_err(|reason| log::at(Level::Warn, format_args!("cannot subscribe: {reason}")))
-                .ok()
+            enable_callback_heap(held, || {
+                loader::enable(held, loader::threads(), |source| source.name() == Heap.name())
+            })
+            .inspect_err(|reason| log::at(Level::Warn, format_args!("cannot subscribe: {reason}")))
+            .ok()
         };
         lock::with(hook_heap).flatten().ok_or(Errno::NOTSUP)?;
-        lock::with(|held| loader::enable(held, |_| true));
+        lock::with(|held| loader::enable(held, loader::threads(), |_| true));
         IS_HOOKED.store(true, Release);
     }
     check()

@@ -13,10 +13,13 @@ use super::on_demand;
 use crate::compat::vampir;
 use crate::loader::{Source, patcher};
 use crate::record::modules::LoadedModule;
-use crate::subscribe::{abi, as_callback};
-use crate::sys::lock::Held;
+use crate::subscribe::{abi, as_callback, slots};
+use crate::sys::lock::{self, Guarded, Held};
 use crate::sys::log;
 use crate::sys::settings::settings;
+
+/// The handles of the subscriptions that the `SUBSCRIBER` libraries have made as they started.
+pub static SUBSCRIPTIONS: Guarded<Vec<i64>> = Guarded::new(Vec::new());
 
 pub struct Plugins;
 
@@ -69,6 +72,15 @@ fn start_subscriber(library: *mut c_void) -> Result<(), String> {
     }
 }
 
+/// Loads and starts one of the `SUBSCRIBER` libraries.
+pub fn start(path: &Path) -> Result<(), String> {
+    let before = slots::live_handles();
+    let started = open(path).and_then(start_subscriber);
+    let new = slots::live_handles().into_iter().filter(|handle| !before.contains(handle));
+    lock::with(|held| SUBSCRIPTIONS.borrow_mut(held).extend(new));
+    started.map_err(|cause| format!("the subscriber {path:?} did not start: {}", cause.escape_debug()))
+}
+
 /// The loader's function that runs every module's destructors.
 static RTLD_FINI: OnceLock<extern "C" fn()> = OnceLock::new();
 
@@ -84,8 +96,8 @@ unsafe extern "C-unwind" fn start_main(call: &Call) -> usize {
     let settings = on_demand::settings();
     let mut arguments = call.arguments;
     for path in &settings.subscribers {
-        if let Err(cause) = open(path).and_then(start_subscriber) {
-            log::print(format_args!("the subscriber {path:?} did not start: {}", cause.escape_debug()));
+        if let Err(failure) = start(path) {
+            log::print(format_args!("{failure}"));
         }
     }
     if let Some(path) = &settings.vt_hooks {

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use hook::symbols::Exports;
+use protocol::attach::{Lease, PATH_MARK};
 use protocol::claim::{ClaimError, claim, default_name, place_rings};
 use protocol::handoff::Sender;
 use protocol::job::{Job, Rank};
@@ -13,7 +14,7 @@ use trace::clock::{self, Clock};
 use trace::folder::{Folder, Place};
 use trace::message::Info;
 
-use super::sources;
+use super::{attached, sources};
 use crate::diagnostics;
 use crate::loader::{self, DynamicLoader, Source};
 use crate::record::ProcessRecorder;
@@ -30,6 +31,13 @@ fn is_second_copy() -> bool {
     let mut agents =
         unsafe { hook::modules(|_| true) }.filter(|module| Exports::of(module).soname() == Some(b"libagent.so"));
     agents.next().is_some_and(|first| !loader::holds_agent(&first))
+}
+
+/// Whether an attacher has opened this library, and will say what to do.
+fn is_opened_by_attacher() -> bool {
+    // SAFETY: this is a constructor, so no other thread is loading anything.
+    let own = unsafe { hook::modules(|_| true) }.find(loader::holds_agent);
+    own.is_some_and(|own| own.name().to_string_lossy().contains(PATH_MARK)) && Environment::of_libc().is_some()
 }
 
 /// A program that only links `libagent.so`, to subscribe, gets no trace.
@@ -50,6 +58,9 @@ fn settings_from(environment: &Environment, job: Job) -> Settings {
         environment.entries().filter_map(|entry| entry.split(|&byte| byte == b'=').next()),
     ));
     warnings.extend(settings.remarks());
+    if settings.duration_ns > 0 {
+        warnings.push("DURATION needs inject-run; the whole run is recorded".into());
+    }
     if settings.aggregate {
         warnings.push("AGGREGATE needs inject-run; every event is kept".into());
         let _ = settings.set("AGGREGATE", b"no");
@@ -92,7 +103,8 @@ fn first_of_run(environment: &Environment) -> Option<(Settings, Folder)> {
     }
 }
 
-fn describe(environment: &Environment, settings: &Settings, place: Place) -> Info {
+/// Describes the image that this process is about to begin.
+pub fn describe<'a>(command: impl IntoIterator<Item = &'a [u8]>, settings: &Settings, place: Place) -> Info {
     // `MIN_DURATION` compares nanoseconds while recording, and the counter's rate is known only afterwards.
     let needs_durations = settings.min_duration_ns != 0;
     let clock = if settings.system_clock || needs_durations || !clock::counter_is_reliable() {
@@ -113,14 +125,14 @@ fn describe(environment: &Environment, settings: &Settings, place: Place) -> Inf
         sample_bytes: settings.sample_bytes,
         stated_hertz,
         rate_tolerance: settings.counter_tolerance,
-        ..Info::of_this_process(place, clock, environment.arguments())
+        ..Info::of_this_process(place, clock, command)
     }
 }
 
 /// Fixes the settings and makes the trace's files. Returns `None` if this process is not to be recorded.
 fn begin_trace(held: Held<'_>) -> Option<()> {
     // SAFETY: it only reads what the kernel passed to the process.
-    if is_second_copy() || unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+    if is_opened_by_attacher() || is_second_copy() || unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
         return None;
     }
     let mut environment = Environment::of_libc().unwrap_or_else(Environment::initial);
@@ -135,22 +147,37 @@ fn begin_trace(held: Held<'_>) -> Option<()> {
     };
     let place = Place::here();
     let followed = sender.is_some_and(|sender| sender != Sender::Launcher);
-    let is_launched = sender.is_some_and(|sender| sender != Sender::Agent);
+    let lease = match sender {
+        Some(Sender::Attacher) => Some(Lease::open(&folder).ok()?),
+        _ => None,
+    };
+    if let Some(lease) = lease.filter(|lease| lease.holder().is_none()) {
+        lease.close();
+        return None;
+    }
     let info = Info {
         rank: rank.map(|rank| rank.number),
         job_size: rank.and_then(|rank| rank.job_size),
         rank_nesting: rank.map_or(0, |rank| rank.nesting),
         followed,
-        ..describe(&environment, &settings, place)
+        ..describe(environment.arguments(), &settings, place)
     };
-    let begun = ProcessRecorder::begin(held, folder.clone(), place, info).inspect_err(|error| {
+    let begun = ProcessRecorder::begin(held, folder.clone(), place, info, lease, None).inspect_err(|error| {
         // If an earlier image ran this program, its trace shows the gap, and the program's stderr is best left alone.
         if !followed {
             print_raw(format_args!("not recording: cannot write in {:?}: {error}", folder.path()));
         }
     });
     begun.ok()?;
-    process::set_handoff(&settings, &folder, is_launched);
+    let next_sender = match sender {
+        None | Some(Sender::Agent) => Sender::Agent,
+        Some(Sender::Launcher | Sender::LaunchedAgent) => Sender::LaunchedAgent,
+        Some(Sender::Attacher) => {
+            attached::take_over();
+            Sender::Attacher
+        }
+    };
+    process::set_handoff(next_sender, &settings, &folder, None);
     sys::settings::get_or_init(|| settings);
     log::at(Level::Info, format_args!("process {} is recorded into {:?}", sys::thread::pid(), folder.path()));
     Some(())
@@ -160,13 +187,13 @@ fn begin_trace(held: Held<'_>) -> Option<()> {
 fn hook_all(held: Held<'_>) {
     // SAFETY: the loader has relocated everything, and is running the first constructor.
     unsafe { loader::discover_modules(held, loader::threads(), |_| true) };
-    DynamicLoader::follow(held);
+    DynamicLoader::follow(held, loader::threads());
     if Heap.is_wanted() {
         heap::check_for_earlier_blocks(held);
     }
     heap::pin_mmap_threshold(held);
     diagnostics::install(held);
-    loader::enable(held, |source| source.is_wanted());
+    loader::enable(held, loader::threads(), |source| source.is_wanted());
 }
 
 /// Starts the agent, if this process is to be recorded.

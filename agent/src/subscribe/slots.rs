@@ -124,6 +124,17 @@ fn end(index: usize) {
     WANTED.iter().for_each(|wanted| _ = wanted.fetch_and(!(1 << index), Relaxed));
 }
 
+/// Stops further calls of a subscription, without waiting and without running any code of its own.
+pub fn silence(handle: i64) {
+    find(handle).inspect(|&(index, _)| end(index));
+}
+
+/// The handles of the subscriptions that are being called.
+pub fn live_handles() -> Vec<i64> {
+    let live = TABLE.iter().enumerate().filter(|(_, slot)| slot.state.load(Acquire) & LIVE != 0);
+    live.map(|(index, slot)| handle_of(index, slot.key.load(Relaxed))).collect()
+}
+
 /// Frees a slot that no thread is in, and whose handle has been given back.
 #[cold]
 fn finish(index: usize) {

@@ -54,7 +54,7 @@ pub(super) fn watch() {
 }
 
 /// Gives the calling process a new image, and makes that the current one.
-pub(super) fn begin_image() {
+pub fn begin_image() {
     PID.store(thread::pid(), Relaxed);
     wiped_page().image.store(!(SERIAL.fetch_add(1, Relaxed) + 1), Relaxed);
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 /// The most mappings that are tracked; each recording thread has two. Any further ones are treated as the program's.
 const MAX_RANGES: usize = 1 << 13;
 
-/// A range that ends at 0 is not in use.
+/// A range that ends at 0 is not in use, and one that starts at 0 can be taken.
 struct Entry {
     start: AtomicUsize,
     end: AtomicUsize,
@@ -19,13 +19,16 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 pub static LOCKS_FUTURE: AtomicBool = AtomicBool::new(false);
 
 fn entries() -> &'static [Entry] {
-    &ENTRIES[..COUNT.load(Acquire).min(MAX_RANGES)]
+    &ENTRIES[..COUNT.load(Acquire)]
 }
 
 /// Takes note of a new mapping, and keeps it from counting against the program's limit on locked memory.
 pub fn add(start: usize, bytes: usize) {
-    if let Some(entry) = ENTRIES.get(COUNT.fetch_add(1, Release)) {
-        entry.start.store(start, Relaxed);
+    let take = |entry: &Entry| {
+        entry.start.load(Relaxed) == 0 && entry.start.compare_exchange(0, start, Acquire, Relaxed).is_ok()
+    };
+    if let Some((index, entry)) = ENTRIES.iter().enumerate().find(|(_, entry)| take(entry)) {
+        COUNT.fetch_max(index + 1, Release);
         entry.end.store((start + bytes).next_multiple_of(hook::page_size()), Release);
     }
     if LOCKS_FUTURE.load(Relaxed) && !super::sandbox::is_confined() {
@@ -36,13 +39,18 @@ pub fn add(start: usize, bytes: usize) {
 
 /// Forgets a mapping that is about to be unmapped.
 pub fn remove(start: usize) {
-    entries().iter().filter(|entry| entry.start.load(Relaxed) == start).for_each(|entry| entry.end.store(0, Release));
+    for entry in entries().iter().filter(|entry| entry.start.load(Relaxed) == start) {
+        entry.end.store(0, Release);
+        entry.start.store(0, Release);
+    }
 }
 
 pub fn all() -> impl Iterator<Item = Range<usize>> {
     let range = |entry: &Entry| {
         let end = entry.end.load(Acquire);
-        entry.start.load(Relaxed)..end
+        let start = entry.start.load(Acquire);
+        // The entry may have been given up, or reused, between the two loads.
+        if entry.end.load(Relaxed) == end { start..end } else { 0..0 }
     };
     entries().iter().map(range).filter(|range| !range.is_empty())
 }

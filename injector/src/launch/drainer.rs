@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use protocol::processes::ProcessTable;
-use protocol::residency::Schedule;
+use protocol::residency::{self, Schedule};
 use protocol::settings::Settings;
 use protocol::spares;
 use trace::clock::monotonic_ns;
@@ -59,6 +59,19 @@ impl LiveImage {
         if let Some(reading) = reading.filter(|_| self.status().ending() == Ending::Unknown) {
             let _ = drain::store_residency(&self.files.events, &reading, self.status().clock());
         }
+    }
+
+    /// Ends the image, though its process goes on.
+    fn let_go(&mut self, samples_residency: bool, scratch: &mut Scratch) {
+        self.status().let_go();
+        if let Some(&[pid]) = self.pids.as_deref().filter(|_| samples_residency)
+            && let Some(reading) = residency::detailed(&pid.to_string(), hook::page_size() as u64)
+        {
+            let _ = drain::store_residency(&self.files.events, &reading, self.status().clock());
+        }
+        let _ = drain::seal(&self.files, scratch);
+        self.pids = Some(Vec::new());
+        self.ended = Some((Ending::LetGo, Instant::now()));
     }
 
     /// Finds out whether the image has ended.
@@ -116,6 +129,12 @@ pub struct Drainer {
     /// Present once a process has prepared to change its user or root.
     spares: Option<spares::Server>,
     scratch: Box<Scratch>,
+    /// The process that was running before the launcher was.
+    attached_pid: Option<u32>,
+    /// Whether any process has been let go. It may still write to its spare, so none is reused.
+    has_let_go: bool,
+    /// Whether each new image is let go at once.
+    is_over: bool,
 }
 
 impl Drainer {
@@ -131,6 +150,9 @@ impl Drainer {
             met_unfinished_file: false,
             spares: None,
             scratch: Scratch::boxed(),
+            attached_pid: None,
+            has_let_go: false,
+            is_over: false,
         }
     }
 
@@ -141,6 +163,11 @@ impl Drainer {
     /// Makes this the drainer of one rank of a job, which shares a file system with many others.
     pub fn for_rank(self) -> Self {
         Self { changes: Some(Changes::of(self.folder.live())), ..self }
+    }
+
+    /// Makes this the drainer of a process that is running already, and of the children that it will have.
+    pub fn for_running(self, pid: u32) -> Self {
+        Self { attached_pid: Some(pid), ..self }
     }
 
     /// The launcher's [`Place::space`](trace::folder::Place::space).
@@ -174,7 +201,7 @@ impl Drainer {
         }
         let mut pids = self.processes.with_inner_pid(name.pid)?;
         pids.retain(|&pid| {
-            self.descendants.is_young_enough(&self.processes, pid)
+            (self.attached_pid == Some(pid) || self.descendants.is_young_enough(&self.processes, pid))
                 && self.processes.maps_rings(pid, name) != Some(false)
         });
         Some(pids)
@@ -219,7 +246,7 @@ impl Drainer {
         }
         self.serve_spares();
         // Of the images that this finds sealed, none is in `live` below, so their mappings go before their spares are reused.
-        self.spares.iter_mut().for_each(spares::Server::reclaim);
+        self.spares.iter_mut().filter(|_| !self.has_let_go).for_each(spares::Server::reclaim);
         let live = self.folder.live_images().unwrap_or_default();
         self.processes.refresh();
         self.met_unfinished_file = false;
@@ -239,6 +266,7 @@ impl Drainer {
             match image.ended {
                 Some((Ending::Unknown, noticed)) if noticed.elapsed() < grace => {}
                 Some((ending, _)) => _ = drain::seal_dead(&image.files, ending, &mut self.scratch),
+                None if self.is_over => image.let_go(self.samples_residency, &mut self.scratch),
                 None if self.samples_residency => image.sample_residency(),
                 None => {}
             }
@@ -248,6 +276,27 @@ impl Drainer {
     /// Seals the image of the launcher's own child, unless the child has.
     pub fn seal_child(&mut self, pid: u32, ending: Ending) {
         let _ = drain::seal_process(&self.folder, self.space(), pid, ending, &mut self.scratch);
+    }
+
+    /// The processes that the last survey found to be recorded.
+    pub fn recorded_pids(&self) -> Vec<u32> {
+        self.images.values().flat_map(|image| image.pids.iter().flatten()).copied().collect()
+    }
+
+    /// Ends the image of one of those, though the process goes on.
+    pub fn let_go_of(&mut self, pid: u32) {
+        self.has_let_go = true;
+        let is_its = |image: &&mut LiveImage| image.pids.as_ref().is_some_and(|pids| pids.contains(&pid));
+        for image in self.images.values_mut().filter(is_its) {
+            image.let_go(self.samples_residency, &mut self.scratch);
+        }
+    }
+
+    /// Ends the image of every process, and any that begins later.
+    pub fn let_go(&mut self) {
+        self.has_let_go = true;
+        self.is_over = true;
+        self.survey(PARENTS_GRACE);
     }
 
     /// Whether the last survey found a running process of this launcher's.
@@ -265,7 +314,7 @@ impl Drainer {
             Activity::Recording
         } else if self.met_unfinished_file
             || self.spares.as_ref().is_some_and(spares::Server::expects_child)
-            || self.descendants.exist(&self.processes)
+            || !self.is_over && self.descendants.exist(&self.processes)
             || count_images(self) != images_before
         {
             Activity::Starting

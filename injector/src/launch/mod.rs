@@ -5,7 +5,7 @@
 mod changes;
 mod descendants;
 pub mod drainer;
-mod embedded;
+pub(crate) mod embedded;
 pub mod exec;
 pub mod library;
 pub mod program;

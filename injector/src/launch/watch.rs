@@ -30,6 +30,8 @@ pub struct Watch<'a> {
     folder: Folder,
     drainer: Drainer,
     start: Instant,
+    /// When to stop recording.
+    deadline: Option<Instant>,
     last_survey: Option<Instant>,
     /// When there last was much to do.
     last_busy: Instant,
@@ -51,6 +53,7 @@ impl<'a> Watch<'a> {
             folder,
             drainer,
             start: Instant::now(),
+            deadline: None,
             last_survey: None,
             last_busy: Instant::now(),
             printer: (settings.backtrace || settings.backtrace_signal.is_some()).then(Printer::default),
@@ -65,8 +68,20 @@ impl<'a> Watch<'a> {
         self.viewer = Some(Box::new(viewer));
     }
 
+    /// Has every process let go after this long.
+    pub fn set_duration(&mut self, duration: Duration) {
+        self.deadline = Instant::now().checked_add(duration);
+    }
+
+    pub fn drainer(&mut self) -> &mut Drainer {
+        &mut self.drainer
+    }
+
     /// Does what is due, and says how long to sleep.
     pub fn step(&mut self) -> Duration {
+        if self.deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
+            self.drainer.let_go();
+        }
         let interval = (self.start.elapsed() / 32).clamp(SHORTEST_SURVEY_INTERVAL, LONGEST_SURVEY_INTERVAL);
         let was_asked = self.drainer.serve_spares();
         if was_asked || self.last_survey.is_none_or(|time| time.elapsed() >= interval) {

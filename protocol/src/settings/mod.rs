@@ -50,6 +50,8 @@ pub struct Values {
     pub sample_seed: usize,
     pub aggregate: bool,
     pub residency: bool,
+    /// 0 if there is no limit.
+    pub duration_ns: u64,
     pub ring_budget_bytes: u64,
     pub ring_folder: Option<PathBuf>,
     pub python_frames: bool,

@@ -105,6 +105,15 @@ pub const TABLE: &[Setting] = &[
         ..NUMBER
     },
     Setting {
+        name: "DURATION",
+        kind: "time",
+        allowed: "a time with its unit, such as 500ms, 30s, 10min or 2h; or 0 for no limit",
+        help: "Stop recording after this long. The program goes on. It needs the launcher.",
+        flag: Flag::Value(None, "TIME"),
+        apply: |to, value| set(&mut to.duration_ns, duration_ns(value)),
+        ..NUMBER
+    },
+    Setting {
         name: "AGGREGATE",
         help: "Keep totals for each call stack, and not each event. It needs the launcher.",
         flag: Flag::Switch,

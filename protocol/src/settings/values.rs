@@ -102,8 +102,10 @@ pub fn hertz(value: &[u8]) -> Option<u64> {
 
 /// A time with its unit.
 pub fn duration_ns(value: &[u8]) -> Option<u64> {
-    let units = [("ns", 1), ("us", 1000), ("µs", 1000), ("ms", 1_000_000), ("s", 1_000_000_000)];
-    quantity(value, |word| choice(word, &units))
+    const SECOND: u64 = 1_000_000_000;
+    let short = [("ns", 1), ("us", 1000), ("µs", 1000), ("ms", 1_000_000), ("s", SECOND)];
+    let long = [("m", 60 * SECOND), ("min", 60 * SECOND), ("h", 3600 * SECOND), ("d", 86_400 * SECOND)];
+    quantity(value, |word| choice(word, &short).or_else(|| choice(word, &long)))
 }
 
 /// A signal that a handler can be set for. An empty value is none.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::io;
 use rustix::thread::{Timespec, nanosleep};
 use trace::clock::monotonic_ns;
+use trace::file::File;
 use trace::folder::Folder;
 use trace::live::{Anchor, MappedSlot, Slot};
 use trace::message::Info;
@@ -25,6 +26,13 @@ pub struct Client {
     is_in_fork: bool,
 }
 
+impl Drop for Client {
+    fn drop(&mut self) {
+        // SAFETY: each anchor is a page of its own, and only this list has it.
+        self.anchors.drain(..).for_each(|anchor| unsafe { anchor.unmap() });
+    }
+}
+
 impl Client {
     /// Creates the spares, or joins those that another process of the run has created.
     pub fn create(folder: &Folder) -> io::Result<Self> {
@@ -33,6 +41,16 @@ impl Client {
         let path = path_in(folder, TABLE_FILE);
         let slot = MappedSlot::open(&path, 0).or_else(|_| MappedSlot::create(&path, 0))?;
         Ok(Self { table: Table { slot }, anchors, own_spare: None, is_in_fork: false })
+    }
+
+    /// Joins the spares of a folder that is out of reach. `next_file` must give those of [`files`](super::files).
+    pub fn receive(mut next_file: impl FnMut() -> io::Result<File>) -> io::Result<Self> {
+        let slot = MappedSlot::of_file(&next_file()?)?;
+        let mut client = Self { table: Table { slot }, anchors: Vec::new(), own_spare: None, is_in_fork: false };
+        for _ in 0..SPARES {
+            client.anchors.push(Anchor::of_file(&next_file()?)?);
+        }
+        Ok(client)
     }
 
     /// Repeats `attempt` until the launcher has made it succeed, or the time is up.

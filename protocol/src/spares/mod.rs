@@ -22,6 +22,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use prost::Message as _;
+use rustix::fs::OFlags;
+use trace::file::File;
 use trace::folder::Folder;
 use trace::live::{MappedSlot, Slot};
 use trace::message::Info;
@@ -40,6 +42,12 @@ fn path_in(folder: &Folder, name: &str) -> CString {
 
 fn spare_path(folder: &Folder, index: usize) -> CString {
     path_in(folder, &format!("spare-{index}.rings"))
+}
+
+/// Opens the table and then each spare, for a process that cannot. A [`Client`] must have created them.
+pub fn files(folder: &Folder) -> impl Iterator<Item = rustix::io::Result<File>> {
+    let paths = [path_in(folder, TABLE_FILE)].into_iter().chain((0..SPARES).map(|index| spare_path(folder, index)));
+    paths.map(|path| File::open(path, OFlags::RDWR))
 }
 
 /// Deletes the spares and their table, if there are any. An image keeps its own link to its spare.

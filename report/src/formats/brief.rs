@@ -3,7 +3,8 @@
 use trace::message::Ending;
 
 use crate::model::prose::{
-    MAX_WIDTH, blame, blamed_source, function_totals, gpu_failure, gpu_places, sampling_note, space_total,
+    MAX_WIDTH, attachment_note, blame, blamed_source, function_totals, gpu_failure, gpu_places, sampling_note,
+    space_total,
 };
 use crate::model::python::{suggestions, tensor_devices, tensor_failure};
 use crate::summary::Summary;
@@ -38,6 +39,7 @@ pub fn memory(sums: &Sums<'_>) -> Vec<String> {
             _ => {}
         }
     }
+    lines.extend(attachment_note(sums.summary));
     lines.extend(sampling_note(sums.summary));
     lines
 }

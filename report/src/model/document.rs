@@ -23,6 +23,7 @@ fn blocks(totals: Totals, calls: Calls) -> Value {
         "short_lived": totals.short_lived,
         "failures": calls.failures,
         "unmatched_frees": calls.unmatched_frees,
+        "earlier_frees": calls.earlier_frees,
     })
 }
 
@@ -177,6 +178,7 @@ fn process(sums: &Sums<'_>, index: usize) -> Value {
         "host": text(&info.host),
         "rank": info.rank,
         "command": Value::from_iter(info.command.iter().map(|word| text(word))),
+        "attached": info.attached,
         "ending": words::ending(ending, process.image.sealed),
         "exit_code": if let Ending::Exit(code) = ending { Some(code) } else { None },
         "signal": if let Ending::Signal(signal) = ending { Some(signal) } else { None },

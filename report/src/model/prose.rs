@@ -45,6 +45,12 @@ pub fn sampling_note(summary: &Summary) -> Option<String> {
     ))
 }
 
+/// Says that the figures are not those of a whole run.
+pub fn attachment_note(summary: &Summary) -> Option<String> {
+    let is_attached = summary.processes.iter().any(|process| process.image.info.attached);
+    is_attached.then(|| "Memory that was allocated before attaching is not in these figures.".into())
+}
+
 /// A line for each device and space.
 pub fn gpu_places(summary: &Summary) -> Vec<String> {
     let line = |(place, ledger): (&_, &Ledger)| {

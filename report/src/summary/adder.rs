@@ -205,6 +205,7 @@ impl Adder {
         image.info.calls = Vec::new();
         let process = match self.latest.get(&key) {
             Some(&(before, process)) if images[before].ending == Ending::Exec && !image.info.forked => {
+                image.info.attached = processes[process].image.info.attached;
                 processes[process].image = image;
                 process
             }
@@ -263,6 +264,7 @@ impl Adder {
                 }
                 // A forked child may free what it inherited.
                 None if images[event.image].info.forked => {}
+                None if images[event.image].info.attached => summary.processes[held.process].calls.earlier_frees += 1,
                 None => summary.processes[held.process].calls.unmatched_frees += 1,
             },
             What::PythonAlloc { call, address, size, stack } => {

@@ -49,6 +49,8 @@ pub struct Calls {
     pub frees: u64,
     /// Frees of blocks that were neither allocated nor inherited, as far as the trace knows.
     pub unmatched_frees: u64,
+    /// Frees of blocks from before the process was attached to.
+    pub earlier_frees: u64,
     pub failures: u64,
 }
 
@@ -57,6 +59,7 @@ impl Calls {
         all.into_iter().fold(Self::default(), |sum, calls| Self {
             frees: sum.frees.saturating_add(calls.frees),
             unmatched_frees: sum.unmatched_frees.saturating_add(calls.unmatched_frees),
+            earlier_frees: sum.earlier_frees.saturating_add(calls.earlier_frees),
             failures: sum.failures.saturating_add(calls.failures),
         })
     }

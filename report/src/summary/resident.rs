@@ -28,8 +28,9 @@ pub struct Resident {
     pub files: u64,
     pub stacks: u64,
     pub agent: u64,
-    /// What a forked child has from its parent.
+    /// What a forked child has from its parent, or a process had when it was attached to.
     pub inherited: u64,
+    pub is_attached: bool,
     pub unexplained: u64,
     /// Live heap that is not resident, and so no part of the total.
     pub untouched_heap: u64,
@@ -127,7 +128,7 @@ impl Resident {
                 Backing::File => &mut files,
                 Backing::Stack => &mut stacks,
                 Backing::Agent => &mut agent,
-                _ if info.forked => &mut inherited,
+                _ if info.forked || info.attached => &mut inherited,
                 Backing::Break => &mut heap,
                 Backing::Anonymous => continue,
             } += rest * share;
@@ -161,6 +162,7 @@ impl Resident {
             stacks,
             agent,
             inherited,
+            is_attached: info.attached,
             unexplained,
             untouched_heap: untouched_heap.round() as u64,
             untouched,
@@ -179,7 +181,11 @@ impl Resident {
             ),
             ("files, with code and static data", "file_bytes", self.files),
             ("thread stacks", "stack_bytes", self.stacks),
-            ("inherited from the parent", "inherited_bytes", self.inherited),
+            (
+                if self.is_attached { "from before attaching" } else { "inherited from the parent" },
+                "inherited_bytes",
+                self.inherited,
+            ),
             ("inject itself", "agent_bytes", self.agent),
             ("unexplained", "unexplained_bytes", self.unexplained),
         ]

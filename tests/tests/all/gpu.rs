@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 /// Where NVIDIA's wheels put each version.
 const CUDA_12: &str = "packages/nvidia/cuda_runtime";
-const CUDA_13: &str = "packages/nvidia/cu13";
+pub const CUDA_13: &str = "packages/nvidia/cu13";
 
 fn build(sandbox: &Sandbox, cuda: &str, file: &str, flags: &[&str]) {
     // Only CUDA 13 has a wheel with the compiler's headers, so both versions use those.
@@ -16,7 +16,7 @@ fn build(sandbox: &Sandbox, cuda: &str, file: &str, flags: &[&str]) {
     sandbox.build(&format!("cuda/{file}"), &[&common, flags].concat());
 }
 
-fn with_driver(cuda: &str) -> Sandbox {
+pub fn with_driver(cuda: &str) -> Sandbox {
     let sandbox = Sandbox::default();
     build(&sandbox, cuda, "libcuda.c", &[]);
     std::os::unix::fs::symlink("libcuda.so", sandbox.path("libcuda.so.1")).unwrap();

@@ -1,6 +1,7 @@
 //! Every test that runs a program, in one binary.
 
 mod allocators;
+mod attach;
 mod bad_input;
 mod caveats;
 mod clients;

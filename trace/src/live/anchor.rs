@@ -13,7 +13,7 @@ use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use super::{MappedSlot, SLOT_BYTES, Slot};
 use crate::file::File;
 
-/// A shared mapping of the start of a rings file. It is never unmapped.
+/// A shared mapping of the start of a rings file.
 #[derive(Clone, Copy)]
 pub struct Anchor {
     start: *mut c_void,
@@ -23,10 +23,24 @@ impl Anchor {
     /// Maps the start of a file, which is created empty if need be. The page is inaccessible, since the file may have
     /// no bytes there.
     pub fn create(path: &CStr) -> io::Result<Self> {
-        let file = File::open(path, OFlags::RDWR | OFlags::CREATE)?;
+        Self::of_file(&File::open(path, OFlags::RDWR | OFlags::CREATE)?)
+    }
+
+    /// [`Anchor::create`] for a file that is open.
+    pub fn of_file(file: &File) -> io::Result<Self> {
         // SAFETY: a new mapping, at an address that the kernel picks.
-        let start = unsafe { mm::mmap(ptr::null_mut(), 1, ProtFlags::empty(), MapFlags::SHARED, &file, 0)? };
+        let start = unsafe { mm::mmap(ptr::null_mut(), 1, ProtFlags::empty(), MapFlags::SHARED, file, 0)? };
         Ok(Self { start })
+    }
+
+    /// Gives the file up.
+    ///
+    /// # Safety
+    ///
+    /// The anchor must not be [of](Anchor::of) a slot, and no copy of it may be used afterwards.
+    pub unsafe fn unmap(self) {
+        // SAFETY: the page is this anchor's own mapping, which nothing uses any more.
+        let _ = unsafe { mm::munmap(self.start, 1) };
     }
 
     /// Uses a file's first slot as its anchor.

@@ -21,6 +21,7 @@ mod switches;
 mod traced;
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hook::Threads;
 
@@ -46,6 +47,11 @@ impl Source for Functions {
 
     fn patch_last(&self, held: Held<'_>, modules: &[LoadedModule], threads: Threads) {
         select::patch(held, modules, threads);
+    }
+
+    /// A call may still come through a pointer to an import's stub.
+    fn reset(&self, held: Held<'_>) {
+        traced::TRACED.borrow(held).values().for_each(|traced| traced.is_chosen.store(false, Relaxed));
     }
 
     fn unload(&self, held: Held<'_>, addresses: &Range<usize>) {

@@ -70,6 +70,10 @@ impl Source for Gpu {
         }
     }
 
+    fn reset(&self, held: Held<'_>) {
+        UNPATCHED.borrow_mut(held).clear();
+    }
+
     fn can_deliver(&self, held: Held<'_>, kinds: u32) -> bool {
         let is_on = settings().is_some_and(|settings| settings.cuda_patch || settings.cuda_reloc);
         kinds & abi::GPU_KINDS == 0 || is_on && UNPATCHED.borrow(held).is_empty()

@@ -36,6 +36,11 @@ pub fn import_hook(held: Held<'_>, import: &Import<'_>) -> Option<Hook> {
     (wanted.is_only_hook || import.call_only).then_some(wanted.hook)
 }
 
+/// Forgets which imports need hooks.
+pub fn reset(held: Held<'_>) {
+    IMPORT_HOOKS.borrow_mut(held).clear();
+}
+
 /// The rows of [`FUNCTIONS`] that a module defines.
 fn defined_in(module: &Module) -> BTreeMap<usize, Function> {
     let exports = Exports::of(module);

@@ -25,8 +25,8 @@ use trace::record::Events;
 pub use self::callback_heap::enable as enable_callback_heap;
 pub use self::libc_allocator::{check_for_earlier_blocks, pin_mmap_threshold};
 use crate::loader::Source;
-use crate::record::CallNames;
 use crate::record::modules::LoadedModule;
+use crate::record::{self, CallNames};
 use crate::subscribe::abi;
 use crate::sys::lock::Held;
 use crate::sys::settings::settings;
@@ -66,6 +66,11 @@ impl Source for Heap {
 
     fn import_hook(&self, held: Held<'_>, import: &Import<'_>) -> Option<Hook> {
         install::import_hook(held, import)
+    }
+
+    fn reset(&self, held: Held<'_>) {
+        install::reset(held);
+        record::sample::forget_all();
     }
 
     fn after_fork(&self, _: Held<'_>) {

@@ -16,7 +16,7 @@ use crate::sys::settings::settings;
 use crate::sys::{maps, own_pages};
 
 /// The size of each attached System V segment, by address: `shmdt` is not told.
-static SEGMENTS: Guarded<BTreeMap<usize, usize>> = Guarded::new(BTreeMap::new());
+pub(super) static SEGMENTS: Guarded<BTreeMap<usize, usize>> = Guarded::new(BTreeMap::new());
 
 /// Finds out what a call's effect depends on besides its arguments and result.
 #[inline(always)]

@@ -42,6 +42,10 @@ impl Source for Mappings {
         sites::handler_for(number, owner).filter(|_| mode() == MmapHookMode::Patch)
     }
 
+    fn reset(&self, held: Held<'_>) {
+        handler::SEGMENTS.borrow_mut(held).clear();
+    }
+
     fn hooks_imports(&self, _: Held<'_>) -> bool {
         mode() == MmapHookMode::Reloc || mode() == MmapHookMode::Patch && system_calls::misses_libc()
     }

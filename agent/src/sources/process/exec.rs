@@ -7,6 +7,8 @@ use std::ffi::{CStr, CString, c_char};
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use hook::{SystemCall, system_call};
 use protocol::handoff::{self, Sender};
@@ -27,8 +29,8 @@ use crate::sys::{fork, sandbox, thread};
 /// The kernel refuses a longer string in an environment, even with the largest pages.
 const MAX_STRING_BYTES: usize = 32 << 16;
 
-/// Set if there is a trace to go on with.
-static HANDOFF: OnceLock<Handoff> = OnceLock::new();
+/// Null, or a leaked box for the latest trace.
+static HANDOFF: AtomicPtr<Handoff> = AtomicPtr::new(ptr::null_mut());
 
 /// What the next program needs to go on with the trace.
 struct Handoff {
@@ -40,23 +42,32 @@ struct Handoff {
     agent: OnceLock<Vec<u8>>,
 }
 
-/// Has each program that this process runs recorded with these settings, into this folder.
-pub fn set_handoff(settings: &Settings, folder: &Folder, is_launched: bool) {
-    let sender = if is_launched { Sender::LaunchedAgent } else { Sender::Agent };
-    let settings = handoff::settings_entry(sender, settings, folder);
-    let _ = HANDOFF.set(Handoff { is_launched, settings, agent: OnceLock::new() });
+/// Has each program that this process runs recorded with these settings, into this folder. It preloads the
+/// library at `agent`, or else this one by the path that it was loaded from.
+pub fn set_handoff(sender: Sender, settings: &Settings, folder: &Folder, agent: Option<Vec<u8>>) {
+    let handoff = Handoff {
+        is_launched: sender != Sender::Agent,
+        settings: handoff::settings_entry(sender, settings, folder),
+        agent: agent.map_or_else(OnceLock::new, OnceLock::from),
+    };
+    HANDOFF.store(Box::leak(Box::new(handoff)), Release);
+}
+
+fn latest_handoff() -> Option<&'static Handoff> {
+    // SAFETY: the pointer is null or from a leaked box.
+    unsafe { HANDOFF.load(Acquire).as_ref() }
 }
 
 /// Learns the path that the next program is to preload.
 pub(super) fn find_agent(held: Held<'_>) {
-    if let Some((handoff, agent)) = HANDOFF.get().zip(modules(held).iter().find(|loaded| loaded.is_agent)) {
+    if let Some((handoff, agent)) = latest_handoff().zip(modules(held).iter().find(|loaded| loaded.is_agent)) {
         handoff.agent.get_or_init(|| agent.description.path.clone());
     }
 }
 
 /// Whether a launcher began the run.
 pub fn is_launched() -> bool {
-    HANDOFF.get().is_some_and(|handoff| handoff.is_launched)
+    latest_handoff().is_some_and(|handoff| handoff.is_launched)
 }
 
 /// An exec whose arguments can all be read.
@@ -138,7 +149,7 @@ impl<'a> Request<'a> {
 
     /// Decides how to make the call, and returns that with the message for the trace. `None` if there is no such program.
     fn plan(&self) -> Option<(Plan, Message)> {
-        let handoff = HANDOFF.get()?;
+        let handoff = latest_handoff()?;
         let look = || {
             Ok(match program::obstacle(self.folder, self.path) {
                 Ok(Some(obstacle)) => Some(Err(obstacle.to_string())),
@@ -198,6 +209,7 @@ fn plan_in_arena(request: &Request<'_>) -> Option<ManuallyDrop<(Plan, Message)>>
 ///
 /// The program must be about to make the call.
 pub unsafe fn on_exec(call: &SystemCall) -> Option<isize> {
+    ProcessRecorder::is_wanted().then_some(())?;
     let first = usize::from(call.number() == libc::SYS_execveat);
     let request = Request::read(&call.arguments, first)?;
     record::publish_staged();

@@ -1,7 +1,6 @@
 //! Follows the process as it `fork`s, `exec`s another program, `wait`s for a child, gives up its `rights`, and `exit`s.
 //! `memory_lock`, `prctl` and `seccomp` keep the agent from tripping limits and modes that the program sets.
 
-mod bpf;
 mod exec;
 mod exit;
 mod fork;

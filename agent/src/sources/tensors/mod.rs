@@ -110,6 +110,10 @@ impl Source for Tensors {
         }
     }
 
+    fn reset(&self, held: Held<'_>) {
+        UNPATCHED.borrow_mut(held).clear();
+    }
+
     fn hooks_imports(&self, held: Held<'_>) -> bool {
         !UNPATCHED.borrow(held).is_empty()
     }

@@ -4,10 +4,12 @@
 //! - `recording` claims the trace's folder and starts the `child`, with its `resources`.
 //! - Until the child ends, the launcher drains the rings and forwards `signals`, with the help of a `witness`.
 //! - If a daemon lives on, a background `writer` takes over.
+//! - With `--pid`, an `attachment` takes the place of the child.
 
 // Rust's own start-up ignores SIGPIPE and reopens closed descriptors, and the program would inherit both.
 #![no_main]
 
+mod attachment;
 mod child;
 mod descriptors;
 mod messages;
@@ -75,7 +77,7 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     let environment = Environment::current();
     let settings = options.settings(&environment)?;
     let report_options = options.budgets.options()?;
-    let job = Job::of(|name| environment.get(name));
+    let job = if options.pid.is_some() { Job::alone() } else { Job::of(|name| environment.get(name)) };
     if options.agent_path {
         io::stdout().write_all(&[library::unpack(&settings)?.as_os_str().as_bytes(), b"\n"].concat())?;
         return Ok(0);
@@ -86,9 +88,14 @@ fn run(options: &Options) -> anyhow::Result<u8> {
         warn(&settings, &[environment.unknown_settings(), settings.remarks()].concat());
     }
     settings.listing(job.rank).iter().for_each(|line| say(line));
-    let path = settings.output.clone().unwrap_or_else(|| default_name(&options.command[0], job));
+    let target = options.pid.map(|pid| attachment::open(pid, &settings)).transpose()?;
+    let program = target.as_ref().map_or_else(|| options.command[0].clone(), |target| target.name().into());
+    let path = settings.output.clone().unwrap_or_else(|| default_name(&program, job));
     let folder = Folder::new(&path).context("cannot find the working directory")?;
-    let recording = recording::record(options, &settings, job, &path, &folder)?;
+    let recording = match target {
+        Some(target) => attachment::record(options, &settings, target, &path, &folder)?,
+        None => recording::record(options, &settings, job, &path, &folder)?,
+    };
 
     let quiet = options.quiet || !recording.is_traced;
     let has_to_read = job.rank.is_none() || report_options.budget.is_set();
@@ -111,7 +118,7 @@ fn run(options: &Options) -> anyhow::Result<u8> {
         Ending::Exit(0) if epilogue.verdict.fails => OVER_BUDGET,
         Ending::Exit(status) => status,
         Ending::Signal(signal) => 128 + signal,
-        Ending::Unknown | Ending::Exec => FAILED,
+        Ending::Unknown | Ending::Exec | Ending::LetGo => FAILED,
     })
 }
 

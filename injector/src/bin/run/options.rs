@@ -12,11 +12,15 @@ use protocol::settings::{self, Flag, Setting, Settings, TABLE, VT_HOOK_NAMES};
 
 use crate::resources::Resources;
 
-/// Runs a program, records what it does with memory, and sums that up on stderr.
+/// Runs a program, or attaches to one that is running; records what it does with memory, and sums that up on stderr.
 #[derive(clap::Parser)]
 #[command(name = "inject-run", version, args_override_self = true, after_long_help = settings::describe())]
-#[command(override_usage = "inject-run [OPTIONS] [--] PROGRAM [ARGS]...")]
+#[command(override_usage = "inject-run [OPTIONS] [--] PROGRAM [ARGS]...\n       inject-run [OPTIONS] --pid PID")]
 pub struct Options {
+    /// Attach to this process, until Ctrl-C, SIGTERM, --duration or its end
+    #[arg(short, long, value_parser = process_id, allow_negative_numbers = true)]
+    #[arg(conflicts_with_all = ["command", "agent_path", "bind", "maximize_rlimits"])]
+    pub pid: Option<u32>,
     #[command(flatten)]
     flags: Flags,
     /// No summary; warnings stay
@@ -39,8 +43,16 @@ pub struct Options {
     pub manuals: Manuals,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
-    #[arg(required_unless_present_any = ["agent_path", "man", "completions"])]
+    #[arg(required_unless_present_any = ["pid", "agent_path", "man", "completions"])]
     pub command: Vec<OsString>,
+}
+
+fn process_id(text: &str) -> Result<u32, &'static str> {
+    if text.split_whitespace().count() > 1 {
+        return Err("it takes the ID of one process, and that is a list");
+    }
+    let number = text.trim().parse::<i32>().ok().filter(|&number| number > 0);
+    number.map(i32::cast_unsigned).ok_or("it takes the ID of a process, as ps or pidof prints it")
 }
 
 // The settings that were given by their own flags, which are made from the table of settings.

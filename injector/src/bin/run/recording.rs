@@ -4,6 +4,7 @@ use std::io::{self, LineWriter};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use inject_run::launch::drainer::Drainer;
@@ -37,10 +38,10 @@ pub struct Recording {
     /// What this launcher has recorded into: the trace's folder, or a rank's part of it.
     pub folder: Folder,
     /// Keep other runs from overwriting the trace while the launcher sums it up.
-    _locks: Vec<OwnedFd>,
+    pub _locks: Vec<OwnedFd>,
 }
 
-fn cannot_use(path: &Path, error: ClaimError) -> anyhow::Error {
+pub fn cannot_use(path: &Path, error: ClaimError) -> anyhow::Error {
     let way_out = if error == ClaimError::Taken { "; --overwrite replaces it" } else { "" };
     anyhow!("cannot record into {path:?}: {error}{way_out}")
 }
@@ -48,6 +49,30 @@ fn cannot_use(path: &Path, error: ClaimError) -> anyhow::Error {
 /// Leaves an image that says why there are no events, so that the trace never reads as a zero.
 fn record_untraced(folder: &Folder, info: &Info, ending: Ending) -> rustix::io::Result<()> {
     drain::seal_empty(&drain::begin(folder, Place::here(), info, &mut Scratch::boxed())?, ending)
+}
+
+/// Makes the watch for a claimed `folder`, and returns it with the folder that the processes are to write into. If the launcher
+/// `aggregates`, that is a spool folder of its own, which it empties as it adds up.
+pub fn begin_watch(
+    options: &Options,
+    settings: &Settings,
+    folder: &Folder,
+    aggregates: bool,
+    adapt: impl FnOnce(Drainer) -> Drainer,
+) -> anyhow::Result<(Watch<'static>, Folder)> {
+    let (spool, totals) = folder.for_totals();
+    let (destination, aggregator) = if aggregates {
+        claim(&spool, Job::alone(), true).map_err(|error| cannot_use(spool.path(), error))?;
+        (spool, Some(Aggregator::new(totals)))
+    } else {
+        (folder.clone(), None)
+    };
+    let mut watch = Watch::new(adapt(Drainer::new(&destination, settings)), settings, aggregator);
+    if options.print {
+        let mut out = LineWriter::new(io::stderr());
+        watch.set_viewer(move |image, event| _ = report::formats::live::write(image, event.tid, &event.what, &mut out));
+    }
+    Ok((watch, destination))
 }
 
 /// Runs the program to its end. `path` is the `trace` as the user has named it.
@@ -78,19 +103,12 @@ pub fn record(
             let _ = folder.link_live_to(&library::temporary_folder(settings));
         }
     }
-    // With `--aggregate` the processes write into a spool folder of this launcher's own, which it empties as it adds up.
-    let (spool, totals) = folder.for_totals();
-    let (destination, aggregator) = if settings.aggregate && program.obstacle.is_none() && !settings.is_off {
-        claim(&spool, Job::alone(), true).map_err(|error| cannot_use(spool.path(), error))?;
-        (&spool, Some(Aggregator::new(totals)))
-    } else {
-        (folder, None)
-    };
-    let drainer = Drainer::new(destination, settings);
-    let mut watch = Watch::new(if job.rank.is_some() { drainer.for_rank() } else { drainer }, settings, aggregator);
-    if options.print {
-        let mut out = LineWriter::new(io::stderr());
-        watch.set_viewer(move |image, event| _ = report::formats::live::write(image, event.tid, &event.what, &mut out));
+    let aggregates = settings.aggregate && program.obstacle.is_none() && !settings.is_off;
+    let adapt = |drainer: Drainer| if job.rank.is_some() { drainer.for_rank() } else { drainer };
+    let (mut watch, destination) = begin_watch(options, settings, folder, aggregates, adapt)?;
+    let destination = &destination;
+    if settings.duration_ns > 0 {
+        watch.set_duration(Duration::from_nanos(settings.duration_ns));
     }
 
     let info = Info::of_this_process(Place::here(), Clock::System, options.command.iter().map(|word| word.as_bytes()));
@@ -99,7 +117,7 @@ pub fn record(
     let child = Exec::new(&program, &options.command, child::variables(), injection)
         .and_then(|exec| Child::spawn(exec, options.resources, signals))
         .map_err(|cause| CannotRun { name: options.command[0].clone().into(), cause })
-        .inspect_err(|_| _ = [&spool, folder].map(Folder::abandon))?;
+        .inspect_err(|_| _ = [destination, folder].map(Folder::abandon))?;
     // SAFETY: the locks are the only descriptors that the launcher owns at this point.
     let _ = unsafe { descriptors::release_all_but_stderr(&locks) };
     let pid = child.pid();

@@ -39,6 +39,17 @@ impl SignalSet {
         old
     }
 
+    /// Whether one of these signals, which must be blocked, has come. It is left to be taken.
+    pub fn is_pending(self) -> bool {
+        let mut pending = Self::of([]);
+        // SAFETY: both sets are initialized.
+        unsafe {
+            libc::sigpending(&mut pending.raw);
+            let is_in = |set: &Self, signal| libc::sigismember(&set.raw, signal) == 1;
+            (1..=libc::SIGRTMAX()).any(|signal| is_in(&self, signal) && is_in(&pending, signal))
+        }
+    }
+
     /// Takes one of these signals, which must be blocked, if it comes within `timeout`.
     pub fn take(self, timeout: Duration) -> Option<siginfo_t> {
         let limit = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
@@ -76,6 +87,15 @@ impl InheritedSignals {
         while SignalSet::all().take(Duration::ZERO).is_some() {}
         self.mask.mask(SIG_SETMASK);
         SignalSet::of([SIGPIPE, libc::SIGXFSZ]).mask(SIG_BLOCK);
+    }
+}
+
+/// Whether the launcher was started with this signal ignored, as `nohup` does with SIGHUP.
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: zeros are a valid action, and the call only writes the present one there.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
 }
 

@@ -6,7 +6,9 @@ mod tables;
 use std::io::{self, Write};
 
 use super::Out;
-use crate::model::prose::{MAX_WIDTH, function_totals, gpu_failure, gpu_places, sampling_note, space_total};
+use crate::model::prose::{
+    MAX_WIDTH, attachment_note, function_totals, gpu_failure, gpu_places, sampling_note, space_total,
+};
 use crate::model::python::{import_lines, suggestions, tensor_devices, tensor_failure};
 use crate::stacks::Stack;
 use crate::summary::{Process, Summary};
@@ -44,6 +46,7 @@ impl Page<'_, '_> {
                 _ => {}
             }
         }
+        lines.extend(attachment_note(summary));
         lines.extend(sampling_note(summary).into_iter().chain(import_lines(self.sums)).chain(suggestions(summary)));
         writeln!(self.out, "{}", lines.join("\n"))?;
         function_totals(summary).map_or(Ok(()), |line| writeln!(self.out, "{line}"))?;

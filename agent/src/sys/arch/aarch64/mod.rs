@@ -13,9 +13,6 @@ pub use tls::{
 };
 pub use unwind::{Frame, Step, strip_signature};
 
-/// What a seccomp filter is told that this architecture is.
-pub const AUDIT_ARCH: u32 = 0xc000_00b7;
-
 /// The largest page that a kernel for this architecture uses.
 pub const MAX_PAGE_BYTES: usize = 64 << 10;
 
@@ -39,4 +36,22 @@ pub fn restart(_context: &mut libc::ucontext_t, _number_at: impl FnOnce(usize) -
 pub fn prefetch<T>(word: *const T) {
     // SAFETY: it changes nothing.
     unsafe { std::arch::asm!("prfm pstl1keep, [{}]", in(reg) word, options(readonly, nostack, preserves_flags)) };
+}
+
+/// Exports an indirect function whose resolver is `$resolver`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! indirect_function {
+    ($name:ident, $resolver:path) => {
+        /// An indirect function. Its code is that of its resolver.
+        #[unsafe(no_mangle)]
+        #[unsafe(naked)]
+        pub extern "C" fn $name() -> usize {
+            ::core::arch::naked_asm!(
+                concat!(".type ", stringify!($name), ", %gnu_indirect_function"),
+                "b {}",
+                sym $resolver,
+            )
+        }
+    };
 }

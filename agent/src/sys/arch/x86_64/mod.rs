@@ -13,9 +13,6 @@ pub use tls::{
 };
 pub use unwind::{Frame, Step, strip_signature};
 
-/// What a seccomp filter is told that this architecture is.
-pub const AUDIT_ARCH: u32 = 0xc000_003e;
-
 /// The largest page that a kernel for this architecture uses.
 pub const MAX_PAGE_BYTES: usize = 4 << 10;
 
@@ -60,4 +57,22 @@ pub fn restart(context: &mut libc::ucontext_t, number_at: impl FnOnce(usize) -> 
 pub fn prefetch<T>(word: *const T) {
     // SAFETY: it changes nothing, and a CPU that lacks it takes it for a no-op.
     unsafe { std::arch::asm!("prefetchw [{}]", in(reg) word, options(readonly, nostack, preserves_flags)) };
+}
+
+/// Exports an indirect function whose resolver is `$resolver`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! indirect_function {
+    ($name:ident, $resolver:path) => {
+        /// An indirect function. Its code is that of its resolver.
+        #[unsafe(no_mangle)]
+        #[unsafe(naked)]
+        pub extern "C" fn $name() -> usize {
+            ::core::arch::naked_asm!(
+                concat!(".type ", stringify!($name), ", @gnu_indirect_function"),
+                "jmp {}",
+                sym $resolver,
+            )
+        }
+    };
 }
