@@ -109,6 +109,8 @@ fn why_unproven(summary: &Summary) -> Option<&'static str> {
         Some("there is no process to judge")
     } else if !summary.gaps.is_empty() {
         Some("the trace is incomplete")
+    } else if summary.running {
+        Some("the run has not ended")
     } else if summary.processes.iter().any(|process| !has_memory(Events(process.image.info.events))) {
         Some("no heap, map or gpu events were recorded")
     } else {
@@ -138,7 +140,12 @@ fn excess(sums: &Sums<'_>, process: &Process, Limit { flag, measure, bytes: limi
     rows.sort_by_key(|(_, totals)| Reverse(measure.of(totals)));
     let lacks_stack = rows.iter().any(|&(stack, _)| sums.summary.stacks.sites(stack).is_empty());
     let name = printable(process.to_string());
-    let verb = if is_leak { "leaked" } else { "peaked at" };
+    let verb = match is_leak {
+        // The account of folded processes has each stack's largest leak, and those need not be from one process.
+        true if process.folded > 0 => "may have leaked",
+        true => "leaked",
+        false => "peaked at",
+    };
     let mut lines = vec![format!(
         "over budget: {name} {verb} {} ({} bytes), and {flag} is {}",
         size(amount),

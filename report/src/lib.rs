@@ -8,21 +8,25 @@
 //! - [`formats`] writes them out, one module for each format.
 //! - A [`Budget`] checks a trace against limits, with [`Suppressions`].
 //! - [`live`] is what a launcher does while its program runs, and at the end.
+//! - `follow` keeps the summary of a growing trace up to date, for the view in a [`terminal`] and for those who [`serve`] it.
 
 mod budget;
 mod caveats;
 mod coverage;
+mod follow;
 pub mod formats;
 pub mod live;
 mod model;
 mod options;
 mod python;
 mod ranks;
+pub mod serve;
 mod stacks;
 mod summary;
 mod sums;
 mod suppressions;
 mod symbols;
+pub mod terminal;
 mod tree;
 mod view;
 pub mod words;

@@ -204,6 +204,6 @@ impl<'a> Sums<'a> {
 
     /// All warnings so far. Those about symbols come only once frames have been looked up.
     pub fn warnings(&self) -> Vec<String> {
-        [&self.summary.gaps[..], &self.summary.remarks, &self.caveats, &self.symbols.borrow().warnings].concat()
+        [&self.summary.warnings()[..], &self.caveats, &self.symbols.borrow().warnings].concat()
     }
 }

@@ -4,13 +4,15 @@ use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
+use protocol::processes::ProcessTable;
 use protocol::settings::Glob;
+use trace::message::Info;
 use trace::read::{Event, Image, OpenError, Trace, What};
 use trace::record::{Kind, StackId};
 
 use crate::options::Options;
 use crate::stacks::{Stack, Stacks};
-use crate::summary::{Adder, Summary};
+use crate::summary::{Adder, Part, Summary, lacks_history, running_remark};
 use crate::symbols::{Frames, Search, Symbols};
 
 /// Which part of a trace to look at. The default is all of it.
@@ -35,7 +37,7 @@ impl Filter {
         self.thread.is_some() || self.from_ns.or(self.to_ns).is_some() || !self.functions.is_empty()
     }
 
-    fn has_image(&self, Image { info, .. }: &Image) -> bool {
+    pub(crate) fn has_process(&self, info: &Info) -> bool {
         (self.pids.is_empty() || self.pids.contains(&info.pid))
             && (self.ranks.is_empty() || info.rank.is_some_and(|rank| self.ranks.contains(&rank)))
     }
@@ -151,7 +153,11 @@ impl View {
 
     /// Narrows a trace that has been opened from the folder `path`.
     pub fn of(mut trace: Trace, path: &Path, filter: Filter) -> Self {
-        trace.retain(|image| filter.has_image(image));
+        trace.retain(|image| filter.has_process(&image.info));
+        if trace.images().iter().any(|image| !image.sealed) {
+            let mut processes = ProcessTable::default();
+            trace.find_running(|name| processes.writer_of(name).is_some());
+        }
         Self { trace, filter, path: path.into() }
     }
 
@@ -160,11 +166,24 @@ impl View {
         self.trace.progress()
     }
 
-    /// Why the view cannot be shown: the trace has only totals, and the filter or the format (`needs_events`) needs events.
-    pub fn obstacle(&self, needs_events: bool) -> Option<&'static str> {
-        let is_narrowed = self.filter.selects_events() || !self.filter.pids.is_empty() || !self.filter.ranks.is_empty();
-        (!self.trace.totals().is_empty() && (needs_events || is_narrowed))
-            .then_some("it was recorded with --aggregate, so it has totals and no events to list or narrow")
+    /// Why the view cannot be shown: the trace has only totals, and the format (`needs_events`), the filter or the budget
+    /// needs more.
+    pub fn obstacle(&self, needs_events: bool, options: &Options) -> Option<String> {
+        let Filter { pids, thread, from_ns, to_ns, functions, .. } = &self.filter;
+        let is_timed = from_ns.or(*to_ns).is_some();
+        let totals = self.trace.totals();
+        let lack = if needs_events {
+            "no events to list"
+        } else if thread.is_some() || !functions.is_empty() {
+            "can be narrowed only by time and process"
+        } else if is_timed && options.budget.is_set() {
+            "a budget can be checked only for the whole time"
+        } else if (is_timed || !pids.is_empty()) && totals.iter().any(|path| lacks_history(path)) {
+            "those of an earlier release cannot be narrowed"
+        } else {
+            return None;
+        };
+        (!totals.is_empty()).then(|| format!("it has totals, by --aggregate or because it grew too large, and {lack}"))
     }
 
     pub(crate) fn images(&self) -> &[Image] {
@@ -173,6 +192,22 @@ impl View {
 
     /// Shows `visit` the events that pass the filter.
     pub(crate) fn replay<E>(
+        &self,
+        search: &Search,
+        visit: &mut dyn FnMut(&Event<'_>) -> Result<(), E>,
+    ) -> Result<Warnings, E> {
+        let mut warnings = self.replay_filtered(search, visit)?;
+        warnings.remarks.extend(self.running_remark());
+        Ok(warnings)
+    }
+
+    /// The warning that some of its images are still being recorded, if any is.
+    pub(crate) fn running_remark(&self) -> Option<String> {
+        let mut running = self.images().iter().filter(|image| image.running).peekable();
+        running.peek().is_some().then(|| running_remark(running))
+    }
+
+    fn replay_filtered<E>(
         &self,
         search: &Search,
         visit: &mut dyn FnMut(&Event<'_>) -> Result<(), E>,
@@ -197,22 +232,29 @@ impl View {
                 Ok(())
             }
         })?;
-        let nothing = (!event_filter.has_passed_any)
+        let nothing = (!event_filter.has_passed_any && self.trace.totals().is_empty())
             .then(|| "no allocation or call is of that thread, time and function".to_owned());
         Ok(Warnings { gaps, remarks: self.remarks().into_iter().chain(nothing).collect() })
     }
 
+    fn missed_remark(&self) -> Option<String> {
+        (!(self.filter.pids.is_empty() && self.filter.ranks.is_empty()))
+            .then(|| "no process has that ID and rank".into())
+    }
+
     pub(crate) fn remarks(&self) -> Vec<String> {
-        let is_missed = self.images().is_empty() && !(self.filter.pids.is_empty() && self.filter.ranks.is_empty());
-        let missed = is_missed.then(|| "no process has that ID and rank".to_owned());
+        let missed = self.missed_remark().filter(|_| self.images().is_empty() && self.trace.totals().is_empty());
         self.trace.remarks().iter().cloned().chain(missed).collect()
     }
 
     pub(crate) fn summary(&self, options: &Options) -> Summary {
-        let mut adder = Adder::new(options.budget.is_set());
+        self.summary_by(Adder::new(options.budget.is_set()), options)
+    }
+
+    pub(crate) fn summary_by(&self, mut adder: Adder, options: &Options) -> Summary {
         let images = self.images();
         let Ok(Warnings { gaps, remarks }) = if self.filter.selects_events() {
-            self.replay(&options.search, &mut |event| {
+            self.replay_filtered(&options.search, &mut |event| {
                 adder.add(images, event);
                 Ok::<_, Infallible>(())
             })
@@ -228,9 +270,14 @@ impl View {
                 .map(|gaps| Warnings { gaps, remarks: self.remarks() })
         };
         let mut summary = adder.finish(images, gaps, remarks);
-        summary.add_files(self.trace.totals());
         if !self.trace.totals().is_empty() {
-            summary.remarks.extend(self.trace.missing_ranks(summary.processes.iter().map(|process| &process.image)));
+            let Filter { pids, ranks, from_ns, to_ns, .. } = &self.filter;
+            summary.histories.retain(|_| !images.is_empty());
+            summary.add_files(self.trace.totals(), &Part { pids, ranks, from_ns: *from_ns, to_ns: *to_ns });
+            summary.remarks.extend(self.missed_remark().filter(|_| summary.processes.is_empty()));
+            if pids.is_empty() && ranks.is_empty() {
+                summary.remarks.extend(self.trace.missing_ranks(summary.processes.iter().map(|process| &process.image)));
+            }
         }
         summary
     }

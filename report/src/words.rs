@@ -41,6 +41,19 @@ pub(crate) fn duration(ns: u64) -> String {
     }
 }
 
+/// How long a run has lasted: "0.25 s", "42 s", "3 min 07 s", "5 h 02 min", "12 d 03 h".
+pub(crate) fn elapsed(ns: u64) -> String {
+    match ns / 1_000_000_000 {
+        _ if ns == 0 => "0".into(),
+        0 => format!("{:.2} s", ns as f64 / 1e9),
+        1..10 => format!("{:.1} s", ns as f64 / 1e9),
+        seconds @ 10..60 => format!("{seconds} s"),
+        seconds @ 60..3600 => format!("{} min {:02} s", seconds / 60, seconds % 60),
+        seconds @ 3600..86_400 => format!("{} h {:02} min", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{} d {:02} h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}
+
 pub(crate) fn number(value: u64) -> String {
     value.separate_with_commas()
 }

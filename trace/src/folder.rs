@@ -16,6 +16,8 @@ const MANIFEST: &str = "manifest";
 const LIVE: &str = "live";
 /// With a run's ID after it, the subfolder that has a part for each rank of that job.
 const RANKS: &str = "ranks-";
+/// The end of the name of totals that have taken the place of a folder's events.
+const LATE_TOTALS: &str = ".late.totals";
 const SIGNATURE: &str = "inject trace\n";
 
 /// A number that no other process is likely to get.
@@ -220,7 +222,10 @@ impl Folder {
                 .or_else(|error| if matches!(error, Errno::NOENT | Errno::STALE) { Ok(()) } else { Err(error) })
         }
         let _ = fs::unlink(self.path.join("names"));
-        self.files_ending(".rank").into_iter().chain(self.totals()).try_for_each(remove)?;
+        [self.files_ending(".rank"), self.files_ending(".mark"), self.totals()]
+            .into_iter()
+            .flatten()
+            .try_for_each(remove)?;
         self.live_images().unwrap_or_default().into_iter().try_for_each(|name| remove(self.image(name).rings))?;
         self.images()?.into_iter().try_for_each(|name| remove(self.image(name).events))
     }
@@ -232,14 +237,30 @@ impl Folder {
         names.iter().map(|name| self.path.join(OsStr::from_bytes(name.to_bytes()))).collect()
     }
 
-    pub(crate) fn totals(&self) -> Vec<PathBuf> {
+    /// The files in which launchers have added events up.
+    pub fn totals(&self) -> Vec<PathBuf> {
         self.files_ending(".totals")
     }
 
     /// For a launcher that adds events up: the folder that they pass through, and the file for its totals.
     pub fn for_totals(&self) -> (Self, PathBuf) {
-        let name = format!("{}-{:08x}", rustix::process::getpid().as_raw_pid(), Place::here().space);
+        let name = launchers_name();
         (Self { path: self.live().join(&name) }, self.path.join(name + ".totals"))
+    }
+
+    /// For a launcher that goes over from events to totals: the file for those.
+    pub fn for_late_totals(&self) -> PathBuf {
+        self.path.join(launchers_name() + LATE_TOTALS)
+    }
+
+    /// Whether totals have taken the place of its images. What is left of those is no part of the trace.
+    pub fn has_late_totals(&self) -> bool {
+        !self.files_ending(LATE_TOTALS).is_empty()
+    }
+
+    /// The space that its files take on disk, without the ranks' parts.
+    pub fn bytes_on_disk(&self) -> u64 {
+        bytes_on_disk(&self.path)
     }
 
     /// Reads the manifest.
@@ -293,6 +314,29 @@ impl Folder {
 
 fn is_ranks_folder(name: &[u8]) -> bool {
     name.strip_prefix(RANKS.as_bytes()).is_some_and(|run| run.len() == 16)
+}
+
+/// The file that a viewer creates to have a launcher mark the present moment in its `totals`.
+pub fn mark_request(totals: &Path) -> PathBuf {
+    totals.with_extension("mark")
+}
+
+fn launchers_name() -> String {
+    format!("{}-{:08x}", rustix::process::getpid().as_raw_pid(), Place::here().space)
+}
+
+fn bytes_on_disk(folder: &Path) -> u64 {
+    let of_entry = |name: &CString| {
+        let path = folder.join(OsStr::from_bytes(name.to_bytes()));
+        match fs::lstat(&path) {
+            _ if name.to_bytes().starts_with(RANKS.as_bytes()) => 0,
+            Ok(status) if fs::FileType::from_raw_mode(status.st_mode).is_dir() => bytes_on_disk(&path),
+            // The rings in a spare file have two names.
+            Ok(status) => status.st_blocks as u64 * 512 / (status.st_nlink as u64).max(1),
+            Err(_) => 0,
+        }
+    };
+    list(folder).unwrap_or_default().iter().map(of_entry).sum()
 }
 
 fn names(folder: &Path, extension: &str) -> io::Result<Vec<ImageName>> {

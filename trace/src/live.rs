@@ -47,6 +47,7 @@ pub struct Status {
     ending: AtomicU32,
     counter: AtomicU32,
     watched: AtomicU32,
+    drain_reserved: AtomicU32,
     /// The stamp of the moment at which the process was let go, or 0.
     last_stamp: AtomicU64,
 }
@@ -117,6 +118,16 @@ impl Status {
     /// Says whether a launcher drains the rings, and returns whether one did.
     pub fn set_watched(&self, watched: bool) -> bool {
         self.watched.swap(watched.into(), Relaxed) != 0
+    }
+
+    /// Whether a thread whose ring is full should wait for the launcher, before it drains the ring itself.
+    pub fn is_drain_reserved(&self) -> bool {
+        self.drain_reserved.load(Relaxed) != 0
+    }
+
+    /// Asks the threads to leave the draining to the launcher, or no longer.
+    pub fn reserve_drain(&self, reserved: bool) {
+        self.drain_reserved.store(reserved.into(), Relaxed);
     }
 
     pub(crate) fn seal(&self, ends: Vec<u64>) -> Seal {

@@ -58,7 +58,7 @@ pub struct Writer {
     /// The ring's number in its image.
     index: u32,
     stall: Option<Stall>,
-    /// Under `--aggregate`, whether to leave the draining to the launcher. False once that has failed to keep up.
+    /// Whether to leave the draining to a launcher that wants it. False once that has failed to keep up.
     waits_for_launcher: bool,
     /// Where the tail was when this writer last made room.
     last_tail: u64,
@@ -150,7 +150,7 @@ impl Writer {
         self.check_stall()?;
         let ring = self.producer.ring();
         let start = monotonic_ns();
-        if settings().is_some_and(|settings| settings.aggregate) {
+        if self.image.status.is_drain_reserved() || settings().is_some_and(|settings| settings.aggregate) {
             self.wait_for_launcher(words, start);
         }
         let mut token_holder = None;
@@ -170,6 +170,7 @@ impl Writer {
                 match ring.take_token(start | 1, token_holder.filter(|_| waited > TOKEN_TIMEOUT_NS)) {
                     Ok(_token) => {
                         let drained = sandbox::unless_confined(|| {
+                            self.check_max_trace()?;
                             drain(ring, self.index, &self.image.files.events, self.clock, scratch)
                         });
                         failure = Some(drained.err().unwrap_or(Errno::BADMSG));
@@ -187,7 +188,19 @@ impl Writer {
         Ok(())
     }
 
-    /// A launcher that adds events up takes them straight from the ring, which keeps them off the disk.
+    /// Keeps this image by itself within `--max-trace`, where no launcher looks after the whole trace.
+    fn check_max_trace(&self) -> io::Result<()> {
+        let Some(max_bytes) = settings().map(|settings| settings.max_trace_bytes).filter(|&bytes| bytes > 0) else {
+            return Ok(());
+        };
+        let events_bytes = rustix::fs::stat(&*self.image.files.events)?.st_blocks as u64 * 512;
+        // Each ring takes its own space, and as much again at most when it is drained for the seal.
+        let rings_bytes = u64::from(self.image.status.rings()) * 2 * size_of::<Slot>() as u64;
+        if events_bytes + rings_bytes.min(max_bytes / 2) < max_bytes { Ok(()) } else { Err(Errno::DQUOT) }
+    }
+
+    /// A launcher that adds events up takes them straight from the ring, which keeps them off the disk. One that limits
+    /// the trace's size has to know of all that is written.
     fn wait_for_launcher(&mut self, words: usize, start: u64) {
         let image = self.image;
         let may_come = || !image.is_over() && monotonic_ns() - start < LAUNCHER_TIMEOUT_NS;

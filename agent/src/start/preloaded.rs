@@ -65,6 +65,10 @@ fn settings_from(environment: &Environment, job: Job) -> Settings {
         warnings.push("AGGREGATE needs inject-run; every event is kept".into());
         let _ = settings.set("AGGREGATE", b"no");
     }
+    if settings.max_trace_bytes > 0 {
+        warnings
+            .push("MAX_TRACE needs inject-run to keep totals; a process that reaches it loses its later events".into());
+    }
     warnings.retain(|_| settings.log_level >= Level::Warn);
     warnings.iter().chain(&settings.listing(job.rank)).for_each(|line| print_raw(format_args!("{line}")));
     // The run's later programs may start elsewhere.

@@ -1,10 +1,11 @@
-//! `inject-report`: reads a trace, and writes one of the formats.
+//! `inject-report`: reads a trace, and writes one of the formats; or follows it, in a terminal or as a server.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use inject_run::cli::{BudgetFlags, Manuals, OVER_BUDGET, OneOf};
 use protocol::settings::Glob;
 use report::formats::{FORMATS, Options, Out};
+use report::serve::{Address, Server};
 use report::words::printable;
 use report::{Direction, Filter, Frames, Measure, SPACES, Search, View};
 
@@ -29,6 +31,10 @@ fn time(text: &str) -> Result<u64, &'static str> {
     protocol::settings::duration_ns(text.as_bytes()).ok_or("it takes a time with its unit, such as 250ms or 1.5s")
 }
 
+/// The options that neither `--live` nor `--serve` has a use for.
+const NOT_WHILE_FOLLOWING: [&str; 12] =
+    ["format", "output", "by", "tree", "stacks", "diff", "thread", "from", "to", "function", "max_peak", "max_leaked"];
+
 /// Tells where the memory went in a trace that inject-run or libagent.so recorded.
 #[derive(Parser)]
 #[command(name = "inject-report", version, args_override_self = true)]
@@ -42,6 +48,12 @@ struct Arguments {
     /// Write to this file, not to stdout
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Follow the trace in the terminal, as it is written
+    #[arg(long, conflicts_with_all = NOT_WHILE_FOLLOWING, conflicts_with = "serve")]
+    live: bool,
+    /// Serve the page, pprof's profiles and Prometheus's metrics over HTTP, on loopback unless HOST is given
+    #[arg(long, value_name = "[HOST:]PORT", conflicts_with_all = NOT_WHILE_FOLLOWING)]
+    serve: Option<Address>,
     /// Call stacks to list for each measure
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = number::<usize>)]
     top: usize,
@@ -166,6 +178,31 @@ fn with_progress<T>(view: &View, is_wanted: bool, work: impl FnOnce() -> T) -> T
     })
 }
 
+fn show_live(trace: &Path, filter: Filter, options: &Options) -> anyhow::Result<u8> {
+    if let Some(error) = report::terminal::check().err().filter(|_| trace.is_dir()) {
+        wrong_call(error);
+    }
+    // A signal ends the view, so that the terminal is put back.
+    let caught = Arc::new(AtomicUsize::new(0));
+    for &signal in signal_hook::consts::TERM_SIGNALS {
+        signal_hook::flag::register_usize(signal, Arc::clone(&caught), signal as usize)?;
+    }
+    report::terminal::show(trace, filter, options, &|| caught.load(Ordering::Relaxed) != 0)?;
+    Ok(match caught.load(Ordering::Relaxed) {
+        0 => 0,
+        signal => 128 + signal as u8,
+    })
+}
+
+fn serve(trace: &Path, filter: Filter, options: &Options, address: &Address) -> anyhow::Result<u8> {
+    let server = Server::start(trace, filter, address)?;
+    say(&format!("serving {trace:?} at http://{}/", server.address()));
+    if !server.address().ip().is_loopback() {
+        say("warning: anyone who can reach this address can read the trace's command lines and names");
+    }
+    server.run(options)
+}
+
 impl Arguments {
     fn options(&self) -> Options {
         if let Some(missing) = self.sysroot.iter().chain(&self.debug_dir).find(|folder| !folder.is_dir()) {
@@ -183,13 +220,16 @@ impl Arguments {
         }
     }
 
-    fn open(&self, path: &PathBuf) -> anyhow::Result<View> {
+    fn filter(&self) -> Filter {
         let pids = self.pid.clone();
         let ranks = self.rank.clone();
         let functions = self.function.clone();
-        let filter = Filter { pids, ranks, thread: self.thread, from_ns: self.from, to_ns: self.to, functions };
-        let view = View::open(path, filter).with_context(|| format!("cannot read {path:?}"))?;
-        if let Some(obstacle) = view.obstacle(FORMATS[self.format].needs_events()) {
+        Filter { pids, ranks, thread: self.thread, from_ns: self.from, to_ns: self.to, functions }
+    }
+
+    fn open(&self, path: &PathBuf, options: &Options) -> anyhow::Result<View> {
+        let view = View::open(path, self.filter()).with_context(|| format!("cannot read {path:?}"))?;
+        if let Some(obstacle) = view.obstacle(FORMATS[self.format].needs_events(), options) {
             wrong_call(format_args!("cannot show {path:?} so: {obstacle}"));
         }
         Ok(view)
@@ -204,6 +244,13 @@ impl Arguments {
         }
         let format = &FORMATS[self.format];
         let options = self.options();
+        let trace = self.trace.as_ref().context("no trace")?;
+        if self.live {
+            return show_live(trace, self.filter(), &options);
+        }
+        if let Some(address) = &self.serve {
+            return serve(trace, self.filter(), &options, address);
+        }
         let to_terminal = self.output.is_none() && io::stdout().is_terminal();
         if self.diff.is_some() && !format.can_compare() {
             wrong_call("--diff writes text or json");
@@ -214,8 +261,8 @@ impl Arguments {
         if self.to.is_some() && self.from > self.to {
             wrong_call("--from is after --to");
         }
-        let view = self.open(self.trace.as_ref().context("no trace")?)?;
-        let old = self.diff.as_ref().map(|old| self.open(old)).transpose()?;
+        let view = self.open(trace, &options)?;
+        let old = self.diff.as_ref().map(|old| self.open(old, &options)).transpose()?;
         let cannot_write =
             || self.output.as_ref().map_or("cannot write the report".into(), |path| format!("cannot write {path:?}"));
         let inner: Box<dyn Write + Send> = match &self.output {

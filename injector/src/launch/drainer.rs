@@ -113,6 +113,7 @@ impl LiveImage {
 impl Drop for LiveImage {
     fn drop(&mut self) {
         self.status().set_watched(false);
+        self.status().reserve_drain(false);
     }
 }
 
@@ -121,6 +122,8 @@ pub struct Drainer {
     /// Present if the folder may be on a shared file system, where it is listed only when it has changed.
     changes: Option<Changes>,
     samples_residency: bool,
+    /// Whether threads are asked to wait for the launcher when their rings are full.
+    reserves_drain: bool,
     processes: ProcessTable,
     descendants: Descendants,
     images: BTreeMap<ImageName, LiveImage>,
@@ -144,6 +147,7 @@ impl Drainer {
             folder: folder.clone(),
             changes: None,
             samples_residency: settings.residency,
+            reserves_drain: false,
             processes: ProcessTable::default(),
             descendants: Descendants::starting_now(folder),
             images: BTreeMap::new(),
@@ -178,6 +182,12 @@ impl Drainer {
     /// Drains each ring that is full enough, and says whether there was one.
     pub fn drain(&mut self) -> bool {
         self.images.values_mut().fold(false, |busy, image| image.drain(&mut self.scratch) | busy)
+    }
+
+    /// Has threads wait for the launcher when their rings are full, so that they do not make the trace grow.
+    pub fn reserve_drain(&mut self) {
+        self.reserves_drain = true;
+        self.images.values().for_each(|image| image.status().reserve_drain(true));
     }
 
     /// Answers the processes that cannot create files for their children and threads. Says whether one had asked.
@@ -215,6 +225,7 @@ impl Drainer {
             return None;
         };
         first.status().set_watched(true);
+        first.status().reserve_drain(self.reserves_drain);
         Some(LiveImage {
             files,
             slots: vec![first],

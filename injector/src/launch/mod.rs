@@ -8,5 +8,6 @@ pub mod drainer;
 pub(crate) mod embedded;
 pub mod exec;
 pub mod library;
+mod limit;
 pub mod program;
 pub mod watch;

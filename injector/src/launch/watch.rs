@@ -1,5 +1,5 @@
 //! What a launcher does while a run goes on: it has the [`Drainer`] empty the rings, passes the events to a viewer or
-//! an aggregator, and prints backtraces.
+//! an aggregator, goes over to totals if the trace grows too large, and prints backtraces.
 
 use std::io::{self, Write};
 use std::thread;
@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use protocol::notice::Notice;
 use protocol::settings::Settings;
-use report::live::{Aggregator, Printer};
+use report::live::{Aggregator, Overflow, Printer};
 use trace::folder::{Folder, ImageName};
 use trace::message::Ending;
 use trace::read::{Event, Image, Tail};
 
 use super::drainer::{Activity, DRAIN_THRESHOLD_WORDS, Drainer, PARENTS_GRACE};
+use super::limit::Limit;
 
 /// A busy thread fills its ring in about a millisecond.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
@@ -25,6 +26,17 @@ const LAUNCHERS_PATIENCE: Duration = Duration::from_millis(200);
 const WRITERS_PATIENCE: Duration = Duration::from_secs(10);
 
 type Viewer<'a> = dyn FnMut(&Image, &Event<'_>) + 'a;
+
+/// What becomes of the events.
+#[derive(Clone, Copy, PartialEq)]
+enum Keeping {
+    /// They are drained to disk, and stay there.
+    Events,
+    /// Those on disk are being added up and removed. New ones are drained after them, so that the program need not wait.
+    CatchingUp,
+    /// They are added up straight from the rings.
+    Totals,
+}
 
 pub struct Watch<'a> {
     folder: Folder,
@@ -41,6 +53,10 @@ pub struct Watch<'a> {
     tail: Tail,
     viewer: Option<Box<Viewer<'a>>>,
     aggregator: Option<Aggregator>,
+    keeping: Keeping,
+    /// Whether the drainer's folder is only one that events pass through, and not the trace.
+    is_spool: bool,
+    limit: Option<Limit>,
 }
 
 impl<'a> Watch<'a> {
@@ -49,6 +65,9 @@ impl<'a> Watch<'a> {
         let folder = drainer.folder().clone();
         let mut tail = Tail::new(folder.clone(), aggregator.is_some());
         tail.follow_all_namespaces();
+        if aggregator.is_some() {
+            tail.reuse_numbers();
+        }
         Self {
             folder,
             drainer,
@@ -59,13 +78,51 @@ impl<'a> Watch<'a> {
             printer: (settings.backtrace || settings.backtrace_signal.is_some()).then(Printer::default),
             tail,
             viewer: None,
+            keeping: if aggregator.is_some() { Keeping::Totals } else { Keeping::Events },
+            is_spool: aggregator.is_some(),
             aggregator,
+            limit: None,
         }
     }
 
-    /// Has `viewer` see each event, in time order.
+    /// Has the launcher go over to totals when the trace nears `--max-trace`, or fills its disk. The launcher writes
+    /// `part` of the `trace`, which is all of it unless it is a rank's.
+    pub fn limit_trace(&mut self, settings: &Settings, trace: &Folder, part: &Folder) {
+        self.limit = Some(Limit::new(trace.clone(), part.clone(), settings.max_trace_bytes));
+        if settings.max_trace_bytes > 0 {
+            self.drainer.reserve_drain();
+        }
+    }
+
+    fn go_over_to_totals(&mut self, overflow: Overflow) {
+        let aggregator = self.aggregator.get_or_insert_with(|| Aggregator::new(self.folder.for_late_totals()));
+        // Readers must know of the totals before any event goes. A disk that is full already has no room for them yet.
+        aggregator.replace_events(overflow, self.start.elapsed());
+        let _ = aggregator.keep_up(&self.tail);
+        self.drainer.reserve_drain();
+        self.tail.consume();
+        self.tail.reuse_numbers();
+        self.keeping = Keeping::CatchingUp;
+    }
+
+    fn check_limit(&mut self) {
+        let Some(limit) = &mut self.limit else { return };
+        match (self.keeping, &mut self.aggregator) {
+            (Keeping::Events, _) => limit.check().into_iter().for_each(|overflow| self.go_over_to_totals(overflow)),
+            (Keeping::Totals, Some(aggregator)) => {
+                limit.exceeded().into_iter().for_each(|max| aggregator.note_excess(max))
+            }
+            _ => {}
+        }
+    }
+
+    /// Has `viewer` see each event, in time order. Any [limit](Self::limit_trace) must have been set before.
     pub fn set_viewer(&mut self, viewer: impl FnMut(&Image, &Event<'_>) + 'a) {
         self.viewer = Some(Box::new(viewer));
+        // The tail cannot go back for an aggregator that comes later, so one adds up from the start, in case it is needed.
+        if self.limit.is_some() {
+            self.aggregator.get_or_insert_with(|| Aggregator::new(self.folder.for_late_totals()));
+        }
     }
 
     /// Has every process let go after this long.
@@ -89,15 +146,28 @@ impl<'a> Watch<'a> {
             self.last_survey = Some(Instant::now());
             if has_changed {
                 self.print_backtraces();
+                self.check_limit();
             }
-            if let Some(aggregator) = self.aggregator.as_mut() {
-                let _ = aggregator.store(&self.tail, false);
+            if let Some(aggregator) = self.aggregator.as_mut().filter(|_| self.keeping != Keeping::Events) {
+                let _ = aggregator.keep_up(&self.tail);
             }
         }
-        // With an aggregator, reading the events is what empties the rings.
-        let has_drained = self.aggregator.is_none() && self.drainer.drain();
+        let has_drained = match self.keeping {
+            Keeping::Events => self.drainer.drain(),
+            Keeping::CatchingUp => self.limit.as_ref().is_some_and(Limit::has_room) && self.drainer.drain(),
+            // Reading the events is what empties the rings.
+            Keeping::Totals => false,
+        };
+        if has_drained {
+            self.check_limit();
+        }
+        let was_level = !self.tail.is_behind();
         let records = self.deliver(false);
-        if was_asked || has_drained || records > DRAIN_THRESHOLD_WORDS as usize / 16 {
+        if self.keeping == Keeping::CatchingUp && was_level && !self.tail.is_behind() {
+            self.keeping = Keeping::Totals;
+            self.aggregator.iter_mut().for_each(Aggregator::finish_catching_up);
+        }
+        if was_asked || has_drained || self.tail.is_behind() || records > DRAIN_THRESHOLD_WORDS as usize / 16 {
             self.last_busy = Instant::now();
         }
         // If a thread fills its ring during a long sleep, it drains the ring itself, or waits.
@@ -180,10 +250,12 @@ impl<'a> Watch<'a> {
         if !more_may_come {
             self.drainer.remove_spares();
         }
-        if let Some(aggregator) = &mut self.aggregator {
-            aggregator.store(&self.tail, true)?;
-            if !more_may_come {
-                let _ = std::fs::remove_dir_all(self.folder.path());
+        if let Some(aggregator) = self.aggregator.as_mut().filter(|_| self.keeping != Keeping::Events) {
+            aggregator.store(&self.tail, more_may_come)?;
+            match (more_may_come, self.is_spool) {
+                (true, _) => {}
+                (false, true) => _ = std::fs::remove_dir_all(self.folder.path()),
+                (false, false) => self.tail.remove_ended(),
             }
         }
         Ok(())

@@ -49,6 +49,8 @@ pub struct Values {
     pub sample_bytes: u64,
     pub sample_seed: usize,
     pub aggregate: bool,
+    /// 0 if there is no limit.
+    pub max_trace_bytes: u64,
     pub residency: bool,
     /// 0 if there is no limit.
     pub duration_ns: u64,

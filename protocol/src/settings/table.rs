@@ -121,6 +121,15 @@ pub const TABLE: &[Setting] = &[
         ..SWITCH
     },
     Setting {
+        name: "MAX_TRACE",
+        default: "0",
+        allowed: "a size of 4M or more, such as 500M or 2G; or 0 for no limit",
+        help: "The most that the trace may take on disk. Near it, the launcher goes over to totals for each call stack.",
+        flag: Flag::Value(None, "SIZE"),
+        apply: |to, value| set(&mut to.max_trace_bytes, size(value).filter(|&bytes| bytes == 0 || bytes >= 4 << 20)),
+        ..SIZE
+    },
+    Setting {
         name: "RESIDENCY",
         default: "yes",
         help: "Ask the kernel which pages are resident, from time to time and at exit.",

@@ -61,8 +61,8 @@ pub fn lines(sums: &Sums<'_>) -> Vec<String> {
     {
         lines.push(format!("{} was {}", printable(image.to_string()), words::ending(image.ending, true)));
     }
-    if summary.processes.len() > 1 {
-        lines.push(format!("{} processes", summary.processes.len()));
+    if summary.process_count() > 1 {
+        lines.push(format!("{} processes", summary.process_count()));
     }
     lines.extend(memory(sums));
     lines.extend(sums.caveats.iter().map(|warning| format!("warning: {warning}")));

@@ -127,7 +127,7 @@ pub fn write(
     }
     let warnings = warnings(view, new, old_view, &old);
     if as_json {
-        let complete = old_summary.gaps.is_empty() && new.summary.gaps.is_empty();
+        let complete = old_summary.is_complete() && new.summary.is_complete();
         write_json(out, &json!({"complete": complete, "changes": changes, "warnings": warnings}))?;
         writeln!(out)?;
     }

@@ -92,7 +92,7 @@ impl Numbers {
                     self.blocks
                         .entry(event.image)
                         .or_default()
-                        .insert(address, Block { size, stack: Stack(kind), call }),
+                        .insert(address, Block { size, stack: Stack(kind), call, born: 0 }),
                     out,
                 )?;
                 writeln!(out, "+ {kind:x}")

@@ -7,6 +7,8 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use super::Out;
+use crate::stacks::Stack;
+use crate::summary::Totals;
 use crate::sums::Sums;
 
 #[derive(Message)]
@@ -21,8 +23,14 @@ struct Profile {
     functions: Vec<Function>,
     #[prost(string, repeated, tag = "6")]
     strings: Vec<String>,
+    #[prost(uint64, tag = "9")]
+    time_ns: u64,
     #[prost(uint64, tag = "10")]
     duration_ns: u64,
+    #[prost(message, optional, tag = "11")]
+    period_type: Option<Pair>,
+    #[prost(uint64, tag = "12")]
+    period: u64,
     #[prost(uint64, tag = "14")]
     default_sample_type: u64,
 }
@@ -59,6 +67,8 @@ struct Function {
     file: u64,
 }
 
+/// This many of the types come first, and are those of a heap profile of Go's.
+const GO_TYPES: usize = 4;
 const TYPES: [[&str; 2]; 6] = [
     ["alloc_objects", "count"],
     ["alloc_space", "bytes"],
@@ -69,36 +79,58 @@ const TYPES: [[&str; 2]; 6] = [
 ];
 
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    let rows = sums
+        .summed_spaces()
+        .flat_map(|(space, ledger)| ledger.stacks().map(move |(stack, totals)| (space, stack, totals)));
+    let profile = Profile { duration_ns: sums.summary.duration_ns, ..Profile::default() };
+    write_rows(sums, profile, rows, TYPES.len(), "inuse_space", out)
+}
+
+/// A profile as a Go program serves it, which is what scrapers expect: of this moment, and with only Go's types.
+pub fn write_heap_profile<'a>(
+    sums: &Sums<'_>,
+    rows: impl Iterator<Item = (&'a str, Stack, Totals)>,
+    default_type: &str,
+    out: &mut Out<'_>,
+) -> io::Result<()> {
+    let time_ns = sums.summary.wall_ns.saturating_add(sums.summary.duration_ns);
+    write_rows(sums, Profile { time_ns, ..Profile::default() }, rows, GO_TYPES, default_type, out)
+}
+
+fn write_rows<'a>(
+    sums: &Sums<'_>,
+    mut profile: Profile,
+    rows: impl Iterator<Item = (&'a str, Stack, Totals)>,
+    types: usize,
+    default_type: &str,
+    out: &mut Out<'_>,
+) -> io::Result<()> {
     let mut strings = IndexSet::from([String::new()]);
     let mut functions = IndexSet::new();
     let mut lines = IndexSet::new();
-    let mut string = |text: &str| strings.insert_full(text.into()).0 as u64;
-    let sample_types = TYPES.map(|[name, unit]| Pair(string(name), string(unit))).into();
-    let mut profile = Profile {
-        sample_types,
-        default_sample_type: string("inuse_space"),
-        duration_ns: sums.summary.duration_ns,
-        ..Profile::default()
-    };
-    for (space, ledger) in sums.summed_spaces() {
-        for (stack, totals) in ledger.stacks() {
-            let mut locations = Vec::new();
-            for frame in sums.frames(stack) {
-                let function = functions
-                    .insert_full((string(&frame.function), string(frame.file.as_deref().unwrap_or_default())))
-                    .0;
-                locations.push(lines.insert_full((function as u64 + 1, frame.line.unwrap_or(0))).0 as u64 + 1);
-            }
-            let values = vec![
-                totals.allocations,
-                totals.bytes_allocated,
-                totals.leaked_blocks,
-                totals.leaked_bytes,
-                totals.peak_bytes,
-                totals.short_lived,
-            ];
-            profile.samples.push(Sample { locations, values, label: Pair(string("space"), string(space)) });
+    let mut string =
+        |text: &str| strings.get_index_of(text).unwrap_or_else(|| strings.insert_full(text.into()).0) as u64;
+    profile.sample_types = TYPES[..types].iter().map(|[name, unit]| Pair(string(name), string(unit))).collect();
+    profile.default_sample_type = string(default_type);
+    profile.period_type = Some(Pair(string("space"), string("bytes")));
+    profile.period = sums.summary.sample_bytes().unwrap_or(1);
+    for (space, stack, totals) in rows {
+        let mut locations = Vec::new();
+        for frame in sums.frames(stack) {
+            let function =
+                functions.insert_full((string(&frame.function), string(frame.file.as_deref().unwrap_or_default()))).0;
+            locations.push(lines.insert_full((function as u64 + 1, frame.line.unwrap_or(0))).0 as u64 + 1);
         }
+        let values = [
+            totals.allocations,
+            totals.bytes_allocated,
+            totals.leaked_blocks,
+            totals.leaked_bytes,
+            totals.peak_bytes,
+            totals.short_lived,
+        ];
+        let label = Pair(string("space"), string(space));
+        profile.samples.push(Sample { locations, values: values[..types].into(), label });
     }
     profile.functions = (1..).zip(functions).map(|(id, (name, file))| Function { id, name, file }).collect();
     profile.locations =

@@ -10,7 +10,6 @@ use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
 use crate::summary::{Calls, Failure, Ledger, OUTER_SPACES, Resident, SERIES, Summary, TensorFailure, Totals, Usage};
 use crate::sums::{Measure, Sums};
-use crate::words;
 
 fn blocks(totals: Totals, calls: Calls) -> Value {
     json!({
@@ -179,8 +178,10 @@ fn process(sums: &Sums<'_>, index: usize) -> Value {
         "rank": info.rank,
         "command": Value::from_iter(info.command.iter().map(|word| text(word))),
         "attached": info.attached,
-        "ending": words::ending(ending, process.image.sealed),
-        "exit_code": if let Ending::Exit(code) = ending { Some(code) } else { None },
+        "ending": process.state(),
+        "running": process.image.running,
+        "count": process.folded.max(1),
+        "exit_code": if let Ending::Exit(code) = ending { Some(code).filter(|_| process.folded == 0) } else { None },
         "signal": if let Ending::Signal(signal) = ending { Some(signal) } else { None },
         "heap": blocks(summary.heap.process(index), process.calls),
         "mapped": ranges(summary.mapped.process(index)),
@@ -240,7 +241,8 @@ fn timeline(summary: &Summary) -> Value {
 pub fn of(sums: &Sums<'_>) -> Value {
     let summary = sums.summary;
     json!({
-        "complete": summary.gaps.is_empty(),
+        "complete": summary.is_complete(),
+        "running": summary.running,
         "lost_events": summary.lost_events,
         "recorded": recorded(summary),
         "sample_bytes": summary.sample_bytes(),

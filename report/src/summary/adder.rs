@@ -6,18 +6,21 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use trace::message::Ending;
-use trace::read::{Event, Image, Leaving, What};
+use trace::read::{Event, Image, Leaving, Tail, What};
 use trace::record::{Kind, Owner, StackId};
 use trace::residency::Residency;
 use trace::tensor::Storage;
 
 use super::curve::Level;
+use super::folding::Folding;
 use super::functions::Functions;
 use super::gpu::{self, Place};
+use super::history::{Journal, Loss, Whose, Within};
 use super::ledger::{Amount, grow_to};
 use super::ranges::{Piece, Ranges, extent};
 use super::tensors::{self, TensorEvent};
 use super::{Account, Block, Blocks, Failure, Ledger, MAX_FAILURES, Process, Resident, Summary, Usage, Weights};
+use super::{GPU, HEAP, MAPPED, PYTHON};
 use crate::stacks::Stack;
 
 /// How many blocks are listed for a process that was killed.
@@ -53,6 +56,8 @@ pub struct Adder {
     /// The same for Python's own allocator.
     last_objects: Vec<u64>,
     keeps_accounts: bool,
+    /// Present if ended processes are folded.
+    folding: Option<Folding>,
     /// When the curve was last updated.
     plotted_ns: u64,
     /// When its current step ends, and it must be updated again.
@@ -91,7 +96,16 @@ impl Summary {
     }
 
     fn unmap(&mut self, held: &mut Holdings, range: Range<u64>) {
-        for (part, piece) in held.ranges.remove(range).into_iter().filter(|(_, piece)| piece.owner == Owner::Program) {
+        let mut parts =
+            held.ranges.remove(range).into_iter().filter(|(_, piece)| piece.owner == Owner::Program).peekable();
+        while let Some((part, piece)) = parts.next() {
+            // A mapping goes with its last part, and becomes two if it loses its middle.
+            let has_left = held.ranges.continues_at(&piece, part.start.wrapping_sub(1));
+            let has_right = held.ranges.continues_at(&piece, part.end)
+                || parts.peek().is_some_and(|(next, other)| next.start == part.end && other.serial == piece.serial);
+            let blocks = 1u64.wrapping_sub(u64::from(has_left) + u64::from(has_right));
+            let amount = Amount { blocks, bytes: part.end - part.start };
+            self.journal.lose(Whose::new(held.process, MAPPED, piece.stack), piece.born, amount, Loss::Dropped);
             self.mapped.release(held.process, piece.stack, part.end - part.start, 0);
             if piece.is_accessible {
                 self.set_accessible(held.process, &part, piece.stack, false);
@@ -111,12 +125,16 @@ impl Summary {
             process.gpu_failures.drain(..process.gpu_failures.len().saturating_sub(MAX_FAILURES));
         } else if kind == Kind::GpuAlloc {
             let place = Place::of(memory);
-            held.gpu.insert(memory.serial, gpu::Block { place, stack, size: memory.size, call });
+            let born = self.journal.tick();
+            held.gpu.insert(memory.serial, gpu::Block { place, stack, size: memory.size, call, born });
+            self.journal.gain(Whose::new(held.process, GPU, stack).within(Within::Gpu(place)), amount, time_ns);
             self.gpu.ledgers(place).for_each(|ledger| ledger.gain(held.process, stack, amount, time_ns));
             if !place.is_imported {
                 self.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, time_ns));
             }
-        } else if let Some(gpu::Block { place, stack, size, .. }) = held.gpu.remove(&memory.serial) {
+        } else if let Some(gpu::Block { place, stack, size, born, .. }) = held.gpu.remove(&memory.serial) {
+            let whose = Whose::new(held.process, GPU, stack).within(Within::Gpu(place));
+            self.journal.lose(whose, born, Amount::one(size), Loss::Freed { short_lived: 0 });
             self.gpu.ledgers(place).for_each(|ledger| ledger.release(held.process, stack, size, 0));
             if !place.is_imported {
                 process.gpu_calls.frees += 1;
@@ -133,27 +151,39 @@ impl Summary {
         let close_account = |summary: &mut Self, stack, amount, call| {
             summary.charge(process, stack, |account, stack| account.close(0, stack, amount, leaked_from(call)))
         };
+        let loss = Loss::at_end(image.ending != Ending::Exec);
         let mut weights = held.weights;
-        for (_, Block { size, stack, call }) in held.blocks.all() {
+        for (_, Block { size, stack, call, born }) in held.blocks.all() {
             let amount = weights.amount(size);
+            self.journal.lose(Whose::new(process, HEAP, stack), born, amount, loss);
             self.heap.close(process, stack, amount, leaked_from(call));
             close_account(self, stack, amount, call);
         }
-        for (_, Block { size, stack, call }) in held.objects.all() {
-            self.python.close(process, stack, weights.amount(size), leaked_from(call));
+        for (_, Block { size, stack, call, born }) in held.objects.all() {
+            let amount = weights.amount(size);
+            self.journal.lose(Whose::new(process, PYTHON, stack), born, amount, loss);
+            self.python.close(process, stack, amount, leaked_from(call));
         }
-        self.tensors.close(process, &held.tensors, leaked_from);
+        self.tensors.close(process, &held.tensors, &mut self.journal, leaked_from);
         let mut last = None;
         for (range, piece) in held.ranges.own() {
             // `mprotect` splits a mapping into pieces, which still count as one.
             let is_new = last.replace((range.end, piece.serial)) != Some((range.start, piece.serial));
             let bytes = range.end - range.start;
-            self.mapped.close(process, piece.stack, Amount { blocks: is_new.into(), bytes }, leaked_from(piece.call));
+            let amount = Amount { blocks: is_new.into(), bytes };
+            self.journal.lose(Whose::new(process, MAPPED, piece.stack), piece.born, amount, loss);
+            self.mapped.close(process, piece.stack, amount, leaked_from(piece.call));
             if piece.is_accessible {
                 close_account(self, piece.stack, Amount::one(bytes), piece.call);
             }
         }
-        for &gpu::Block { place, stack, size, call } in held.gpu.values() {
+        for &gpu::Block { place, stack, size, call, born } in held.gpu.values() {
+            self.journal.lose(
+                Whose::new(process, GPU, stack).within(Within::Gpu(place)),
+                born,
+                Amount::one(size),
+                loss,
+            );
             for ledger in self.gpu.ledgers(place) {
                 ledger.close(process, stack, Amount::one(size), leaked_from(call));
             }
@@ -183,9 +213,24 @@ impl Summary {
     }
 }
 
+fn resident_by_process(holdings: &[Option<Box<Holdings>>]) -> Vec<(u32, u64)> {
+    holdings.iter().flatten().map(|held| (held.process as u32, held.resident_bytes)).collect()
+}
+
 impl Adder {
     pub fn new(keeps_accounts: bool) -> Self {
         Self { keeps_accounts, ..Self::default() }
+    }
+
+    /// Has a new adder keep a history.
+    pub fn with_history(mut self) -> Self {
+        self.summary.journal = Journal::turned_on();
+        self
+    }
+
+    /// An adder that keeps a history, and whose summary does not grow with the processes that come and go.
+    pub fn for_long_run() -> Self {
+        Self { folding: Some(Folding::default()), ..Self::new(true) }.with_history()
     }
 
     /// The index of an image's process, while that image runs.
@@ -203,8 +248,13 @@ impl Adder {
             self.summary.wall_ns = image.info.wall_ns.saturating_sub(image.start_ns);
         }
         image.info.calls = Vec::new();
+        // The end of the image before may not have been shown yet. If it has, another image may have its index.
+        let has_execed = |before: usize, process: &Process| {
+            let is_there = before != index && images[before].name == process.image.name;
+            (if is_there { &images[before] } else { &process.image }).ending == Ending::Exec
+        };
         let process = match self.latest.get(&key) {
-            Some(&(before, process)) if images[before].ending == Ending::Exec && !image.info.forked => {
+            Some(&(before, process)) if has_execed(before, &processes[process]) && !image.info.forked => {
                 image.info.attached = processes[process].image.info.attached;
                 processes[process].image = image;
                 process
@@ -232,6 +282,20 @@ impl Adder {
         self.resident.high = self.resident.held;
         self.step_end_ns = curve.extend(self.plotted_ns, levels, time_ns);
         self.plotted_ns = time_ns;
+        self.summary.journal.advance(time_ns, || resident_by_process(&self.holdings));
+        self.step_end_ns = self.step_end_ns.min(self.summary.journal.due_ns());
+    }
+
+    /// Folds ended processes, if that is due now that an image of this one has ended.
+    fn fold(&mut self, process: usize) {
+        let running = self.holdings.iter().flatten().map(|held| held.process);
+        let Some(folding) = &mut self.folding else { return };
+        let Some(numbers) = folding.after_end(&mut self.summary, process, running) else { return };
+        self.holdings.iter_mut().flatten().for_each(|held| held.process = numbers[held.process]);
+        self.latest.retain(|_, (_, process)| {
+            *process = numbers[*process];
+            self.summary.processes[*process].folded == 0
+        });
     }
 
     #[inline(always)]
@@ -246,9 +310,14 @@ impl Adder {
                 let stack = summary.stacks.find(event.image, stack);
                 let amount = held.weights.amount(size);
                 // An allocator can drop a whole arena without a call for each block.
-                if let Some(old) = held.blocks.insert(address, Block { size, stack, call }) {
+                if let Some(old) =
+                    held.blocks.insert(address, Block { size, stack, call, born: summary.journal.tick() })
+                {
+                    let amount = Amount::one(held.weights.bytes(old.size));
+                    summary.journal.lose(Whose::new(held.process, HEAP, old.stack), old.born, amount, Loss::Dropped);
                     summary.free(held, old, 0);
                 }
+                summary.journal.gain(Whose::new(held.process, HEAP, stack), amount, event.time_ns);
                 summary.heap.gain(held.process, stack, amount, event.time_ns);
                 summary.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, event.time_ns));
                 *grow_to(&mut self.last_blocks, event.track) = address;
@@ -257,9 +326,11 @@ impl Adder {
             What::Free { address, .. } => match held.blocks.remove(address) {
                 Some(block) => {
                     let calls = &mut summary.processes[held.process].calls;
-                    let blocks = held.weights.amount(block.size).blocks;
-                    calls.frees = calls.frees.wrapping_add(blocks);
+                    let amount = held.weights.amount(block.size);
+                    calls.frees = calls.frees.wrapping_add(amount.blocks);
                     let is_short_lived = self.last_blocks.get(event.track) == Some(&address) && held.weights.is_exact();
+                    let loss = Loss::Freed { short_lived: is_short_lived.into() };
+                    summary.journal.lose(Whose::new(held.process, HEAP, block.stack), block.born, amount, loss);
                     summary.free(held, block, is_short_lived.into());
                 }
                 // A forked child may free what it inherited.
@@ -269,10 +340,16 @@ impl Adder {
             },
             What::PythonAlloc { call, address, size, stack } => {
                 let stack = summary.stacks.find(event.image, stack);
-                if let Some(old) = held.objects.insert(address, Block { size, stack, call }) {
-                    summary.python.release(held.process, old.stack, held.weights.bytes(old.size), 0);
+                if let Some(old) =
+                    held.objects.insert(address, Block { size, stack, call, born: summary.journal.tick() })
+                {
+                    let amount = Amount::one(held.weights.bytes(old.size));
+                    summary.journal.lose(Whose::new(held.process, PYTHON, old.stack), old.born, amount, Loss::Dropped);
+                    summary.python.release(held.process, old.stack, amount.bytes, 0);
                 }
-                summary.python.gain(held.process, stack, held.weights.amount(size), event.time_ns);
+                let amount = held.weights.amount(size);
+                summary.journal.gain(Whose::new(held.process, PYTHON, stack), amount, event.time_ns);
+                summary.python.gain(held.process, stack, amount, event.time_ns);
                 *grow_to(&mut self.last_objects, event.track) = address;
             }
             // A block that the trace does not have is from before a fork, or from before the allocator was wrapped.
@@ -283,6 +360,8 @@ impl Adder {
                     calls.frees = calls.frees.wrapping_add(amount.blocks);
                     let is_short_lived =
                         self.last_objects.get(event.track) == Some(&address) && held.weights.is_exact();
+                    let loss = Loss::Freed { short_lived: is_short_lived.into() };
+                    summary.journal.lose(Whose::new(held.process, PYTHON, block.stack), block.born, amount, loss);
                     summary.python.release(held.process, block.stack, amount.bytes, is_short_lived.into());
                 }
             }
@@ -318,12 +397,14 @@ impl Adder {
                 };
                 summary.unmap(held, range.clone());
                 if mapping.owner == Owner::Program {
-                    summary.mapped.gain(held.process, stack, Amount::one(range.end - range.start), event.time_ns);
+                    let amount = Amount::one(range.end - range.start);
+                    summary.journal.gain(Whose::new(held.process, MAPPED, stack), amount, event.time_ns);
+                    summary.mapped.gain(held.process, stack, amount, event.time_ns);
                     if is_accessible {
                         summary.set_accessible(held.process, &range, stack, true);
                     }
                 }
-                held.ranges.insert(range, mapping.owner, stack, call, is_accessible);
+                held.ranges.insert(range, mapping.owner, stack, call, is_accessible, summary.journal.tick());
             }
             What::Unmap { call, address, size, stays_mapped } => {
                 held.moving = (image.call_name(call) == "mremap").then(|| is_accessible_at(held, address));
@@ -388,6 +469,7 @@ impl Adder {
                     held.process,
                     &mut summary.processes[held.process].tensors,
                     &mut held.tensors,
+                    &mut summary.journal,
                     event,
                 );
             }
@@ -403,7 +485,8 @@ impl Adder {
             What::End => {
                 summary.end(image, &held, &self.functions);
                 summary.stacks.observe(event);
-                return self.set_resident(&mut held, 0);
+                self.set_resident(&mut held, 0);
+                return self.fold(held.process);
             }
             _ => summary.stacks.observe(event),
         }
@@ -417,18 +500,46 @@ impl Adder {
                 summary.end(image, held, &self.functions);
             }
         }
+        if self.summary.journal.is_on() {
+            summary.histories = vec![self.summary.journal.so_far(self.plotted_ns, resident_by_process(&self.holdings))];
+        }
+        summary.running = summary.processes.iter().any(|process| process.image.running);
         Summary { gaps, remarks: [remarks, summary.coverage.warnings(images)].concat(), ..summary }
     }
 
-    /// The summary, as if the images that are running had ended now.
-    pub fn so_far(&mut self, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
-        self.plot(self.summary.duration_ns.max(self.plotted_ns));
-        self.settle(self.summary.clone(), images, gaps, remarks)
+    /// Brings the curve and the history up to the last event, or up to `now_ns` if that is later.
+    fn advance(&mut self, now_ns: u64) {
+        self.plot(self.summary.duration_ns.max(self.plotted_ns).max(now_ns));
+    }
+
+    /// Marks in the history the moment that a tail has come to.
+    pub fn mark(&mut self, tail: &Tail) {
+        self.advance(tail.shown_ns());
+        self.summary.journal.mark(self.plotted_ns, resident_by_process(&self.holdings));
+    }
+
+    /// The summary of what a tail has shown, as if its open images had ended now. It asks whether each `is_running`.
+    pub fn so_far(&mut self, tail: &Tail, is_running: impl Fn(&Image) -> bool) -> Summary {
+        let (running, stopped): (Vec<_>, Vec<_>) = tail.open_images().partition(|image| is_running(image));
+        self.advance(if running.is_empty() { 0 } else { tail.shown_ns() });
+        let mut summary = self.summary.clone();
+        if !running.is_empty() {
+            summary.duration_ns = self.plotted_ns;
+        }
+        for (image, held) in tail.images().iter().zip(&self.holdings) {
+            if let Some(held) = held {
+                summary.processes[held.process].image.running |= is_running(image);
+            }
+        }
+        let gaps = tail.gaps().into_iter().chain(stopped.into_iter().map(Image::unsealed_warning)).collect();
+        let summary = self.settle(summary, tail.images(), gaps, tail.remarks());
+        Summary { running: !running.is_empty(), ..summary }
     }
 
     pub fn finish(mut self, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
-        self.plot(self.summary.duration_ns.max(self.plotted_ns));
-        let summary = std::mem::take(&mut self.summary);
+        self.advance(0);
+        let mut summary = std::mem::take(&mut self.summary);
+        std::mem::swap(&mut summary.journal, &mut self.summary.journal);
         self.settle(summary, images, gaps, remarks)
     }
 }

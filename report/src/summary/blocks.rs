@@ -6,6 +6,7 @@
 use foldhash::HashMap;
 use trace::record::CallId;
 
+use super::history::{TICK_BITS, Tick};
 use crate::stacks::Stack;
 
 const PAGE_BYTES: u64 = 4096;
@@ -20,25 +21,34 @@ pub struct Block {
     /// The allocating function. The number means something only within the image, so it is not stored.
     #[serde(skip)]
     pub call: CallId,
+    /// When it was allocated, if a history is kept.
+    #[serde(skip)]
+    pub born: Tick,
 }
 
 /// A small block. The default is no block.
 #[derive(Clone, Copy, Default)]
 struct Slot {
-    size_plus_one: u16,
-    call: CallId,
+    /// From the low end: the size plus one, the tick, and the call.
+    fields: u32,
     stack: Stack,
 }
 
+const SIZE_BITS: u32 = SMALL_BYTES.ilog2() + 1;
+const CALL_SHIFT: u32 = SIZE_BITS + TICK_BITS;
+const _: () = assert!(CALL_SHIFT + 8 * size_of::<CallId>() as u32 <= u32::BITS);
+
 impl Slot {
     #[inline(always)]
-    fn of(Block { size, stack, call }: Block) -> Self {
-        Self { size_plus_one: size as u16 + 1, call, stack }
+    fn of(Block { size, stack, call, born }: Block) -> Self {
+        Self { fields: (size as u32 + 1) | u32::from(born) << SIZE_BITS | u32::from(call.0) << CALL_SHIFT, stack }
     }
 
     #[inline(always)]
     fn block(self) -> Option<Block> {
-        Some(Block { size: self.size_plus_one.checked_sub(1)?.into(), stack: self.stack, call: self.call })
+        let size = (self.fields % (1 << SIZE_BITS)).checked_sub(1)?.into();
+        let born = ((self.fields >> SIZE_BITS) % (1 << TICK_BITS)) as Tick;
+        Some(Block { size, stack: self.stack, call: CallId((self.fields >> CALL_SHIFT) as u8), born })
     }
 }
 
@@ -120,7 +130,8 @@ mod tests {
             let mut model = BTreeMap::new();
             for (stack, (place, size)) in (0..).zip(steps) {
                 let address = place * 1032;
-                match size.map(|size| Block { size: size * 256, stack: Stack(stack), call: CallId(stack as u8) }) {
+                let born = (1 << TICK_BITS) - 1 - stack as Tick;
+                match size.map(|size| Block { size: size * 511 / 2, stack: Stack(stack), call: CallId(stack as u8), born }) {
                     Some(block) => prop_assert_eq!(blocks.insert(address, block), model.insert(address, block)),
                     None => prop_assert_eq!(blocks.remove(address), model.remove(&address)),
                 }

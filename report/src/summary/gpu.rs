@@ -9,6 +9,7 @@ use trace::gpu::{IMPORTED, Memory, Space};
 use trace::record::CallId;
 
 use super::Ledger;
+use super::history::Tick;
 use crate::stacks::Stack;
 
 /// How many holders are kept for a failure.
@@ -61,6 +62,7 @@ pub struct Block {
     pub stack: Stack,
     pub size: u64,
     pub call: CallId,
+    pub born: Tick,
 }
 
 /// An image's blocks, by serial number.

@@ -3,6 +3,8 @@
 //! Copying every stack's share at each new peak would be too slow. Instead a stack saves its share when it first changes
 //! after a new peak; until then, its share is what it holds.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::curve::Level;
@@ -186,6 +188,11 @@ impl Ledger {
         self.processes.get(process).map_or(0, |row| row.held)
     }
 
+    /// One more than the highest index of a stack that it has counted.
+    pub fn stacks_counted(&self) -> usize {
+        self.stacks.len()
+    }
+
     pub fn stacks(&self) -> impl Iterator<Item = (Stack, Totals)> {
         let used = (0..).zip(&self.stacks).filter(|(_, (row, _))| row.totals.allocations > 0);
         used.map(|(index, &(row, part_of))| {
@@ -196,11 +203,36 @@ impl Ledger {
 
     /// As [`Ledger::stacks`], with each stack's leaks by allocating function.
     pub fn rows(&self) -> impl Iterator<Item = StackRow<'_>> {
-        self.stacks().map(|(stack, totals)| StackRow {
-            stack,
-            totals,
-            leaks: self.leaks_by_call.get(stack.index()).map_or(&[], Vec::as_slice),
-        })
+        self.stacks().map(|(stack, totals)| self.row_with(stack, totals))
+    }
+
+    /// A row with these totals, whose leaks are from the same functions as that stack's here.
+    pub fn row_with(&self, stack: Stack, totals: Totals) -> StackRow<'_> {
+        StackRow { stack, totals, leaks: self.leaks_by_call.get(stack.index()).map_or(&[], Vec::as_slice) }
+    }
+
+    /// A finished ledger of these rows, each with its process. Its peak is the sum of theirs.
+    pub fn of<'a>(rows: impl IntoIterator<Item = (usize, StackRow<'a>)>) -> Self {
+        let mut ledger = Self::default();
+        for (process, StackRow { stack, totals, leaks }) in rows {
+            grow_to(&mut ledger.processes, process).totals.add(&totals);
+            grow_to(&mut ledger.stacks, stack.index()).0.totals.add(&totals);
+            *grow_to(&mut ledger.leaks_by_call, stack.index()) = leaks.to_vec();
+            ledger.peak_bytes = ledger.peak_bytes.saturating_add(totals.peak_bytes);
+        }
+        ledger.stacks.iter_mut().for_each(|(_, part_of)| *part_of = ledger.peak_bytes);
+        ledger
+    }
+
+    /// Gives each process the index at its old one in `numbers`. The peak of several with one index is the highest.
+    pub fn renumber_processes(&mut self, numbers: &[usize]) {
+        for (row, &number) in std::mem::take(&mut self.processes).into_iter().zip(numbers) {
+            let sum = grow_to(&mut self.processes, number);
+            let peak_bytes = sum.totals.peak_bytes.max(row.totals.peak_bytes);
+            sum.totals.add(&row.totals);
+            sum.totals.peak_bytes = peak_bytes;
+            sum.held = sum.held.saturating_add(row.held);
+        }
     }
 
     /// Adds a finished ledger, whose processes come after `processes` others. The two peaks are assumed to coincide.
@@ -245,6 +277,27 @@ impl Account {
 
     pub fn rows(&self) -> impl Iterator<Item = StackRow<'_>> {
         self.ledger.rows().filter_map(|row| Some(StackRow { stack: *self.stacks.get_index(row.stack.index())?, ..row }))
+    }
+
+    /// Makes this account, of ended processes, stand for one more. It keeps the stacks of the highest peak, and for each
+    /// stack the largest leak. So it is over any budget that one of them is over.
+    pub fn take_worst_of(&mut self, other: &Self) {
+        let is_higher = other.whole().peak_bytes > self.whole().peak_bytes;
+        let mut worst = BTreeMap::<Stack, StackRow<'_>>::new();
+        for (account, has_peak) in [(&*self, !is_higher), (other, is_higher)] {
+            for row in account.rows() {
+                let kept = worst.entry(row.stack).or_insert(StackRow { totals: Totals::default(), ..row });
+                let peak_bytes = if has_peak { row.totals.peak_bytes } else { kept.totals.peak_bytes };
+                if row.totals.leaked_bytes >= kept.totals.leaked_bytes {
+                    *kept = row;
+                }
+                kept.totals.peak_bytes = peak_bytes;
+            }
+        }
+        worst.retain(|_, row| row.totals.peak_bytes > 0 || row.totals.leaked_bytes > 0);
+        let ledger =
+            Ledger::of((0..).zip(worst.values()).map(|(own, &row)| (0, StackRow { stack: Stack(own), ..row })));
+        *self = Self { ledger, stacks: worst.into_keys().collect() };
     }
 
     pub fn renumber(&mut self, renumbered: impl Fn(Stack) -> Stack) {

@@ -2,12 +2,15 @@
 //!
 //! It tracks each image's `blocks`, `ranges`, `tensors` and `functions`, scales sampled blocks by their `weights`, and counts them
 //! in a `ledger` for each kind of memory and on a `curve` over time. `stored` is the file that `--aggregate` writes.
+//! For a long run it also keeps a `history`, and has ended processes go through `folding`.
 
 mod adder;
 mod blocks;
 mod curve;
+mod folding;
 mod functions;
 mod gpu;
+mod history;
 mod ledger;
 mod ranges;
 mod resident;
@@ -28,15 +31,25 @@ pub use self::blocks::{Block, Blocks};
 pub use self::curve::{Curve, SERIES};
 pub use self::functions::Usage;
 pub use self::gpu::{Failure, Gpu};
+pub use self::history::{Activity, History, Part, Selection, Tick};
+use self::history::{Journal, Within};
 pub use self::ledger::{Account, Ledger, StackRow, Totals};
 pub use self::resident::Resident;
+pub use self::stored::lacks_history;
 pub use self::tensors::{Reserved, TensorFailure, TensorUse, Tensors};
 pub use self::weights::Weights;
 use crate::coverage::Coverage;
 use crate::stacks::{Stack, Stacks};
+use crate::words;
 
 /// The kinds of memory, by their names in JSON.
 pub const SPACES: [&str; 5] = ["heap", "mapped", "gpu", "python", "tensor"];
+/// Their indices.
+const HEAP: usize = 0;
+const MAPPED: usize = 1;
+const GPU: usize = 2;
+const PYTHON: usize = 3;
+const TENSOR: usize = 4;
 /// This many of them come first, and can be added up. The others lie within those.
 pub const OUTER_SPACES: usize = 3;
 /// How many of a process's last failures are kept, for GPUs and for tensors.
@@ -70,6 +83,9 @@ impl Calls {
 pub struct Process {
     /// The last of its images.
     pub image: Image,
+    /// 0 as a rule. Otherwise it is the sum of this many ended processes of one program, and its peaks are their highest.
+    #[serde(default)]
+    pub folded: u64,
     pub calls: Calls,
     pub gpu_calls: Calls,
     /// Only the last few failures are kept.
@@ -98,6 +114,7 @@ impl Process {
     fn new(image: Image, account: Option<Account>) -> Self {
         Self {
             image,
+            folded: 0,
             calls: Calls::default(),
             gpu_calls: Calls::default(),
             gpu_failures: VecDeque::new(),
@@ -113,12 +130,47 @@ impl Process {
             account,
         }
     }
+
+    /// Its calls in one of the [`SPACES`], if they are counted there.
+    fn calls_in(&mut self, space: &str) -> Option<&mut Calls> {
+        match SPACES.iter().position(|&name| name == space)? {
+            HEAP => Some(&mut self.calls),
+            GPU => Some(&mut self.gpu_calls),
+            PYTHON => Some(&mut self.python_calls),
+            TENSOR => Some(&mut self.tensors.calls),
+            _ => None,
+        }
+    }
+
+    /// Its ID, for a table.
+    pub fn pid_text(&self) -> String {
+        if self.folded > 0 { "-".into() } else { self.image.info.pid.to_string() }
+    }
+
+    /// How it has ended, or that it has not.
+    pub fn state(&self) -> String {
+        match self.folded {
+            0 if self.image.running => "running".into(),
+            0 => words::ending(self.image.ending, self.image.sealed),
+            count => format!("{} ended", words::number(count)),
+        }
+    }
 }
 
 impl std::fmt::Display for Process {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.image.info.rank.map_or(Ok(()), |rank| write!(out, "rank {rank}, "))?;
-        self.image.fmt(out)
+        match &self.image.info.command[..] {
+            [program] if self.folded > 0 => {
+                write!(
+                    out,
+                    "one of {} ended processes ({})",
+                    words::number(self.folded),
+                    String::from_utf8_lossy(program)
+                )
+            }
+            _ => self.image.fmt(out),
+        }
     }
 }
 
@@ -146,6 +198,25 @@ pub struct Summary {
     /// When the trace began, in nanoseconds since 1970.
     pub wall_ns: u64,
     pub duration_ns: u64,
+    /// Whether the run goes on.
+    pub running: bool,
+    /// Whether these are the figures of an earlier time, because later events have yet to be added.
+    pub is_catching_up: bool,
+    /// One for each summary of a long run that has gone into this one.
+    pub histories: Vec<History>,
+    #[serde(skip)]
+    journal: Journal,
+}
+
+/// The warning that a run goes on, with the images that are running.
+pub fn running_remark<'a>(running: impl IntoIterator<Item = &'a Image>) -> String {
+    let mut running = running.into_iter();
+    let who = match (running.next(), running.count()) {
+        (None, _) => "the recording is".into(),
+        (Some(only), 0) => format!("{only} is"),
+        (Some(first), others) => format!("{first} and {} are", words::count(others as u64, "other")),
+    };
+    format!("{who} still running, so the figures are those so far")
 }
 
 impl Summary {
@@ -170,6 +241,52 @@ impl Summary {
     pub fn spaces(&self) -> [(&'static str, &Ledger); SPACES.len()] {
         let ledgers = [&self.heap, &self.mapped, &self.gpu.all, &self.python, &self.tensors.all];
         std::array::from_fn(|index| (SPACES[index], ledgers[index]))
+    }
+
+    /// The ledger of a space, or of a part of it.
+    fn ledger_mut(&mut self, space: &str, within: Option<Within>) -> Option<&mut Ledger> {
+        match within {
+            Some(Within::Gpu(place)) => self.gpu.places.get_mut(&place),
+            Some(Within::Tensor(device)) => self.tensors.devices.get_mut(&device),
+            None => self.ledgers_mut().nth(SPACES.iter().position(|&name| name == space)?),
+        }
+    }
+
+    /// The ledgers of the [`SPACES`], and then those of their parts.
+    fn ledgers_mut(&mut self) -> impl Iterator<Item = &mut Ledger> {
+        let spaces = [&mut self.heap, &mut self.mapped, &mut self.gpu.all, &mut self.python, &mut self.tensors.all];
+        spaces.into_iter().chain(self.gpu.places.values_mut()).chain(self.tensors.devices.values_mut())
+    }
+
+    /// One more than the highest index of a stack that has allocated anything.
+    pub fn stacks_counted(&self) -> usize {
+        self.spaces().iter().map(|(_, ledger)| ledger.stacks_counted()).max().unwrap_or(0)
+    }
+
+    /// An empty summary, with the reason why it is.
+    pub fn of_gap(gap: String) -> Self {
+        Self { gaps: vec![gap], ..Self::default() }
+    }
+
+    /// How many processes there have been.
+    pub fn process_count(&self) -> u64 {
+        self.processes.iter().fold(0, |sum, process| process.folded.max(1).saturating_add(sum))
+    }
+
+    /// Whether the run has ended, and no event is missing.
+    pub fn is_complete(&self) -> bool {
+        self.gaps.is_empty() && !self.running
+    }
+
+    /// The warning that the run goes on, if it does.
+    pub fn running_remark(&self) -> Option<String> {
+        let images = self.processes.iter().map(|process| &process.image);
+        self.running.then(|| running_remark(images.filter(|image| image.running)))
+    }
+
+    /// All that a reader must know to read it rightly.
+    pub fn warnings(&self) -> Vec<String> {
+        [&self.gaps[..], self.running_remark().as_slice(), &self.remarks].concat()
     }
 
     /// Whether any process recorded this family of events.

@@ -6,6 +6,7 @@ use rangemap::RangeMap;
 
 use trace::record::{CallId, Owner};
 
+use super::history::Tick;
 use crate::stacks::Stack;
 
 /// The addresses that a call on `size` bytes affects, when the kernel works in units of `grain`.
@@ -24,6 +25,7 @@ pub struct Piece {
     pub is_accessible: bool,
     /// Numbers the call that mapped it, so that adjacent mappings from one stack do not merge.
     pub serial: u64,
+    pub born: Tick,
 }
 
 #[derive(Default)]
@@ -34,9 +36,17 @@ pub struct Ranges {
 
 impl Ranges {
     /// Adds a range that overlaps no other.
-    pub fn insert(&mut self, range: Range<u64>, owner: Owner, stack: Stack, call: CallId, is_accessible: bool) {
+    pub fn insert(
+        &mut self,
+        range: Range<u64>,
+        owner: Owner,
+        stack: Stack,
+        call: CallId,
+        is_accessible: bool,
+        born: Tick,
+    ) {
         self.serial += 1;
-        self.put(range, Piece { owner, stack, call, is_accessible, serial: self.serial });
+        self.put(range, Piece { owner, stack, call, is_accessible, serial: self.serial, born });
     }
 
     pub fn put(&mut self, range: Range<u64>, piece: Piece) {
@@ -61,6 +71,11 @@ impl Ranges {
             self.pieces.remove(range);
         }
         lost
+    }
+
+    /// Whether the mapping of a piece has this address.
+    pub fn continues_at(&self, piece: &Piece, address: u64) -> bool {
+        self.pieces.get(&address).is_some_and(|there| there.serial == piece.serial)
     }
 
     /// The ranges that the program has mapped for itself.
@@ -95,7 +110,7 @@ mod tests {
                 }
                 if let Some(owner) = owner {
                     held[owner as usize] += range.end - range.start;
-                    ranges.insert(range, Owner::Program, Stack(owner), CallId(0), true);
+                    ranges.insert(range, Owner::Program, Stack(owner), CallId(0), true, 0);
                 }
                 pages[first as usize..][..size.div_ceil(PAGE) as usize].fill(owner);
             }

@@ -1,16 +1,41 @@
-//! A summary as a file of the trace: a signature, a checksum, and CBOR.
+//! A summary as a file of the trace: a signature, a checksum, and compressed CBOR.
 //!
 //! Fields are stored by name, and a missing one reads as zero. So none may be renamed, and a new one needs a default.
+//!
+//! A launcher keeps the latest file locked, by which readers tell that it is still there to write another.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use flate2::Compression;
+use flate2::read::DeflateDecoder;
+use flate2::write::DeflateEncoder;
 use trace::read::keep_innermost_ranks;
 
-use super::{Curve, Summary};
+use super::{Curve, Part, Summary};
 use crate::stacks::Stack;
 
-const SIGNATURE: &[u8] = b"inject totals 1\n";
+const SIGNATURE: &[u8] = b"inject totals 2\n";
+/// That of the first release. Its CBOR is not compressed, and has no history.
+const FIRST_SIGNATURE: &[u8] = b"inject totals 1\n";
+
+fn open(path: &Path) -> Option<File> {
+    File::open(Some(path).filter(|path| path.is_file())?).ok()
+}
+
+/// Whether a file of totals is from a release whose totals cannot be narrowed.
+pub fn lacks_history(path: &Path) -> bool {
+    let mut start = [0; FIRST_SIGNATURE.len()];
+    open(path).is_some_and(|mut file| file.read_exact(&mut start).is_ok()) && start == FIRST_SIGNATURE
+}
+
+/// Whether the launcher that wrote a file may still run. It unlocks a file only after it has put another in its place.
+fn has_writer(file: &File, path: &Path) -> bool {
+    file.try_lock_shared().is_err()
+        || file.metadata().map(|own| own.ino()).ok() != path.metadata().map(|latest| latest.ino()).ok()
+}
 
 /// The parts of a summary that are relative to its own start.
 struct Timeline {
@@ -20,23 +45,46 @@ struct Timeline {
 }
 
 impl Summary {
-    fn timeline(&self) -> Timeline {
-        Timeline { wall_ns: self.wall_ns, duration_ns: self.duration_ns, curve: self.curve.clone() }
+    fn timeline(&self) -> Option<Timeline> {
+        let timeline = Timeline { wall_ns: self.wall_ns, duration_ns: self.duration_ns, curve: self.curve.clone() };
+        (!self.processes.is_empty()).then_some(timeline)
     }
 
-    /// Writes the file by renaming a new one over it, so that a reader never sees a part.
-    pub fn store(&self, path: &Path) -> io::Result<()> {
-        let mut body = Vec::new();
+    /// Writes the file by renaming a new one over it, so that a reader never sees a part. The caller must keep the
+    /// result open until it has stored the next, or the run is over.
+    pub fn store(&self, path: &Path) -> io::Result<File> {
+        let mut encoder = BufWriter::new(DeflateEncoder::new(Vec::new(), Compression::fast()));
+        ciborium::into_writer(self, &mut encoder).map_err(io::Error::other)?;
+        let body = encoder.into_inner()?.finish()?;
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        ciborium::into_writer(self, &mut body).map_err(io::Error::other)?;
         file.write_all(&[SIGNATURE, &crc32fast::hash(&body).to_le_bytes(), &body].concat())?;
-        Ok(file.persist(path).map(drop)?)
+        let _ = file.as_file().try_lock();
+        Ok(file.persist(path)?)
     }
 
     fn load(path: &Path) -> Option<Self> {
-        let bytes = std::fs::read(Some(path).filter(|path| path.is_file())?).ok()?;
-        let (checksum, body) = bytes.strip_prefix(SIGNATURE)?.split_first_chunk()?;
-        (crc32fast::hash(body).to_le_bytes() == *checksum).then(|| ciborium::from_reader(body).ok())?
+        let mut file = open(path)?;
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).ok()?;
+        let (signature, rest) = bytes.split_at_checked(SIGNATURE.len())?;
+        let (checksum, body) = rest.split_first_chunk()?;
+        let mut summary: Self = match signature {
+            _ if crc32fast::hash(body).to_le_bytes() != *checksum => return None,
+            SIGNATURE => ciborium::from_reader(BufReader::new(DeflateDecoder::new(body))).ok()?,
+            FIRST_SIGNATURE => ciborium::from_reader(body).ok()?,
+            _ => return None,
+        };
+        if !summary.histories.iter().all(|history| history.is_sound(summary.processes.len(), summary.stacks_counted()))
+        {
+            return None;
+        }
+        if summary.running && !has_writer(&file, path) {
+            summary.running = false;
+            summary.is_catching_up = false;
+            summary.processes.iter_mut().for_each(|process| process.image.running = false);
+            summary.gaps.push("the totals end before the run does: its launcher was killed, or this is a copy".into());
+        }
+        Some(summary)
     }
 
     /// Adds everything of `other` but its timeline. Fails if its stacks are damaged.
@@ -78,6 +126,12 @@ impl Summary {
         }
         keep_innermost_ranks(other.processes.iter_mut().map(|process| &mut process.image));
         self.processes.append(&mut other.processes);
+        for history in &mut other.histories {
+            history.renumber(|process| process.saturating_add(first as u32), renumbered);
+        }
+        self.histories.append(&mut other.histories);
+        self.running |= other.running;
+        self.is_catching_up |= other.is_catching_up;
         self.coverage.absorb(other.coverage);
         self.gaps.append(&mut other.gaps);
         other.remarks.retain(|remark| !self.remarks.contains(remark));
@@ -86,30 +140,40 @@ impl Summary {
         Some(())
     }
 
-    /// Adds the summaries that launchers have stored.
-    pub fn add_files(&mut self, paths: &[PathBuf]) {
-        if paths.is_empty() {
-            return;
-        }
-        let mut timelines = Vec::from_iter((!self.processes.is_empty()).then(|| self.timeline()));
-        for path in paths {
-            let absorbed = Self::load(path).and_then(|other| {
-                let timeline = other.timeline();
-                self.absorb(other).map(|()| timeline)
-            });
-            match absorbed {
-                Some(timeline) => timelines.push(timeline),
-                None => self.gaps.push(format!("the totals in {} are damaged", path.display())),
+    /// Adds a `part` of the summaries that launchers have stored.
+    pub fn add_files(&mut self, paths: &[PathBuf], part: &Part<'_>) {
+        let load = |path: &PathBuf| {
+            Self::load(path).unwrap_or_else(|| Self::of_gap(format!("the totals in {} are damaged", path.display())))
+        };
+        let all = Vec::from_iter(paths.iter().map(load));
+        let begun = all.iter().chain([&*self]).filter(|summary| !summary.processes.is_empty());
+        let first_ns = begun.map(|summary| summary.wall_ns).min().unwrap_or(0);
+        let narrow = |summary: Self| {
+            let own = part.seen_from(summary.wall_ns.saturating_sub(first_ns));
+            summary.narrowed(&own)
+        };
+        self.add_all(all.into_iter().map(narrow).collect());
+    }
+
+    /// Adds summaries of other processes of the same run.
+    pub fn add_all(&mut self, others: Vec<Self>) {
+        let mut timelines = Vec::from_iter(self.timeline());
+        for other in others {
+            let timeline = other.timeline();
+            match self.absorb(other) {
+                Some(()) => timelines.extend(timeline),
+                None => self.gaps.push("the stacks in a file of totals are damaged".into()),
             }
         }
         let Some(first_ns) = timelines.iter().map(|timeline| timeline.wall_ns).min() else { return };
+        self.wall_ns = first_ns;
         let start_ns = |timeline: &Timeline| timeline.wall_ns - first_ns;
         self.curve =
             Curve::sum(&Vec::from_iter(timelines.iter().map(|timeline| (start_ns(timeline), &timeline.curve))));
         let ends = timelines.iter().map(|timeline| start_ns(timeline).saturating_add(timeline.duration_ns));
         self.duration_ns = ends.max().unwrap_or(0);
         if timelines.len() > 1 {
-            self.remarks.push("with --aggregate, the peak of a job is the sum of its ranks' peaks".into());
+            self.remarks.push("the ranks were added up apart, so the peak of the job is the sum of theirs".into());
         }
     }
 }

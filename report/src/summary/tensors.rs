@@ -8,8 +8,9 @@ use trace::record::{CallId, Kind};
 use trace::tensor::{Device, Storage};
 
 use super::gpu::largest_holders;
+use super::history::{Journal, Loss, Tick, Whose, Within};
 use super::ledger::Amount;
-use super::{Calls, Ledger, MAX_FAILURES};
+use super::{Calls, Ledger, MAX_FAILURES, TENSOR};
 use crate::stacks::Stack;
 
 /// A tensor that there was no memory for.
@@ -49,6 +50,7 @@ pub struct Block {
     stack: Stack,
     size: u64,
     call: CallId,
+    born: Tick,
 }
 
 /// An image's tensors, by device and address.
@@ -70,12 +72,23 @@ pub struct Tensors {
     pub devices: BTreeMap<Device, Ledger>,
 }
 
+fn whose(process: usize, device: Device, stack: Stack) -> Whose {
+    Whose::new(process, TENSOR, stack).within(Within::Tensor(device))
+}
+
 impl Tensors {
     fn ledgers(&mut self, device: Device) -> [&mut Ledger; 2] {
         [&mut self.all, self.devices.entry(device).or_default()]
     }
 
-    pub fn add(&mut self, process: usize, usage: &mut TensorUse, blocks: &mut Blocks, event: TensorEvent) {
+    pub fn add(
+        &mut self,
+        process: usize,
+        usage: &mut TensorUse,
+        blocks: &mut Blocks,
+        journal: &mut Journal,
+        event: TensorEvent,
+    ) {
         let TensorEvent { kind, call, storage: Storage { address, size, device, reserved_bytes }, stack, time_ns } =
             event;
         if device != Device::CPU {
@@ -101,16 +114,27 @@ impl Tensors {
         if let Some(old) = blocks.remove(&(device, address)) {
             usage.calls.frees += u64::from(kind == Kind::TensorFree);
             self.ledgers(device).into_iter().for_each(|ledger| ledger.release(process, old.stack, old.size, 0));
+            let loss = if kind == Kind::TensorFree { Loss::Freed { short_lived: 0 } } else { Loss::Dropped };
+            journal.lose(whose(process, device, old.stack), old.born, Amount::one(old.size), loss);
         }
         if kind == Kind::TensorAlloc {
-            blocks.insert((device, address), Block { stack, size, call });
+            blocks.insert((device, address), Block { stack, size, call, born: journal.tick() });
+            journal.gain(whose(process, device, stack), Amount::one(size), time_ns);
             self.ledgers(device).into_iter().for_each(|ledger| ledger.gain(process, stack, Amount::one(size), time_ns));
         }
     }
 
     /// Releases what an image still holds at its end. `leaked_from` is as for [`Ledger::close`].
-    pub fn close<'a>(&mut self, process: usize, blocks: &Blocks, leaked_from: impl Fn(CallId) -> Option<&'a str>) {
-        for (&(device, _), &Block { stack, size, call }) in blocks {
+    pub fn close<'a>(
+        &mut self,
+        process: usize,
+        blocks: &Blocks,
+        journal: &mut Journal,
+        leaked_from: impl Fn(CallId) -> Option<&'a str>,
+    ) {
+        for (&(device, _), &Block { stack, size, call, born }) in blocks {
+            let loss = Loss::at_end(leaked_from(call).is_some());
+            journal.lose(whose(process, device, stack), born, Amount::one(size), loss);
             for ledger in self.ledgers(device) {
                 ledger.close(process, stack, Amount::one(size), leaked_from(call));
             }

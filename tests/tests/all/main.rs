@@ -24,6 +24,7 @@ mod install;
 mod instructions;
 mod jobs;
 mod launcher;
+mod live;
 mod long_runs;
 mod mappings;
 mod neighbours;

@@ -51,6 +51,9 @@ pub struct Calls {
     by_thread: BTreeMap<(usize, u32), usize>,
     /// By image and stack pointer.
     suspended: BTreeMap<(usize, u64), Suspended>,
+    /// Whether the tracks of an image that has ended are given to later threads.
+    pub reuses_tracks: bool,
+    free_tracks: Vec<usize>,
 }
 
 /// A consumer of events.
@@ -68,8 +71,13 @@ impl Calls {
     pub fn track(&mut self, image: usize, tid: u32) -> usize {
         self.numbers.resize(self.numbers.len().max(image + 1), Vec::new());
         *self.by_thread.entry((image, tid)).or_insert_with(|| {
-            self.tracks.push(Track { image, tid, frames: Vec::new() });
-            self.tracks.len() - 1
+            let track = Track { image, tid, frames: Vec::new() };
+            let Some(free) = self.free_tracks.pop() else {
+                self.tracks.push(track);
+                return self.tracks.len() - 1;
+            };
+            self.tracks[free] = track;
+            free
         })
     }
 
@@ -116,6 +124,10 @@ impl Calls {
                 self.pop(track, Leaving::Ended, out)?;
             }
             self.tracks[track].frames = Vec::new();
+            self.free_tracks.extend(self.reuses_tracks.then_some(track));
+        }
+        if let Some(numbers) = self.numbers.get_mut(image) {
+            *numbers = Vec::new();
         }
         Ok(())
     }

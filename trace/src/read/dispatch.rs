@@ -1,36 +1,11 @@
 //! Turns records, which come in time order, into events.
 
-use std::collections::BTreeMap;
-
 use super::calls::{Calls, Visit};
 use super::event::{Event, Parsed, What, parse};
+use super::execs::Execs;
 use super::index::Image;
-use crate::message::{Exec, Message};
+use crate::message::Message;
 use crate::record::Head;
-
-/// The execs that processes announced. Each must have left an image, or its program ran untraced.
-#[derive(Clone, Default)]
-struct Execs {
-    /// By boot and process ID: each exec that did not fail, in order.
-    made: BTreeMap<(u32, u32), Vec<Exec>>,
-}
-
-impl Execs {
-    fn unfollowed(mut self, images: &[Image]) -> impl Iterator<Item = String> {
-        for Image { info, .. } in images.iter().filter(|image| image.info.followed) {
-            if let Some(made) = self.made.get_mut(&(info.boot, info.pid))
-                && let Some(index) = made.iter().position(|exec| exec.obstacle.is_none())
-            {
-                made.remove(index);
-            }
-        }
-        self.made.into_values().flatten().map(|Exec { pid, path, obstacle }| {
-            let reason =
-                obstacle.as_deref().unwrap_or("it ended before the agent started, or could not reach the trace");
-            format!("process {pid} ran {} untraced: {reason}", String::from_utf8_lossy(&path))
-        })
-    }
-}
 
 /// The image and thread that a ring's next records come from.
 #[derive(Clone, Copy)]
@@ -44,8 +19,8 @@ pub struct Origin {
 
 #[derive(Default)]
 pub struct Dispatch {
-    calls: Calls,
-    execs: Execs,
+    pub calls: Calls,
+    pub execs: Execs,
     pub warnings: Vec<String>,
     /// The time of the last event. No later event gets an earlier one.
     time_ns: u64,
@@ -98,8 +73,8 @@ impl Dispatch {
         let time_ns = self.time_ns;
         message.what().map_or(Ok(()), |what| visit(&Event { image, tid, track, time_ns, what }))?;
         match message {
-            Message::Exec(exec) => self.execs.made.entry((boot, exec.pid)).or_default().push(exec),
-            Message::ExecFailed(pid) => _ = self.execs.made.get_mut(&(boot, pid)).and_then(Vec::pop),
+            Message::Exec(exec) => self.execs.announce(boot, exec, time_ns),
+            Message::ExecFailed(pid) => self.execs.withdraw(boot, pid),
             Message::Blind(reason) => self.warnings.push(format!("{}: {reason}", images[image])),
             Message::Definition(definition) => self.calls.define(image, definition),
             _ => {}
@@ -136,10 +111,11 @@ impl Dispatch {
         self.emit(origin, time_ns, What::End, visit)
     }
 
-    /// The reasons so far why events may be missing.
-    pub fn gaps(&self, images: &[Image]) -> Vec<String> {
+    /// The reasons so far why events may be missing. If the run goes on, `now_ns` is how far it has come, at the least.
+    pub fn gaps(&self, images: &[Image], now_ns: Option<u64>) -> Vec<String> {
+        let now_ns = now_ns.map(|now_ns| now_ns.max(self.time_ns));
         let mut seen = std::collections::HashSet::new();
-        let all = self.warnings.iter().cloned().chain(self.execs.clone().unfollowed(images));
+        let all = self.warnings.iter().cloned().chain(self.execs.clone().unfollowed(images, now_ns));
         all.filter(|warning| seen.insert(warning.clone())).collect()
     }
 }

@@ -37,12 +37,20 @@ pub struct Image {
     pub sealed: bool,
     /// How many of its events could not be recorded.
     pub lost_events: u64,
+    /// Whether its process is known to be recording it still.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub running: bool,
 }
 
 impl Image {
     pub(super) fn new(name: ImageName, info: Option<Info>) -> Self {
         let info = info.unwrap_or_else(|| Info { pid: name.pid, ..Info::default() });
-        Self { name, info, start_ns: 0, ending: Ending::Unknown, sealed: false, lost_events: 0 }
+        Self { name, info, start_ns: 0, ending: Ending::Unknown, sealed: false, lost_events: 0, running: false }
+    }
+
+    /// The warning for an image that has rings and no seal, and is not known to be running.
+    pub fn unsealed_warning(&self) -> String {
+        format!("{self} is still running, or ended with nobody able to close its record")
     }
 
     /// Takes the ending and the losses from its seal, and returns the reasons why events may be missing.
@@ -109,6 +117,8 @@ pub struct IndexedRing {
 /// Where an image's records are.
 pub struct Source {
     pub events: CString,
+    /// The file of its rings, if that was there and the image had no seal.
+    open_rings: Option<CString>,
     pub rings: Vec<IndexedRing>,
     /// Readings of its RSS, with their stamps. Only the last and the largest keep their areas.
     pub readings: Vec<(u64, Residency)>,
@@ -118,6 +128,11 @@ pub struct Source {
 }
 
 impl Source {
+    /// Whether its rings have been removed since it was indexed.
+    pub fn has_lost_its_rings(&self) -> bool {
+        self.open_rings.as_ref().is_some_and(|rings| rustix::fs::stat(rings).is_err())
+    }
+
     pub fn first_stamp(&self) -> u64 {
         self.rings.iter().filter_map(|ring| Some(ring.pieces.first()?.span.first_stamp)).min().unwrap_or(0)
     }
@@ -204,6 +219,14 @@ pub struct Indexed {
     pub warnings: Vec<String>,
 }
 
+/// An image's description, if that is whole, and the offset after it. `None` until the first chunk has been written.
+pub fn describe(events: &CString) -> Option<(Option<Info>, u64)> {
+    let mut scanner = Scanner::open(events).ok()?;
+    let mut offset = 0;
+    let Ok(Found::Chunk(_)) = scanner.next(&mut offset) else { return None };
+    Some((Info::decode(&scanner.payload[..]).ok(), offset))
+}
+
 /// Reads an image's files once through.
 pub fn read(folder: &Folder, name: ImageName) -> Result<Indexed, OpenError> {
     let files = folder.image(name);
@@ -225,9 +248,10 @@ pub fn read(folder: &Folder, name: ImageName) -> Result<Indexed, OpenError> {
     }
     match (&contents.seal, &so_far) {
         (Some(_), _) => {}
-        (None, Some(_)) => warn("is still running, or ended with nobody able to close its record".into()),
+        (None, Some(_)) => warnings.push(image.unsealed_warning()),
         (None, None) => warn("has lost the end of its record".into()),
     }
+    let open_rings = (so_far.is_some() && !image.sealed).then_some(files.rings);
     let seal = contents.seal.or(so_far);
     warnings.extend(image.close(seal.as_ref()));
     let mut pieces = contents.pieces;
@@ -245,7 +269,8 @@ pub fn read(folder: &Folder, name: ImageName) -> Result<Indexed, OpenError> {
     let mut readings = contents.readings;
     readings.sort_by_key(|&(stamp, _)| stamp);
     drop_unused_areas(&mut readings);
-    let source = Source { events: files.events, rings, readings, latest: contents.latest, scale: Scale::default() };
+    let source =
+        Source { events: files.events, open_rings, rings, readings, latest: contents.latest, scale: Scale::default() };
     Ok(Indexed { image, source, warnings })
 }
 

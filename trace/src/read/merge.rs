@@ -12,7 +12,7 @@ use super::calls::Visit;
 use super::dispatch::{Dispatch, Origin};
 use super::event::{What, split_record};
 use super::fetch::{Fetcher, Pending};
-use super::index::{Image, Piece};
+use super::index::{Image, Piece, Store};
 use super::timeline::{Scale, nanoseconds};
 use crate::chunk::Span;
 use crate::residency::Residency;
@@ -147,6 +147,12 @@ impl Input {
     /// The ring with this number.
     pub fn ring(&mut self, number: u32) -> &mut RingReader {
         self.rings.entry(number).or_insert_with(|| RingReader::new(self.origin))
+    }
+
+    /// The offset in the events file of the first chunk that has still to be fetched.
+    pub fn first_queued_chunk(&self) -> Option<u64> {
+        let offset = |piece: &Piece| if let Store::Chunk(offset) = piece.store { Some(offset) } else { None };
+        self.rings.values().filter_map(|ring| ring.queued.iter().find_map(offset)).min()
     }
 }
 

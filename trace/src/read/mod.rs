@@ -4,14 +4,17 @@
 //! `scan` finds the chunks of a file, `index` sorts them into rings, `timeline` turns stamps into
 //! times, `fetch` decodes them, `merge` interleaves the rings, `dispatch` makes events of the records, and
 //! `calls` pairs exits with entries. [`Trace`] feeds the merge a whole trace at once, and [`Tail`] one that is growing.
+//! `execs` finds the programs that ran untraced, and `reclaim` frees the disk space of what a tail has consumed.
 
 mod calls;
 mod dispatch;
 mod event;
+mod execs;
 mod fetch;
 mod index;
 mod merge;
 mod ranks;
+mod reclaim;
 mod scan;
 mod tail;
 mod timeline;
@@ -82,12 +85,21 @@ impl Trace {
     /// Indexes those of its images that are `wanted`.
     pub fn open_some(path: &Path, wanted: impl Fn(&ImageName) -> bool) -> Result<Self, OpenError> {
         let folder = Folder::new(path).map_err(OpenError::System)?;
+        Self::open_parts(&folder, &folder.parts(), wanted)
+    }
+
+    /// Indexes the `wanted` images of some of a folder's [parts](Folder::parts).
+    pub fn open_parts(
+        folder: &Folder,
+        parts: &[Folder],
+        wanted: impl Fn(&ImageName) -> bool,
+    ) -> Result<Self, OpenError> {
         let manifest = folder.manifest();
-        let parts = folder.parts();
         let mut names = Vec::new();
         let mut warnings = Vec::new();
-        for part in &parts {
+        for part in parts {
             match part.images() {
+                Ok(_) if part.has_late_totals() => {}
                 Ok(images) => names.extend(images.into_iter().map(|name| (part, name))),
                 Err(error) if part.path() != folder.path() => {
                     warnings.push((None, format!("{:?} cannot be read: {error}", part.path())));
@@ -140,6 +152,18 @@ impl Trace {
         let (kept, dropped): (Vec<_>, Vec<_>) = all.partition(|(image, _)| wanted(image));
         self.warnings.retain(|(name, _)| dropped.iter().all(|(image, _)| Some(image.name) != *name));
         (self.images, self.sources) = kept.into_iter().unzip();
+    }
+
+    /// Asks `is_running` about each image that has no seal. One that is running lacks no events for that.
+    pub fn find_running(&mut self, mut is_running: impl FnMut(ImageName) -> bool) {
+        for (image, source) in self.images.iter_mut().zip(&self.sources).filter(|(image, _)| !image.sealed) {
+            // An image that has been sealed since it was indexed was running then.
+            if is_running(image.name) || source.has_lost_its_rings() {
+                image.running = true;
+                let unsealed = (Some(image.name), image.unsealed_warning());
+                self.warnings.retain(|warning| *warning != unsealed);
+            }
+        }
     }
 
     /// Warnings that do not mean missing events.
@@ -200,6 +224,6 @@ impl Trace {
             let mut fetcher = Fetcher::threaded(scope, all_rings, &self.words_read);
             merge.run(&self.images, &mut fetcher, Limit::NONE, visit)
         })?;
-        Ok(merge.dispatch.gaps(&self.images))
+        Ok(merge.dispatch.gaps(&self.images, self.images.iter().any(|image| image.running).then_some(0)))
     }
 }

@@ -142,7 +142,7 @@ pub fn record(
     let claim = claim_and_lock(folder, Job::alone(), settings.overwrite).map_err(|error| cannot_use(path, error))?;
     let locks = claim.locks.into_iter().map(descriptors::copy_above_stderr).collect::<Result<Vec<OwnedFd>, _>>()?;
     let adapt = |drainer: Drainer| drainer.for_running(pid);
-    let (mut watch, destination) = begin_watch(options, settings, folder, settings.aggregate, adapt)?;
+    let (mut watch, destination) = begin_watch(options, settings, folder, folder, settings.aggregate, adapt)?;
     let lease = Holder::create(&destination).with_context(|| format!("cannot write in {path:?}"))?;
     let order = Order { settings, folder: &destination };
     let signals = InheritedSignals::save_and_block();

@@ -51,11 +51,12 @@ fn record_untraced(folder: &Folder, info: &Info, ending: Ending) -> rustix::io::
     drain::seal_empty(&drain::begin(folder, Place::here(), info, &mut Scratch::boxed())?, ending)
 }
 
-/// Makes the watch for a claimed `folder`, and returns it with the folder that the processes are to write into. If the launcher
-/// `aggregates`, that is a spool folder of its own, which it empties as it adds up.
+/// Makes the watch for a claimed `folder` of a `trace`, and returns it with the folder that the processes are to write into. If the
+/// launcher `aggregates`, that is a spool folder of its own, which it empties as it adds up.
 pub fn begin_watch(
     options: &Options,
     settings: &Settings,
+    trace: &Folder,
     folder: &Folder,
     aggregates: bool,
     adapt: impl FnOnce(Drainer) -> Drainer,
@@ -68,6 +69,7 @@ pub fn begin_watch(
         (folder.clone(), None)
     };
     let mut watch = Watch::new(adapt(Drainer::new(&destination, settings)), settings, aggregator);
+    watch.limit_trace(settings, trace, folder);
     if options.print {
         let mut out = LineWriter::new(io::stderr());
         watch.set_viewer(move |image, event| _ = report::formats::live::write(image, event.tid, &event.what, &mut out));
@@ -105,7 +107,7 @@ pub fn record(
     }
     let aggregates = settings.aggregate && program.obstacle.is_none() && !settings.is_off;
     let adapt = |drainer: Drainer| if job.rank.is_some() { drainer.for_rank() } else { drainer };
-    let (mut watch, destination) = begin_watch(options, settings, folder, aggregates, adapt)?;
+    let (mut watch, destination) = begin_watch(options, settings, trace, folder, aggregates, adapt)?;
     let destination = &destination;
     if settings.duration_ns > 0 {
         watch.set_duration(Duration::from_nanos(settings.duration_ns));

@@ -52,8 +52,9 @@ function table(id, columns, rows) {
 function drawTotals() {
   const { processes, heap, mapped, gpu, python, tensor } = summary;
   document.title = find("command").textContent = processes[0]?.command.join(" ") ?? "inject";
-  find("extent").textContent = `${count(processes.length)} process${processes.length === 1 ? "" : "es"}, ${time(summary.duration_ns)}`;
-  const notes = [!summary.complete && "This trace is incomplete.", ...summary.warnings.slice(0, 20)];
+  const all = processes.reduce((/** @type {number} */ sum, /** @type {any} */ one) => sum + one.count, 0);
+  find("extent").textContent = `${count(all)} process${all === 1 ? "" : "es"}, ${time(summary.duration_ns)}${summary.running ? " so far, and still running" : ""}`;
+  const notes = [!summary.complete && !summary.running && "This trace is incomplete.", ...summary.warnings.slice(0, 20)];
   notes.push(summary.sample_bytes && `The heap's figures are estimates, from one sample in about every ${size(summary.sample_bytes)}.`);
   find("warnings").append(...notes.filter(Boolean).map((note) => make("li", {}, note)));
   const cards = [
@@ -165,7 +166,7 @@ function drawTables() {
   table("functions", [["function"], ["calls", count], ["total", time], ["self", time], ["allocated", size]],
     functions.map((/** @type {any} */ one) => [one.name, one.calls, one.total_ns, one.self_ns, one.bytes_allocated]));
   table("processes", [["command"], ["host"], ["ended"], ["pid", String], ["rank", String], ["heap peak", size], ["still held", size], ["allocations", count], ["RSS peak", size]],
-    processes.map((/** @type {any} */ one) => [one.command.join(" ").slice(0, 200), one.host, one.ending, one.pid, one.rank, one.heap.peak_bytes, one.heap.leaked_bytes, one.heap.allocations, one.rss_peak_bytes]));
+    processes.map((/** @type {any} */ one) => [one.command.join(" ").slice(0, 200), one.host, one.ending, one.pid || null, one.rank, one.heap.peak_bytes, one.heap.leaked_bytes, one.heap.allocations, one.rss_peak_bytes]));
 }
 
 const spaces = Object.entries({ heap: "heap", mapped: "mappings", gpu: "GPU", python: "Python objects", tensor: "tensors" }).filter(([key]) => key === "heap" || summary[key]?.peak_bytes);

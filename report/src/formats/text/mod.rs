@@ -13,7 +13,7 @@ use crate::model::python::{import_lines, suggestions, tensor_devices, tensor_fai
 use crate::stacks::Stack;
 use crate::summary::{Process, Summary};
 use crate::sums::{Measure, Sums};
-use crate::words::{self, count, number, printable, shortened, size};
+use crate::words::{count, number, printable, shortened, size};
 
 fn command(process: &Process) -> String {
     shortened(process.image.info.command.join(&b' '), MAX_WIDTH)
@@ -30,7 +30,8 @@ impl Page<'_, '_> {
         let summary = self.summary;
         let calls = self.summary.calls();
         if let Some(first) = summary.processes.first() {
-            writeln!(self.out, "{}, {:.3} s\n", command(first), summary.duration_ns as f64 / 1e9)?;
+            let so_far = if summary.running { " so far, and still running" } else { "" };
+            writeln!(self.out, "{}, {:.3} s{so_far}\n", command(first), summary.duration_ns as f64 / 1e9)?;
         }
         if !summary.gaps.is_empty() {
             writeln!(self.out, "This trace is incomplete:")?;
@@ -65,11 +66,7 @@ impl Page<'_, '_> {
 
     /// What a process that was killed was doing and holding.
     fn death(&mut self, process: &Process) -> io::Result<()> {
-        let whose = format!(
-            "process {}, {}",
-            process.image.info.pid,
-            words::ending(process.image.ending, process.image.sealed)
-        );
+        let whose = format!("process {}, {}", process.image.info.pid, process.state());
         if let Some((tid, stack)) = process.crash {
             writeln!(self.out, "\nCRASH of {whose}")?;
             self.stack(&format!("thread {tid}"), stack)?;
@@ -132,6 +129,7 @@ impl Page<'_, '_> {
                 if ["heap", "python"].contains(&kind) { &[Leaked, Peak, Allocations] } else { &[Leaked, Peak] };
             for &measure in self.sums.options.by.as_ref().map_or(usual, std::slice::from_ref) {
                 let title = match measure {
+                    Leaked if self.summary.running => format!("{space} still held now"),
                     Leaked => format!("{space} still held at the end"),
                     Peak => format!("{space} at the peak, after {:.3} s", ledger.peak_time_ns as f64 / 1e9),
                     Allocations => format!("{space} by number of allocations"),

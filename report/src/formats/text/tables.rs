@@ -12,7 +12,7 @@ use crate::stacks::Stack;
 use crate::summary::{Process, Resident, Summary, Totals};
 use crate::sums::{Group, Measure};
 use crate::symbols::Outline;
-use crate::words::{self, count, duration, number, printable, shortened, size};
+use crate::words::{count, duration, number, printable, shortened, size};
 
 impl Page<'_, '_> {
     /// The rows that a table may have. With the default of five, a job of 100 ranks is shown whole.
@@ -116,9 +116,14 @@ impl Page<'_, '_> {
         writeln!(self.out, "\nPROCESSES\n")?;
         let mut shown = Vec::from_iter(self.summary.processes.iter().enumerate());
         shown.sort_by_key(|(index, process)| {
-            (!process.image.ending.is_sudden(), std::cmp::Reverse(self.summary.heap.process(*index).peak_bytes))
+            (
+                !process.image.ending.is_sudden() && process.folded == 0,
+                std::cmp::Reverse(self.summary.heap.process(*index).peak_bytes),
+            )
         });
-        let rest = shown.drain(self.most_rows().min(shown.len())..).count();
+        let rest = shown
+            .drain(self.most_rows().min(shown.len())..)
+            .fold(0, |sum, (_, process)| process.folded.max(1).saturating_add(sum));
         shown.sort_by_key(|&(index, _)| index);
         let mut row = |[pid, ended, peak, held, allocations, command]: [&str; 6]| {
             writeln!(self.out, "  {pid:>7}  {ended:<17}  {peak:>10}  {held:>10}  {allocations:>13}  {command}")
@@ -131,11 +136,10 @@ impl Page<'_, '_> {
             let recorded = image.info.has_recorded(Events::HEAP);
             let [peak, held, allocations] = figures.each_ref().map(|figure| if recorded { figure } else { "-" });
             let rank = image.info.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
-            let ended = words::ending(image.ending, image.sealed);
-            row([&image.info.pid.to_string(), &ended, peak, held, allocations, &(rank + &command(process))])?;
+            row([&process.pid_text(), &process.state(), peak, held, allocations, &(rank + &command(process))])?;
         }
         if rest > 0 {
-            writeln!(self.out, "\n  and {} with less", number(rest as u64))?;
+            writeln!(self.out, "\n  and {} with less", number(rest))?;
         }
         Ok(())
     }
