@@ -67,7 +67,7 @@ impl Records {
             Kind::Map => self.push(kind, mapping.to_detail(), 1, &[MAPPED, 0x4000]),
             Kind::Unmap | Kind::Discard => self.push(kind, 0, 0, &[MAPPED + 0x1000, 0x1000]),
             Kind::Protect => self.push(kind, 0, 0, &[MAPPED, 0x1000]),
-            Kind::Stack => self.push_list(kind, 1, &[CODE + 16, CODE + 32, 5]),
+            Kind::Stack => self.push_list(kind, 1, &[CODE + 16, CODE + 32, 5, trace::record::TRUNCATED]),
             Kind::Enter => (1..4).for_each(|depth| self.push(kind, 0, 1, &[0x9000 - 64 * depth])),
             Kind::Exit => self.push(kind, 0, 1, &[0x9000 - 128]),
             Kind::GpuAlloc => (1..3).for_each(|serial| self.push_list(kind, 1, &gpu(serial).to_words(0))),
@@ -91,7 +91,7 @@ impl Records {
 /// One of each. Each arm names the next, so that a new message does not compile without an example.
 fn messages() -> impl Iterator<Item = Message> {
     let module = |start| Module { path: b"/app".into(), start, end: start + 0x1000, ..Module::default() };
-    let function = || Function { name: "MPI_Wait".into(), module: "app".into() };
+    let function = || Function { name: "MPI_Wait".into(), module: "app".into(), address: 16 };
     std::iter::successors(Some(Message::Load(module(CODE))), move |previous| {
         Some(match previous {
             Message::Load(_) => Message::Unload(module(2 * CODE)),

@@ -127,8 +127,9 @@ impl Module {
         };
         // A library's ELF header is at its bias, unless it was linked for a fixed address.
         let pages_below = (map.bias..map.dynamic).step_by(page_size()).rev().take(1 << 18);
-        candidate(auxiliary(libc::AT_PHDR), auxiliary(libc::AT_PHNUM))
-            .or_else(|| iter::once(map.bias).chain(pages_below).find_map(behind_elf_header))
+        // Only the program has no name. A library's dynamic section may be at the same offset by chance.
+        let as_program = name.is_empty().then(|| candidate(auxiliary(libc::AT_PHDR), auxiliary(libc::AT_PHNUM)));
+        as_program.flatten().or_else(|| iter::once(map.bias).chain(pages_below).find_map(behind_elf_header))
     }
 
     /// The module's path as the loader has it: perhaps relative, and empty for the program.

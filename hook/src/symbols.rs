@@ -1,13 +1,8 @@
 //! Finds a module's functions by name: among its exports, or in its file's symbol table.
 
-use std::{ptr, slice};
-
 use object::NativeEndian;
-use object::elf::{self, PT_DYNAMIC, SHT_SYMTAB, STT_FUNC, STT_GNU_IFUNC, Sym64};
-use object::read::elf::{FileHeader, GnuHashTable, HashTable, ProgramHeader, Sym, VersionTable};
-use rustix::fd::IntoRawFd;
-use rustix::fs::{self, Mode, OFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use object::elf::{self, SHT_SYMTAB, STT_FUNC, STT_GNU_IFUNC, Sym64};
+use object::read::elf::{FileHeader, GnuHashTable, HashTable, Sym, VersionTable};
 
 use crate::Module;
 use crate::dynamic::{DynamicSymbols, Elf};
@@ -136,14 +131,14 @@ impl Module {
 
 /// Calls `visit` for each function in the full symbol table of a module's file. Returns `None` if the file cannot be
 /// read, or is no longer the one that was loaded.
-pub fn each_in_file(module: &Module, mut visit: impl FnMut(Symbol<'_>)) -> Option<()> {
-    each_entry_in_file(module, |name, entry| Symbol::of(module, name, entry).into_iter().for_each(&mut visit))
+pub fn each_in_file(module: &Module, visit: impl FnMut(Symbol<'_>)) -> Option<()> {
+    each_in_bytes(module, &module.file()?, visit)
 }
 
 /// The address of the function or variable that has this name in the full symbol table of a module's file.
 pub fn address_in_file(module: &Module, wanted: &str) -> Option<usize> {
     let mut found = None;
-    each_entry_in_file(module, |name, entry| {
+    each_entry(&module.file()?, |name, entry| {
         if name == wanted.as_bytes() && !entry.is_undefined(NativeEndian) {
             found = Some(address_of(module, entry));
         }
@@ -151,35 +146,14 @@ pub fn address_in_file(module: &Module, wanted: &str) -> Option<usize> {
     found
 }
 
-fn each_entry_in_file(module: &Module, visit: impl FnMut(&[u8], &Sym64<NativeEndian>)) -> Option<()> {
-    // The program has no name if the kernel has loaded it.
-    let path = if module.name().is_empty() { c"/proc/self/exe" } else { module.name() };
-    let file = fs::open(path, OFlags::NONBLOCK | OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let length = fs::fstat(&file).map_or(0, |status| status.st_size as usize);
-    // SAFETY: a new private mapping of the whole file, whose descriptor is ours. Dropping that would call libc's `close`.
-    let memory = unsafe {
-        let mapped = mm::mmap(ptr::null_mut(), length, ProtFlags::READ, MapFlags::PRIVATE, &file, 0);
-        rustix::io::close(file.into_raw_fd());
-        mapped.ok()?
-    };
-    // SAFETY: the mapping lasts until after the walk, which keeps no borrow of it.
-    unsafe {
-        let walked = each_in_bytes(module, slice::from_raw_parts(memory.cast(), length), visit);
-        let _ = mm::munmap(memory, length);
-        walked
-    }
+/// Calls `visit` for each function in the full symbol table of an ELF file that describes a module, such as its debug file.
+pub fn each_in_bytes(module: &Module, file: &[u8], mut visit: impl FnMut(Symbol<'_>)) -> Option<()> {
+    each_entry(file, |name, entry| Symbol::of(module, name, entry).into_iter().for_each(&mut visit))
 }
 
-fn each_in_bytes(module: &Module, file: &[u8], mut visit: impl FnMut(&[u8], &Sym64<NativeEndian>)) -> Option<()> {
-    let header = Elf::parse(file).ok()?;
-    // /proc/self/exe is the loader if that was run with the program as its argument. Its dynamic section is elsewhere.
-    let segments = header.program_headers(NativeEndian, file).ok()?;
-    let dynamic = segments.iter().find(|segment| segment.p_type(NativeEndian) == PT_DYNAMIC)?;
-    if module.bias().wrapping_add(dynamic.p_vaddr(NativeEndian) as usize) != module.segment(libc::PT_DYNAMIC)?.start {
-        return None;
-    }
-    memchr::memmem::find(file, module.build_id().unwrap_or_default())?;
-    let table = header.sections(NativeEndian, file).ok()?.symbols(NativeEndian, file, SHT_SYMTAB).ok()?;
+fn each_entry(file: &[u8], mut visit: impl FnMut(&[u8], &Sym64<NativeEndian>)) -> Option<()> {
+    let sections = Elf::parse(file).ok()?.sections(NativeEndian, file).ok()?;
+    let table = sections.symbols(NativeEndian, file, SHT_SYMTAB).ok()?;
     for entry in table.iter() {
         visit(table.symbol_name(NativeEndian, entry).ok()?, entry);
     }

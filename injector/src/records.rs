@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread::JoinHandle;
 
 use agent::{Event, Record};
-use report::Symbols;
+use report::{Frames, Search, Symbols};
 use trace::folder::ImageName;
 use trace::read::{Callee, Image, OpenError, Trace, What};
 use trace::record::Events;
@@ -65,6 +65,12 @@ pub struct Translator {
 impl Translator {
     pub fn new(Delivery { events, with_stacks }: Delivery) -> Self {
         Self { wanted: events, symbols: with_stacks.then(Symbols::default), images: HashMap::new() }
+    }
+
+    /// Has it also use the names that the trace in a folder keeps.
+    fn with_names_in(self, folder: &Path) -> Self {
+        let search = Search { traces: vec![folder.into()], ..Search::default() };
+        Self { symbols: self.symbols.map(|_| Symbols::new(&search, Frames::Mixed)), ..self }
     }
 
     pub fn record(&mut self, image: &Image, event: &trace::read::Event<'_>) -> Option<Record> {
@@ -140,7 +146,7 @@ pub fn read(folder: impl AsRef<Path>) -> io::Result<Records> {
 }
 
 /// Opens a trace as [`read`] does, and fills in [`Record::stack`]. The names come from the files of the program and its
-/// libraries, which must still be where they were.
+/// libraries, or else from those that the trace keeps.
 pub fn read_with_stacks(folder: impl AsRef<Path>) -> io::Result<Records> {
     open(folder.as_ref(), true)
 }
@@ -153,9 +159,10 @@ fn open(folder: &Path, with_stacks: bool) -> io::Result<Records> {
     if !trace.totals().is_empty() {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "it was recorded with --aggregate, and has no events"));
     }
+    let folder = std::path::absolute(folder)?;
     let (sender, batches) = mpsc::sync_channel(2);
     let reader = std::thread::Builder::new().spawn(move || {
-        let mut translator = Translator::new(Delivery { with_stacks, ..Delivery::default() });
+        let mut translator = Translator::new(Delivery { with_stacks, ..Delivery::default() }).with_names_in(&folder);
         let mut batch = Vec::new();
         let warnings: Result<_, SendError<_>> = trace.replay(|event| {
             batch.extend(translator.record(&trace.images()[event.image], event));

@@ -10,7 +10,7 @@ use agent::Frame;
 use report::Symbols;
 use trace::message::Module;
 use trace::read::What;
-use trace::record::StackId;
+use trace::record::{StackId, TRUNCATED};
 
 /// The frames at one call site: more than one where a function was inlined.
 type Frames = Arc<[Frame]>;
@@ -20,6 +20,8 @@ type Frames = Arc<[Frame]>;
 pub struct ImageStacks {
     /// By their first address.
     modules: BTreeMap<u64, Module>,
+    /// The perf map, which stands for all code that is in no module.
+    generated: Option<Module>,
     stacks: HashMap<StackId, Vec<Frames>>,
     /// By address, for those that have been looked up.
     frames: HashMap<u64, Frames>,
@@ -46,9 +48,14 @@ impl ImageStacks {
                 self.modules.remove(&module.start);
                 self.frames.clear();
             }
+            What::PerfMap(map) => self.generated = Some(map.clone()),
             What::Stack { id, frames: addresses } => {
+                let addresses = addresses.strip_suffix(&[TRUNCATED]).unwrap_or(addresses);
                 let site = |&address: &u64| {
-                    self.frames.entry(address).or_insert_with(|| look_up(&self.modules, address, symbols)).clone()
+                    self.frames
+                        .entry(address)
+                        .or_insert_with(|| look_up(&self.modules, self.generated.as_ref(), address, symbols))
+                        .clone()
                 };
                 self.stacks.insert(id, addresses.iter().map(site).collect());
             }
@@ -79,13 +86,13 @@ impl ImageStacks {
 }
 
 /// The frames at an address, innermost first.
-fn look_up(modules: &BTreeMap<u64, Module>, address: u64, symbols: &mut Symbols) -> Frames {
+fn look_up(modules: &BTreeMap<u64, Module>, generated: Option<&Module>, address: u64, symbols: &mut Symbols) -> Frames {
     let module = modules.range(..=address).next_back().map(|(_, module)| module).filter(|module| address < module.end);
     let offset = address.wrapping_sub(module.map_or(0, |module| module.bias));
     // Without its addresses, a file is the same module in every process, and is read only once.
     let file = module.map(|module| Module { bias: 0, start: 0, end: 0, ..module.clone() });
     let placeholder = format!("{offset:#x}");
-    let found = symbols.look_up(file.as_ref(), offset).into_iter().map(|found| {
+    let found = symbols.look_up(file.as_ref().or(generated), offset).into_iter().map(|found| {
         let mut frame = Frame::default();
         frame.address = address as usize;
         // A report shows a function without a symbol by its offset.

@@ -7,12 +7,15 @@ use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 
 use crate::settings::Settings;
+use crate::symbols::saved::file_system_view;
 use trace::folder::Folder;
 
 /// The start of the first variable.
 pub const PRELOAD: &[u8] = b"LD_PRELOAD=";
 /// The start of the second variable.
 pub const SETTINGS: &[u8] = b"INJECT_HANDOFF=";
+/// The name of the one item in it that is no setting.
+const LAUNCHERS_VIEW: &str = "VIEW";
 
 /// Whether `LD_PRELOAD` can hold a path. The loader splits at spaces and colons, and expands what follows a `$`.
 pub fn can_preload(path: &[u8]) -> bool {
@@ -39,11 +42,14 @@ pub enum Sender {
 }
 
 /// The second variable: the sender's letter, then `NAME=LENGTH:VALUE` for each setting that was set and
-/// for the claimed folder.
+/// for the claimed folder and the launcher's view of the file system.
 pub fn settings_entry(sender: Sender, settings: &Settings, folder: &Folder) -> CString {
     let mut entry = [SETTINGS, &[sender as u8]].concat();
     let output = folder.path().as_os_str().as_bytes();
-    for (name, value) in settings.given().filter(|&(name, _)| name != "OUTPUT").chain([("OUTPUT", output)]) {
+    let view = if sender == Sender::Launcher { file_system_view() } else { settings.launchers_view };
+    let view = view.map(|view| view.to_string()).unwrap_or_default();
+    let own = [("OUTPUT", output), (LAUNCHERS_VIEW, view.as_bytes())];
+    for (name, value) in settings.given().filter(|&(name, _)| name != "OUTPUT").chain(own) {
         entry.extend(format!("{name}={}:", value.len()).bytes().chain(value.iter().copied()));
     }
     CString::new(entry).unwrap_or_default()
@@ -60,7 +66,10 @@ pub fn parse_settings(entry: &[u8]) -> Option<(Sender, Settings)> {
     while !rest.is_empty() {
         let label = rest.split_off(..=memchr::memchr(b':', rest)?)?;
         let (name, length) = str::from_utf8(label).ok()?.trim_end_matches(':').split_once('=')?;
-        settings.set(name, rest.split_off(..length.parse().ok()?)?).ok()?;
+        match (name, rest.split_off(..length.parse().ok()?)?) {
+            (LAUNCHERS_VIEW, digits) => settings.set_launchers_view(str::from_utf8(digits).ok()?.parse().ok()),
+            (_, value) => settings.set(name, value).ok()?,
+        }
     }
     Some((sender, settings))
 }

@@ -7,6 +7,7 @@
 //! - `model` has the parts that reports are made of, in the terms of [`words`].
 //! - [`formats`] writes them out, one module for each format.
 //! - A [`Budget`] checks a trace against limits, with [`Suppressions`].
+//! - [`pack()`] makes a trace that needs no other file.
 //! - [`live`] is what a launcher does while its program runs, and at the end.
 //! - `follow` keeps the summary of a growing trace up to date, for the view in a [`terminal`] and for those who [`serve`] it.
 
@@ -18,6 +19,7 @@ pub mod formats;
 pub mod live;
 mod model;
 mod options;
+mod pack;
 mod python;
 mod ranks;
 pub mod serve;
@@ -32,9 +34,10 @@ mod view;
 pub mod words;
 
 pub use self::budget::{Budget, Verdict};
+pub use self::pack::pack;
 pub use self::summary::SPACES;
 pub use self::sums::Measure;
 pub use self::suppressions::Suppressions;
-pub use self::symbols::{Frames, Search, Symbols};
+pub use self::symbols::{Debuginfod, Frames, Search, Symbols};
 pub use self::tree::Direction;
 pub use self::view::{Filter, View};

@@ -161,7 +161,9 @@ pub struct Epilogue {
 
 /// Summarises a run, unless `quiet`, and checks its budget. The names of its functions are saved in the folder `keep_in`.
 pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Path>) -> Epilogue {
-    let keep = |stacks: &crate::stacks::Stacks| keep_in.map(|folder| crate::symbols::kept::keep(stacks, folder));
+    let keep = |stacks: &crate::stacks::Stacks| {
+        keep_in.map(|folder| crate::symbols::kept::keep(stacks, &options.search, folder))
+    };
     if quiet && !options.budget.is_set() && view.trace.totals().is_empty() {
         // No totals are needed, so read only the first ring of each image, which has the stacks and messages.
         let mut own = Summary::default();

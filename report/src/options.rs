@@ -8,6 +8,8 @@ pub struct Options {
     pub top: usize,
     /// Whether events carry their stacks.
     pub stacks: bool,
+    /// Whether text has a line for each frame, from the user's innermost to their outermost.
+    pub full_stacks: bool,
     /// Which frames a stack shows.
     pub frames: Frames,
     /// The kinds of memory to show stacks of. If there is none, the format chooses.
@@ -29,6 +31,7 @@ impl Default for Options {
         Self {
             top: 5,
             stacks: false,
+            full_stacks: false,
             frames: Frames::default(),
             spaces: Vec::new(),
             by: None,

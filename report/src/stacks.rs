@@ -9,7 +9,7 @@ use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 use trace::message::Module;
 use trace::read::{Event, What};
-use trace::record::{MAX_STACK_DEPTH, StackId};
+use trace::record::{MAX_STACK_DEPTH, StackId, TRUNCATED};
 
 use crate::python::Code;
 
@@ -39,6 +39,11 @@ pub struct Address {
     pub code: Option<u32>,
 }
 
+/// Follows the sites of a stack whose native frames do not reach its thread's start.
+const NATIVE_CUT: Address = Address { module: None, offset: TRUNCATED, code: None };
+/// The same for its Python frames. If a stack has both, this is the later.
+const PYTHON_CUT: Address = Address { module: None, offset: TRUNCATED - 1, code: None };
+
 #[derive(Clone)]
 struct Loaded {
     module: u32,
@@ -50,6 +55,8 @@ struct Loaded {
 #[derive(Clone, Default)]
 struct ImageView {
     by_start: BTreeMap<u64, Loaded>,
+    /// The perf map, which stands for all code that is in no module.
+    generated: Option<u32>,
     /// A cache by address, which saves most frames the search in `by_start`.
     sites: HashMap<u64, CallSite>,
     /// By ID, from 1. If a damaged trace lacks one, the later ones are in `after_gap`.
@@ -103,6 +110,15 @@ impl Default for Stacks {
     }
 }
 
+/// The real sites of a stack, and those after them that say that it is cut.
+fn split_at_cuts<'a>(
+    addresses: &IndexSet<Address, RandomState>,
+    sites: &'a [CallSite],
+) -> (&'a [CallSite], &'a [CallSite]) {
+    let is_real = |site: &CallSite| ![NATIVE_CUT, PYTHON_CUT].contains(&addresses[site.0 as usize]);
+    sites.split_at(sites.iter().rposition(is_real).map_or(0, |last| last + 1))
+}
+
 impl Stacks {
     /// Adds the stacks of `other`, and returns the number that each has here. Fails if `other` is damaged.
     pub fn absorb(&mut self, other: &Self) -> Option<Vec<Stack>> {
@@ -139,6 +155,11 @@ impl Stacks {
         self.addresses.iter().copied()
     }
 
+    /// Every module that has been loaded.
+    pub fn modules(&self) -> impl Iterator<Item = &Module> {
+        self.modules.iter()
+    }
+
     /// The modules that an image has now, with their addresses.
     pub fn loaded(&self, image: usize) -> impl Iterator<Item = (std::ops::Range<u64>, &Module)> {
         let all = self.images.get(image).into_iter().flat_map(|view| &view.by_start);
@@ -159,12 +180,18 @@ impl Stacks {
                 view.by_start.remove(&module.start);
                 view.sites.clear();
             }
+            What::PerfMap(map) => {
+                view.generated = Some(self.modules.insert_full(map.clone()).0 as u32);
+                view.sites.clear();
+            }
             What::Stack { id, frames } => {
                 let mut locate = |address: u64| {
                     let loaded = view.by_start.range(..=address).next_back().map(|(_, loaded)| loaded);
                     let loaded = loaded.filter(|loaded| address < loaded.end);
                     let offset = address.wrapping_sub(loaded.map_or(0, |loaded| loaded.bias));
-                    let address = Address { module: loaded.map(|loaded| loaded.module), offset, code: None };
+                    let module = loaded.map(|loaded| loaded.module).or(view.generated);
+                    let address =
+                        if address == TRUNCATED { NATIVE_CUT } else { Address { module, offset, code: None } };
                     CallSite(self.addresses.insert_full(address).0 as u32)
                 };
                 let sites = frames.iter().map(|&address| *view.sites.entry(address).or_insert_with(|| locate(address)));
@@ -178,17 +205,22 @@ impl Stacks {
             What::PythonStack { number, frames } => {
                 let site = |&word: &u64| {
                     let trace::python::Frame { code, line } = trace::python::Frame::from_word(word);
-                    let address = Address { module: None, offset: line.into(), code: Some(*view.codes.get(&code)?) };
+                    let address = match word {
+                        TRUNCATED => PYTHON_CUT,
+                        _ => Address { module: None, offset: line.into(), code: Some(*view.codes.get(&code)?) },
+                    };
                     Some(CallSite(self.addresses.insert_full(address).0 as u32))
                 };
                 view.python_stacks.insert(number, frames.iter().filter_map(site).collect());
             }
             What::MixedStack { id, stack } => {
                 // In a damaged trace, each mixed stack could otherwise lengthen the one before.
-                let native =
-                    Some(&self.stacks[view.find(stack.native).index()]).filter(|sites| sites.len() <= MAX_STACK_DEPTH);
+                let native = Some(&self.stacks[view.find(stack.native).index()])
+                    .filter(|sites| sites.len() <= MAX_STACK_DEPTH + 1);
                 let python = view.python_stacks.get(&stack.python);
-                let sites = stack.interleave(native.map_or(&[], |sites| sites), python.map_or(&[], |sites| sites));
+                let [(native, native_cut), (python, python_cut)] =
+                    [native, python].map(|sites| split_at_cuts(&self.addresses, sites.map_or(&[], |sites| sites)));
+                let sites = [&stack.interleave(native, python), native_cut, python_cut].concat();
                 view.define(id, Stack(self.stacks.insert_full(sites.into()).0 as u32));
             }
             What::End => *view = ImageView::default(),
@@ -223,7 +255,18 @@ impl Stacks {
 
     /// A stack's call sites, innermost first.
     pub fn sites(&self, stack: Stack) -> &[CallSite] {
-        &self.stacks[stack.index()]
+        split_at_cuts(&self.addresses, &self.stacks[stack.index()]).0
+    }
+
+    /// A site that stands for the outer frames which a stack lacks, of its `native` or its `python` ones.
+    pub fn cut(&self, stack: Stack, native: bool, python: bool) -> Option<CallSite> {
+        let (_, cuts) = split_at_cuts(&self.addresses, &self.stacks[stack.index()]);
+        cuts.iter().copied().find(|&site| if self.address(site) == NATIVE_CUT { native } else { python })
+    }
+
+    /// Whether a site is such a one.
+    pub fn is_cut(&self, site: CallSite) -> bool {
+        [NATIVE_CUT, PYTHON_CUT].contains(&self.address(site))
     }
 
     pub fn address(&self, site: CallSite) -> Address {

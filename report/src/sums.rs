@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
+use serde_json::{Value, json};
 
 use crate::caveats;
 use crate::options::Options;
@@ -105,6 +106,20 @@ impl<'a> Sums<'a> {
         self.symbols.borrow_mut().of_stack(&self.summary.stacks, stack)
     }
 
+    /// [`Sums::frames`], and then `[truncated]` if the stack lacks outer frames.
+    pub fn frames_to_root(&self, stack: Stack) -> Vec<Rc<Frame>> {
+        self.symbols.borrow_mut().of_stack_to_root(&self.summary.stacks, stack)
+    }
+
+    /// Adds `stack` to a JSON object, and `stack_truncated` if that lacks outer frames.
+    pub fn with_stack(&self, stack: Stack, mut object: Value) -> Value {
+        object["stack"] = json!(self.frames(stack));
+        if self.symbols.borrow().cut(&self.summary.stacks, stack).is_some() {
+            object["stack_truncated"] = true.into();
+        }
+        object
+    }
+
     /// All of a stack's frames, shown or not.
     pub fn all_frames(&self, stack: Stack) -> Vec<Rc<Frame>> {
         self.frames_at(self.summary.stacks.sites(stack))
@@ -144,7 +159,7 @@ impl<'a> Sums<'a> {
         if purpose.name().is_some() {
             return (purpose, Cow::default());
         }
-        let Outline { sites, lead, has_python } = self.outline(stack);
+        let Outline { sites, lead, has_python, .. } = self.outline(stack);
         let shared = lead..sites.len().min(lead.saturating_add(depth));
         let sites = match sites {
             Cow::Borrowed(sites) => sites[shared].into(),

@@ -112,6 +112,10 @@ impl Sandbox {
             .env("XDG_CACHE_HOME", self.path("cache"));
         // Cargo's library path makes the loader allocate for every folder in it.
         command.env_remove("LD_LIBRARY_PATH").env("LC_ALL", "C");
+        // A test asks only the debuginfod server that it has started, and uses no cache but its sandbox's.
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"DEBUGINFOD_")) {
+            command.env_remove(name);
+        }
         command
     }
 

@@ -18,6 +18,12 @@ const LIVE: &str = "live";
 const RANKS: &str = "ranks-";
 /// The end of the name of totals that have taken the place of a folder's events.
 const LATE_TOTALS: &str = ".late.totals";
+/// The file with the symbols at the addresses on stacks.
+pub const NAMES: &str = "names";
+/// The file that packing adds, with the frames at those addresses.
+pub const FRAMES: &str = "frames";
+/// With a module's ID after it, the file with its symbols.
+pub const SAVED_MODULE: &str = "module-";
 const SIGNATURE: &str = "inject trace\n";
 
 /// A number that no other process is likely to get.
@@ -25,6 +31,12 @@ pub fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
     u64::from_le_bytes(bytes) ^ crate::clock::wall_ns()
+}
+
+/// Whether a file of this name is one in which a trace keeps the names of functions.
+pub fn has_names(file: &str) -> bool {
+    let is_id = |id: &str| id.len() >= 8 && id.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    [NAMES, FRAMES].contains(&file) || file.strip_prefix(SAVED_MODULE).is_some_and(is_id)
 }
 
 /// Where a process runs.
@@ -209,6 +221,7 @@ impl Folder {
     pub fn abandon(&self) {
         if self.images().is_ok_and(|images| images.is_empty()) {
             let _ = fs::unlink(self.path.join(MANIFEST));
+            self.remove_names();
             self.unlink_live();
             let _ = fs::rmdir(self.path.join(LIVE));
             let _ = fs::rmdir(&self.path);
@@ -221,13 +234,21 @@ impl Folder {
             fs::unlink(path)
                 .or_else(|error| if matches!(error, Errno::NOENT | Errno::STALE) { Ok(()) } else { Err(error) })
         }
-        let _ = fs::unlink(self.path.join("names"));
+        self.remove_names();
         [self.files_ending(".rank"), self.files_ending(".mark"), self.totals()]
             .into_iter()
             .flatten()
             .try_for_each(remove)?;
         self.live_images().unwrap_or_default().into_iter().try_for_each(|name| remove(self.image(name).rings))?;
         self.images()?.into_iter().try_for_each(|name| remove(self.image(name).events))
+    }
+
+    fn remove_names(&self) {
+        for name in list(&self.path).unwrap_or_default().iter().filter_map(|name| name.to_str().ok()) {
+            if has_names(name) {
+                let _ = fs::unlink(self.path.join(name));
+            }
+        }
     }
 
     fn files_ending(&self, ending: &str) -> Vec<PathBuf> {

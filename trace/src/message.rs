@@ -245,6 +245,9 @@ pub struct Function {
     /// The file name of the module that it is in, or that imports it. A region has none.
     #[prost(string, tag = "2")]
     pub module: String,
+    /// Its address in that module's file, or its slot's if it is imported. 0 if that is not known.
+    #[prost(uint64, tag = "70")]
+    pub address: u64,
 }
 
 /// Gives a function its number, before its first call in an image. Numbers count from 1.
@@ -307,6 +310,17 @@ pub struct Code {
     pub file: Vec<u8>,
 }
 
+/// What a thread is called from now on.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct ThreadName {
+    /// The thread, which need not be the one that names it.
+    #[prost(uint32, tag = "1")]
+    pub tid: u32,
+    /// At most 15 bytes.
+    #[prost(string, tag = "2")]
+    pub name: String,
+}
+
 /// The body of a [`Kind::Message`](crate::record::Kind::Message) record.
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub enum Message {
@@ -343,11 +357,17 @@ pub enum Message {
     /// A warning that does not mean missing events.
     #[prost(string, tag = "41")]
     Remark(String),
+    /// The image's addresses that are in no module are named by this perf map.
+    #[prost(message, tag = "70")]
+    PerfMap(Module),
+    /// A thread has a name.
+    #[prost(message, tag = "71")]
+    ThreadName(ThreadName),
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct Envelope {
-    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 40, 41")]
+    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 40, 41, 70, 71")]
     message: Option<Message>,
 }
 

@@ -1,7 +1,9 @@
 //! An event as 64-bit words: a head, a stamp, and the operands that the head's shape announces.
 
-/// The most frames that a stack record holds.
+/// The most frames that a stack record holds, not counting [`TRUNCATED`].
 pub const MAX_STACK_DEPTH: usize = 1024;
+/// Follows the frames of a native or Python stack that does not reach its thread's start.
+pub const TRUNCATED: u64 = u64::MAX;
 /// The longest record, in words.
 pub const MAX_RECORD_WORDS: usize = 2048;
 

@@ -3,6 +3,7 @@
 use protocol::notice;
 use trace::message::{Crash, Message};
 use trace::read::{self, Parsed, What};
+use trace::record::TRUNCATED;
 
 use crate::record::modules::modules;
 use crate::record::{self, ProcessRecorder, ThreadRecorder, python, stack};
@@ -40,7 +41,10 @@ impl Backtrace {
 
     /// Tells the trace that the process dies here.
     pub fn record(&self, signal: i32) {
-        let native = stack::intern(&self.addresses[..self.count]);
+        let mut frames = [TRUNCATED; MAX_FRAMES + 1];
+        frames[..self.count].copy_from_slice(&self.addresses[..self.count]);
+        let is_cut = self.addresses[..self.count].last().is_some_and(|&last| !stack::is_outermost(last as usize));
+        let native = stack::intern(&frames[..self.count + usize::from(is_cut)]);
         let mix = |recorder: &mut ThreadRecorder| recorder.unwinder.add_python_frames(native, self.first, MAX_FRAMES);
         let mixed = python::is_present().then(|| record::with_recorder(record::Local::current(), mix)).flatten();
         let stack = mixed.unwrap_or(native).0;

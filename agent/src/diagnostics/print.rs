@@ -4,11 +4,11 @@ use std::ffi::CString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use hook::symbols::{self, Exports, Symbol};
+use hook::symbols::{Exports, Symbol};
 use protocol::notice::Notice;
 
-use crate::record::ProcessRecorder;
 use crate::record::modules::modules;
+use crate::record::{ProcessRecorder, debug_files};
 use crate::sources::functions::demangled_name;
 use crate::sources::process;
 use crate::sys::lock::{self, Held};
@@ -48,7 +48,7 @@ fn by_symbol(held: Held<'_>, address: usize) -> String {
         }
     };
     Exports::of(&loaded.module).functions().for_each(&mut consider);
-    symbols::each_in_file(&loaded.module, consider);
+    debug_files::each_function(loaded, consider);
     format!("{} in {}+{:#x}", name.as_deref().unwrap_or("??"), loaded.file_name(), address - loaded.module.bias())
 }
 

@@ -25,7 +25,10 @@ fn absolute_path(module: &Module) -> Vec<u8> {
         let is_run_by_loader = unsafe { libc::getauxval(libc::AT_BASE) } == 0;
         name = match rustix::fs::readlink(c"/proc/self/exe", Vec::new()) {
             Ok(path) if !is_run_by_loader => path.into_bytes(),
-            _ => Environment::initial().arguments().next().unwrap_or_default().to_vec(),
+            _ => match module.mapped_path() {
+                Some(path) => path,
+                None => Environment::initial().arguments().next().unwrap_or_default().to_vec(),
+            },
         };
     }
     if name.starts_with(b"/") || module.is_vdso() {

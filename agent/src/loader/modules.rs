@@ -10,7 +10,7 @@ use protocol::settings::{Level, Pinning};
 use super::classify::classify;
 use super::source::{hook_modules, reset_sources, sources};
 use crate::record::modules::{self, LoadedModule, modules};
-use crate::record::stack;
+use crate::record::{saved_modules, stack};
 use crate::sys::lock::{Guarded, Held};
 use crate::sys::{log, sandbox, thread};
 
@@ -51,6 +51,7 @@ pub fn register_modules(held: Held<'_>, threads: Threads, modules: Vec<Module>) 
     // The dynamic loader is in every namespace's list, and is added once.
     for loaded in modules.into_iter().map(classify).filter(|loaded| modules::add(held, loaded)) {
         stack::forget_code(held, &loaded.range());
+        saved_modules::on_load(held, &loaded);
         let path = loaded.description.path();
         log::at(Level::Debug, format_args!("process {} has {path:?} at {:#x}", thread::pid(), loaded.range().start));
         if !loaded.module.is_vdso() {

@@ -144,7 +144,10 @@ impl Local {
             let cell = process.assign_thread_recorder(last.is_none())?;
             match last {
                 Some(last) => last.next.store(ptr::from_ref(cell).cast_mut(), Relaxed),
-                None => self.first.set(Some(cell.into())),
+                None => {
+                    self.first.set(Some(cell.into()));
+                    super::thread_names::record_current(held);
+                }
             }
             Ok(cell)
         });

@@ -8,6 +8,8 @@ mod access;
 pub mod allocator_scope;
 mod call_names;
 mod claim;
+pub mod debug_files;
+pub mod generated;
 mod image;
 pub mod modules;
 mod own_stack;
@@ -15,8 +17,10 @@ mod pool;
 mod process_recorder;
 pub mod python;
 pub mod sample;
+pub mod saved_modules;
 pub mod stack;
 mod stack_ids;
+pub mod thread_names;
 mod thread_recorder;
 mod writer;
 
@@ -37,4 +41,5 @@ pub fn after_fork(held: Held<'_>) {
     stack_ids::forget_stacks();
     python::after_fork();
     modules::record_all(held);
+    generated::after_fork(held);
 }

@@ -72,8 +72,10 @@ fn settings_from(environment: &Environment, job: Job) -> Settings {
     warnings.retain(|_| settings.log_level >= Level::Warn);
     warnings.iter().chain(&settings.listing(job.rank)).for_each(|line| print_raw(format_args!("{line}")));
     // The run's later programs may start elsewhere.
-    let absolute = settings.subscribers.iter().filter_map(|path| Some(Folder::new(path).ok()?.path().to_owned()));
-    let _ = settings.set("SUBSCRIBER", &settings::join_paths(&Vec::from_iter(absolute)));
+    for (name, paths) in [("SUBSCRIBER", settings.subscribers.clone()), ("DEBUG_DIR", settings.debug_folders.clone())] {
+        let absolute = paths.iter().filter_map(|path| Some(Folder::new(path).ok()?.path().to_owned()));
+        let _ = settings.set(name, &settings::join_paths(&Vec::from_iter(absolute)));
+    }
     if let Some(Ok(library)) =
         settings.vt_hooks.as_deref().filter(|path| rustix::fs::stat(*path).is_ok()).map(Folder::new)
     {

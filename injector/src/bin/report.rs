@@ -18,7 +18,7 @@ use protocol::settings::Glob;
 use report::formats::{FORMATS, Options, Out};
 use report::serve::{Address, Server};
 use report::words::printable;
-use report::{Direction, Filter, Frames, Measure, SPACES, Search, View};
+use report::{Debuginfod, Direction, Filter, Frames, Measure, SPACES, Search, View};
 
 const DIRECTIONS: [(&str, Direction); 2] = [("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)];
 const FRAMES: [(&str, Frames); 3] = [("mixed", Frames::Mixed), ("python", Frames::Python), ("native", Frames::Native)];
@@ -72,6 +72,12 @@ struct Arguments {
     /// Give each event in jsonl its call stack
     #[arg(long)]
     stacks: bool,
+    /// Show every frame of a call stack in text
+    #[arg(long)]
+    full_stacks: bool,
+    /// Add functions and lines to the trace, so that it needs no other file; with -o, to a copy in that folder
+    #[arg(long, conflicts_with_all = ["format", "diff", "pid", "rank", "thread", "from", "to", "function", "max_peak", "max_leaked"])]
+    pack: bool,
     /// Show what has grown since this trace, as text or json
     #[arg(long, value_name = "OLD")]
     diff: Option<PathBuf>,
@@ -98,7 +104,7 @@ struct Arguments {
     /// Look for programs and libraries under this copy of another machine's root; repeatable
     #[arg(long, value_name = "DIR")]
     sysroot: Vec<PathBuf>,
-    /// Look for them, or their debug files, in this folder by build ID; repeatable
+    /// Look for them, or their debug files, in this folder, which is laid out like /usr/lib/debug; repeatable
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
     #[command(flatten)]
@@ -117,7 +123,7 @@ fn wrong_call(text: impl std::fmt::Display) -> ! {
 fn create(path: &Path, traces: [Option<&PathBuf>; 2]) -> anyhow::Result<File> {
     let is_record = |real: PathBuf| {
         let has_our_name = real.ends_with("manifest")
-            || real.ends_with("names")
+            || real.file_name().is_some_and(|name| trace::folder::has_names(&name.to_string_lossy()))
             || real.extension().is_some_and(|end| end == "events" || end == "rings" || end == "totals");
         has_our_name
             && traces
@@ -203,6 +209,13 @@ fn serve(trace: &Path, filter: Filter, options: &Options, address: &Address) -> 
     server.run(options)
 }
 
+fn pack(trace: &Path, copy_to: Option<&Path>, options: &Options) -> anyhow::Result<u8> {
+    let into = copy_to.map(|folder| format!(" into {folder:?}")).unwrap_or_default();
+    let warnings = report::pack(trace, copy_to, options).with_context(|| format!("cannot pack {trace:?}{into}"))?;
+    warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+    Ok(0)
+}
+
 impl Arguments {
     fn options(&self) -> Options {
         if let Some(missing) = self.sysroot.iter().chain(&self.debug_dir).find(|folder| !folder.is_dir()) {
@@ -211,11 +224,17 @@ impl Arguments {
         Options {
             top: self.top,
             stacks: self.stacks,
+            full_stacks: self.full_stacks,
             frames: FRAMES[self.frames].1,
             spaces: self.space.iter().map(|&index| SPACES[index]).collect(),
             by: self.by.map(|index| Measure::ALL[index].1),
             tree: self.tree.map(|index| DIRECTIONS[index].1),
-            search: Search { sysroots: self.sysroot.clone(), debug_folders: self.debug_dir.clone() },
+            search: Search {
+                sysroots: self.sysroot.clone(),
+                debug_folders: self.debug_dir.clone(),
+                traces: self.trace.iter().chain(&self.diff).cloned().collect(),
+                servers: Debuginfod::from_environment(),
+            },
             ..self.budgets.options().unwrap_or_else(|error| wrong_call(format_args!("{error:#}")))
         }
     }
@@ -250,6 +269,9 @@ impl Arguments {
         }
         if let Some(address) = &self.serve {
             return serve(trace, self.filter(), &options, address);
+        }
+        if self.pack {
+            return pack(trace, self.output.as_deref(), &options);
         }
         let to_terminal = self.output.is_none() && io::stdout().is_terminal();
         if self.diff.is_some() && !format.can_compare() {

@@ -46,6 +46,11 @@ pub struct Values {
     /// `EVENTS=no`.
     pub is_off: bool,
     pub stack_depth: usize,
+    pub save_symbols: bool,
+    pub debug_folders: Vec<PathBuf>,
+    /// The [view of the file system](crate::symbols::saved::file_system_view) of the launcher that began the run. It comes
+    /// with the handoff, and has no row.
+    pub launchers_view: Option<u64>,
     pub sample_bytes: u64,
     pub sample_seed: usize,
     pub aggregate: bool,
@@ -155,6 +160,10 @@ impl Settings {
             (!self.given.contains_key(&index)).then(|| self.take(index, value, true).err())?
         };
         TABLE.iter().enumerate().filter_map(take).collect()
+    }
+
+    pub(crate) fn set_launchers_view(&mut self, view: Option<u64>) {
+        self.values.launchers_view = view;
     }
 
     /// Turns off the settings that apply only to a process that is recorded.

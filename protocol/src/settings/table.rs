@@ -17,8 +17,8 @@ pub enum Flag {
     Value(Option<char>, &'static str),
     /// Once for each glob.
     Globs(char),
-    /// Once for each path.
-    Paths,
+    /// Once for each path: what the help calls that.
+    Paths(&'static str),
 }
 
 /// One row of the table.
@@ -87,6 +87,21 @@ pub const TABLE: &[Setting] = &[
         flag: Flag::Value(None, "N"),
         apply: |to, value| set(&mut to.stack_depth, number(value).filter(|&depth| depth <= MAX_STACK_DEPTH)),
         ..NUMBER
+    },
+    Setting {
+        name: "SAVE_SYMBOLS",
+        default: "yes",
+        help: "Keep names in the trace, for programs and libraries that may be gone or rebuilt when it is read.",
+        apply: |to, value| set(&mut to.save_symbols, yes_or_no(value)),
+        ..SWITCH
+    },
+    Setting {
+        name: "DEBUG_DIR",
+        allowed: "paths with colons between them, where \\: is a colon in a path",
+        help: "More folders of debug files, laid out like `/usr/lib/debug`.",
+        flag: Flag::Paths("DIR"),
+        apply: |to, value| set(&mut to.debug_folders, Some(split_paths(value))),
+        ..LIST
     },
     Setting {
         name: "SAMPLE",
@@ -321,7 +336,7 @@ pub const TABLE: &[Setting] = &[
         name: "SUBSCRIBER",
         allowed: "paths with colons between them, where \\: is a colon in a path",
         help: "Libraries to load into the program as subscribers.",
-        flag: Flag::Paths,
+        flag: Flag::Paths("LIB"),
         apply: |to, value| set(&mut to.subscribers, Some(split_paths(value))),
         ..LIST
     },

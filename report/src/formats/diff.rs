@@ -13,7 +13,6 @@ use crate::stacks::Stack;
 use crate::summary::{Ledger, OUTER_SPACES, SPACES};
 use crate::sums::{Measure, Sums};
 use crate::symbols::Frame;
-use crate::symbols::kept::Names;
 use crate::words::printable;
 use crate::{View, caveats};
 
@@ -97,8 +96,6 @@ pub fn write(
 ) -> io::Result<Vec<String>> {
     let old_summary = old_view.summary(new.options);
     let old = Sums::new(&old_summary, new.options);
-    old.symbols.borrow_mut().kept = Names::read(&old_view.path);
-    new.symbols.borrow_mut().kept = Names::read(&view.path);
     let is_shown = |measure: Measure| {
         new.options.by.map_or([Measure::Leaked, Measure::Peak].contains(&measure), |by| by == measure)
     };
@@ -112,10 +109,9 @@ pub fn write(
             let whole = Change { old: measure.of(&before.whole()), new: measure.of(&after.whole()) };
             let rows = growth(&old, before, new, after, measure).into_iter().take(new.options.top);
             if as_json {
-                let grown =
-                    Value::from_iter(rows.map(
-                        |(stack, change)| json!({"old": change.old, "new": change.new, "stack": new.frames(stack)}),
-                    ));
+                let grown = Value::from_iter(
+                    rows.map(|(stack, change)| new.with_stack(stack, json!({"old": change.old, "new": change.new}))),
+                );
                 changes.push(json!({"space": space, "by": name, "old": whole.old, "new": whole.new, "grown": grown}));
             } else if whole.old > 0 || whole.new > 0 {
                 writeln!(out, "{} by {name}: {}\n", space.to_uppercase(), whole.show(measure))?;

@@ -13,7 +13,7 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     for (space, ledger) in sums.summed_spaces() {
         for (stack, totals) in sums.rows(ledger, measure) {
             let mut names = Vec::from_iter(
-                sums.frames(stack).iter().rev().map(|frame| printable(&*frame.label()).replace(';', ",")),
+                sums.frames_to_root(stack).iter().rev().map(|frame| printable(&*frame.label()).replace(';', ",")),
             );
             names.extend((space != "heap" || names.is_empty()).then(|| format!("[{space}]")));
             let sum = lines.entry(names.join(";")).or_default();

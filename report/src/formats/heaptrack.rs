@@ -64,7 +64,9 @@ impl Numbers {
     fn kind(&mut self, size: u64, stack: Stack, names: &mut Names, out: &mut Out<'_>) -> io::Result<u32> {
         let mut node = 0;
         if !self.kinds.contains_key(&(size, stack)) {
-            for site in names.symbols.shown_sites(&names.stacks, stack).into_owned().into_iter().rev() {
+            let mut sites = names.symbols.shown_sites(&names.stacks, stack).into_owned();
+            sites.extend(names.symbols.cut(&names.stacks, stack));
+            for site in sites.into_iter().rev() {
                 let site = self.sites.get(&site).copied().map_or_else(|| self.site(site, names, out), Ok)?;
                 node = number(&mut self.nodes, (site, node), || writeln!(out, "t {site:x} {node:x}"))?;
             }

@@ -40,11 +40,14 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
     each_event(view, options, |image, event, names| {
         let Some(fields) = Fields::of(image, &event.what).filter(|_| view.filter.covers(event)) else { return Ok(()) };
         write_fields(out, &fields, image, event)?;
-        let frames =
-            if options.stacks { names.frames(names.stacks.find(event.image, fields.stack)) } else { Vec::new() };
+        let stack = names.stacks.find(event.image, fields.stack);
+        let frames = if options.stacks { names.frames(stack) } else { Vec::new() };
         if !frames.is_empty() {
             out.write_all(br#","stack":"#)?;
             write_json(out, &frames)?;
+            if names.symbols.cut(&names.stacks, stack).is_some() {
+                out.write_all(br#","stack_truncated":true"#)?;
+            }
         }
         out.write_all(b"}\n")
     })

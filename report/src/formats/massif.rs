@@ -14,7 +14,7 @@ fn write_tree(sums: &Sums<'_>, measure: Measure, out: &mut Out<'_>) -> io::Resul
             (Some(file), Some(line)) => printable(format!("0x0: {} ({file}:{line})", frame.function)),
             _ => printable(format!("0x0: {} (in {})", frame.function, frame.module.as_deref().unwrap_or("???"))),
         };
-        (sums.frames(stack).iter().map(name).collect(), measure.of(&totals))
+        (sums.frames_to_root(stack).iter().map(name).collect(), measure.of(&totals))
     };
     let tree = Tree::of(sums.summary.heap.stacks().filter(|(_, totals)| measure.of(totals) > 0).map(path));
     tree.walk(10_000).try_for_each(|node| {

@@ -62,7 +62,7 @@ impl Group {
 
 /// The function, file and line of the user's innermost frame, and all the functions, a line each.
 fn describe(stack: Stack, names: &mut Names) -> ([Option<ByteArray>; 3], Option<u32>) {
-    let frames = names.frames(stack);
+    let frames = names.symbols.of_stack_to_root(&names.stacks, stack);
     let Some(own) = names.symbols.blamed_frame(&names.stacks, stack) else { return Default::default() };
     let all = Vec::from_iter(frames.iter().map(|frame| frame.function.as_str())).join("\n");
     ([Some(&own.function), own.file.as_ref(), Some(&all)].map(|text| text.map(|text| text.as_str().into())), own.line)

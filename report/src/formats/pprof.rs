@@ -116,7 +116,7 @@ fn write_rows<'a>(
     profile.period = sums.summary.sample_bytes().unwrap_or(1);
     for (space, stack, totals) in rows {
         let mut locations = Vec::new();
-        for frame in sums.frames(stack) {
+        for frame in sums.frames_to_root(stack) {
             let function =
                 functions.insert_full((string(&frame.function), string(frame.file.as_deref().unwrap_or_default()))).0;
             locations.push(lines.insert_full((function as u64 + 1, frame.line.unwrap_or(0))).0 as u64 + 1);

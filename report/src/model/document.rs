@@ -90,34 +90,34 @@ fn tensors(summary: &Summary, process: Option<usize>) -> Option<Value> {
 }
 
 fn tensor_failure(sums: &Sums<'_>, failure: &TensorFailure) -> Value {
-    json!({
+    let object = json!({
         "size": failure.size,
         "device_type": failure.device.kind_name(),
         "device": failure.device.index,
         "time_ns": failure.time_ns,
-        "stack": sums.frames(failure.stack),
         "reserved_bytes": failure.reserved_bytes,
         "held_bytes": failure.held_bytes,
         "holders": by_stack(sums, &failure.holders, usize::MAX),
-    })
+    });
+    sums.with_stack(failure.stack, object)
 }
 
 fn by_stack(sums: &Sums<'_>, rows: &[(Stack, u64)], most: usize) -> Value {
-    rows.iter().take(most).map(|&(stack, bytes)| json!({"bytes": bytes, "stack": sums.frames(stack)})).collect()
+    rows.iter().take(most).map(|&(stack, bytes)| sums.with_stack(stack, json!({"bytes": bytes}))).collect()
 }
 
 fn failure(sums: &Sums<'_>, failure: &Failure) -> Value {
-    json!({
+    let object = json!({
         "call": failure.call,
         "error": failure.error,
         "size": failure.size,
         "space": failure.place.space_name(),
         "device": failure.place.device,
         "time_ns": failure.time_ns,
-        "stack": sums.frames(failure.stack),
         "held_bytes": failure.held_bytes,
         "holders": by_stack(sums, &failure.holders, usize::MAX),
-    })
+    });
+    sums.with_stack(failure.stack, object)
 }
 
 fn resident(sums: &Sums<'_>, resident: &Resident) -> Value {
@@ -148,6 +148,7 @@ fn function((function, usage): (&Function, Usage)) -> Value {
     json!({
         "name": function.name,
         "module": (!function.module.is_empty()).then_some(&function.module),
+        "addr": (function.address != 0).then(|| format!("{:#x}", function.address)),
         "calls": usage.calls,
         "total_ns": usage.total_ns,
         "self_ns": usage.self_ns,
@@ -194,8 +195,8 @@ fn process(sums: &Sums<'_>, index: usize) -> Value {
         "rss": process.resident.as_ref().map(|last| resident(sums, last)),
         "rss_highest": process.most_resident.as_ref().map(|most| resident(sums, most)),
         "functions": Value::from_iter(Summary::functions(std::slice::from_ref(process)).into_iter().map(function)),
-        "crash": process.crash.map(|(tid, stack)| json!({"tid": tid, "stack": sums.frames(stack)})),
-        "largest_blocks": Value::from_iter(largest.map(|block| json!({"size": block.size, "stack": sums.frames(block.stack)}))),
+        "crash": process.crash.map(|(tid, stack)| sums.with_stack(stack, json!({"tid": tid}))),
+        "largest_blocks": Value::from_iter(largest.map(|block| sums.with_stack(block.stack, json!({"size": block.size})))),
         "open_calls": Value::from_iter(process.open_calls.iter().map(open_calls)),
     })
 }
@@ -212,7 +213,7 @@ fn top_stacks(sums: &Sums<'_>, space: &str, ledger: &Ledger) -> Vec<Value> {
     let chosen: indexmap::IndexMap<_, _> =
         measures.flat_map(|&measure| sums.rows(ledger, measure).into_iter().take(sums.options.top)).collect();
     let describe = |(stack, totals): (_, Totals)| {
-        json!({
+        let object = json!({
             "space": space,
             "allocations": totals.allocations,
             "bytes_allocated": totals.bytes_allocated,
@@ -221,8 +222,8 @@ fn top_stacks(sums: &Sums<'_>, space: &str, ledger: &Ledger) -> Vec<Value> {
             "leaked_blocks": totals.leaked_blocks,
             "short_lived": totals.short_lived,
             "during_import": sums.purpose(stack).is_import(),
-            "stack": sums.frames(stack),
-        })
+        });
+        sums.with_stack(stack, object)
     };
     chosen.into_iter().map(describe).collect()
 }

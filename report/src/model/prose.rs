@@ -12,7 +12,7 @@ use crate::words::{count, number, printable, shortened, size};
 
 /// Characters shown of a function's name or a command.
 pub const MAX_WIDTH: usize = 120;
-/// Lines shown of one stack.
+/// Lines shown of one stack, without `--full-stacks`.
 const MAX_LINES: usize = 12;
 
 /// The line for one of the summary's spaces, unless the program has none of that. What was not recorded is never shown as zero.
@@ -119,7 +119,7 @@ pub fn group_lines(sums: &Sums<'_>, heading: &str, example: Stack) -> Vec<String
 
 /// A stack from the user's innermost frame to their outermost, under its heading.
 pub fn stack_lines(sums: &Sums<'_>, heading: &str, stack: Stack) -> Vec<String> {
-    let Outline { sites, lead, has_python } = sums.outline(stack);
+    let Outline { sites, lead, has_python, is_truncated } = sums.outline(stack);
     let frames = sums.frames_at(&sites);
     let is_own = |frame: &Rc<Frame>| !frame.is_runtime;
     let first = if has_python { Some(sums.frames_at(&sites[..lead]).len()) } else { frames.iter().position(is_own) };
@@ -137,7 +137,8 @@ pub fn stack_lines(sums: &Sums<'_>, heading: &str, stack: Stack) -> Vec<String> 
     let shown = &frames[inner.len()..];
     let last = shown.iter().rposition(is_own);
     let shown = last.map_or(shown, |last| &shown[..=last]);
-    let folds = last.is_some() && is_own(&shown[0]);
+    let is_full = sums.options.full_stacks;
+    let folds = !is_full && last.is_some() && is_own(&shown[0]);
     let whose = if has_python { "libraries" } else { "the runtime" };
     let mut lines: Vec<String> = shown
         .chunk_by(|inner, outer| folds && inner.is_runtime && outer.is_runtime)
@@ -149,11 +150,12 @@ pub fn stack_lines(sums: &Sums<'_>, heading: &str, stack: Stack) -> Vec<String> 
     if let Some(source) = shown.first().and_then(|frame| sums.source_line(frame)) {
         lines.insert(1, format!("    {}", shortened(source, MAX_WIDTH)));
     }
-    if lines.len() > MAX_LINES {
+    if lines.len() > MAX_LINES && !is_full {
         let rest = lines.drain(MAX_LINES - 1..).count();
-        lines.push(format!("({rest} more)"));
+        lines.push(format!("({rest} more; --full-stacks shows them)"));
     } else if lines.is_empty() {
         lines.push("(no call stack)".into());
     }
+    lines.extend(is_truncated.then(|| Frame::truncated().function));
     [heading].into_iter().chain(lines.iter().map(|line| format!("      {line}"))).collect()
 }

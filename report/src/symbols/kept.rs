@@ -1,74 +1,115 @@
-//! The names of the user's own functions, kept in the trace so that it can be compared after they are rebuilt.
+//! The names that a trace keeps for the addresses on its stacks, so that it can be read when its modules are gone.
+//!
+//! A launcher keeps the symbols, which is quick. Packing keeps whole frames, with inlined functions and lines.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::Path;
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
 
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
 use foldhash::HashMap;
-use object::Object as _;
-use rustix::fs::{Mode, OFlags};
+use trace::folder::{FRAMES, Folder, NAMES};
 use trace::message::Module;
 
-use super::files;
+use super::files::{self, Search};
+use super::module::{ModuleNames, RawFrame};
+use super::{Frames, Symbols};
 use crate::stacks::{Address, Stacks};
 
-const FILE: &str = "names";
-/// The user does not rebuild the modules in these folders, so their names are not saved.
-const SYSTEM_FOLDERS: [&str; 5] = ["/usr/lib", "/usr/lib64", "/usr/bin", "/lib", "/lib64"];
+/// Packed frames that would take more than this are taken to be damaged.
+const MAX_FRAMES_BYTES: u64 = 4 << 30;
 
-/// For each module, the symbol at each address that is on a stack.
+/// Something for each address of each module.
+type ByAddress<T> = HashMap<Module, BTreeMap<u64, T>>;
+
 #[derive(Default)]
-pub struct Names {
-    by_module: HashMap<Module, BTreeMap<u64, String>>,
+pub struct Kept {
+    symbols: ByAddress<String>,
+    frames: ByAddress<Vec<RawFrame>>,
 }
 
-impl Names {
-    /// Reads the names that a trace has saved, if any.
-    pub fn read(folder: &Path) -> Self {
-        let saved = files::map(&folder.join(FILE)).ok().and_then(|bytes| ciborium::from_reader(&*bytes).ok());
-        Self { by_module: saved.unwrap_or_default() }
+fn merge<T>(into: &mut ByAddress<T>, more: Option<ByAddress<T>>) {
+    more.into_iter().flatten().for_each(|(module, values)| into.entry(module).or_default().extend(values));
+}
+
+impl Kept {
+    /// Reads what these traces keep.
+    pub fn read(traces: &[PathBuf]) -> Self {
+        let mut kept = Self::default();
+        for trace in traces {
+            for part in Folder::new(trace).iter().flat_map(Folder::parts) {
+                let file = files::map(&part.path().join(NAMES)).ok();
+                merge(&mut kept.symbols, file.and_then(|bytes| ciborium::from_reader(&*bytes).ok()));
+            }
+            let unpack =
+                |bytes: &[u8]| ciborium::from_reader(BufReader::new(GzDecoder::new(bytes).take(MAX_FRAMES_BYTES)));
+            merge(&mut kept.frames, files::map(&trace.join(FRAMES)).ok().and_then(|bytes| unpack(&bytes).ok()));
+        }
+        kept
     }
 
-    pub(super) fn has(&self, module: &Module) -> bool {
-        self.by_module.contains_key(module)
+    /// Whether the module's file was there when the names were kept.
+    pub fn has(&self, module: &Module) -> bool {
+        self.symbols.contains_key(module) || self.frames.contains_key(module)
     }
 
-    pub(super) fn get(&self, module: &Module, offset: u64) -> Option<&str> {
-        self.by_module.get(module)?.get(&offset).map(String::as_str)
+    /// The frames at an address, if they have a name.
+    pub fn get(&self, module: &Module, offset: u64) -> Option<Vec<RawFrame>> {
+        let packed = || self.frames.get(module)?.get(&offset).filter(|frames| !frames.is_empty()).cloned();
+        let symbol = || Some(self.symbols.get(module)?.get(&offset)?.clone());
+        packed().or_else(|| Some(vec![RawFrame { symbol: Some(symbol()?), ..RawFrame::default() }]))
     }
 }
 
-fn symbols_at(module: &Module, offsets: &[u64]) -> Option<BTreeMap<u64, String>> {
-    let is_system = SYSTEM_FOLDERS.iter().any(|folder| module.path().starts_with(folder));
-    if is_system || files::original(module, module.path()).is_err() {
-        return None;
-    }
-    let bytes = files::map(module.path()).ok()?;
-    let symbols = object::File::parse(&*bytes).ok()?.symbol_map();
-    Some(offsets.iter().filter_map(|&offset| Some((offset, symbols.containing(offset)?.name().into()))).collect())
-}
-
-/// Saves the names in the trace. Only symbol tables are read, which is quick.
-pub fn keep(stacks: &Stacks, folder: &Path) {
+fn offsets_by_module(stacks: &Stacks) -> impl Iterator<Item = (&Module, Vec<u64>)> {
     let mut offsets = BTreeMap::<u32, Vec<u64>>::new();
     for Address { module, offset, .. } in stacks.addresses() {
         if let Some(module) = module {
             offsets.entry(module).or_default().push(offset);
         }
     }
-    let named = offsets
-        .iter()
-        .filter_map(|(&index, offsets)| Some((stacks.module(index), symbols_at(stacks.module(index), offsets)?)));
-    let names = HashMap::from_iter(named);
+    offsets.into_iter().map(|(index, offsets)| (stacks.module(index), offsets))
+}
+
+/// Replaces a file of the trace at once, so that a reader gets the old one or the new one.
+fn replace(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+    trace::file::check_size_limit(|| Ok(bytes.len() as u64))?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes)?;
+    Ok(file.persist(folder.join(name)).map(drop)?)
+}
+
+/// Saves the symbols in the trace. Only symbol tables are read.
+pub fn keep(stacks: &Stacks, search: &Search, folder: &Path) {
+    let symbols_at = |(module, offsets): (&Module, Vec<u64>)| {
+        let names = Some(ModuleNames::load(search, module, false)).filter(|names| names.why_missing.is_none())?;
+        let symbol = |offset| Some((offset, names.table.name_at(offset)?));
+        Some((module.clone(), offsets.into_iter().filter_map(symbol).collect()))
+    };
+    let symbols: ByAddress<String> = offsets_by_module(stacks).filter_map(symbols_at).collect();
     let mut bytes = Vec::new();
-    if !names.is_empty()
-        && ciborium::into_writer(&names, &mut bytes).is_ok()
-        && let Ok(file) = rustix::fs::open(
-            folder.join(FILE),
-            OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC,
-            Mode::RUSR | Mode::WUSR,
-        )
-    {
-        let _ = std::fs::File::from(file).write_all(&bytes);
+    if !symbols.is_empty() && ciborium::into_writer(&symbols, &mut bytes).is_ok() {
+        let _ = replace(folder, NAMES, &bytes);
     }
+}
+
+/// Saves the frames in the trace, and returns the warnings about those that have no names.
+pub fn pack(stacks: &Stacks, search: &Search, folder: &Path) -> io::Result<Vec<String>> {
+    let mut symbols = Symbols::new(search, Frames::Mixed);
+    let mut packed = ByAddress::default();
+    for (module, offsets) in offsets_by_module(stacks) {
+        for offset in offsets {
+            let frames = symbols.raw_frames(module, offset);
+            if super::has_name(&frames) {
+                packed.entry(module.clone()).or_default().insert(offset, frames);
+            } else {
+                symbols.explain_missing_name(stacks, module);
+            }
+        }
+    }
+    let mut out = BufWriter::new(GzEncoder::new(Vec::new(), flate2::Compression::default()));
+    ciborium::into_writer(&packed, &mut out).map_err(io::Error::other)?;
+    replace(folder, FRAMES, &out.into_inner()?.finish()?)?;
+    Ok(symbols.warnings)
 }

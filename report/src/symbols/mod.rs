@@ -1,27 +1,36 @@
 //! Names the functions at an address.
 //!
-//! `files` finds the files that have the names, `kept` saves a few names in the trace, and `runtime` tells the user's
+//! `files` finds the files that have the names, with the help of `debuginfod`. `module` reads their DWARF, and `table` their
+//! symbols. `kept` saves names in the trace, and `advice` says how to obtain missing ones. `runtime` tells the user's
 //! code from the language's. `shown` chooses among a stack's frames, and `source` reads their lines.
 
+mod advice;
+mod debuginfod;
 mod files;
 pub mod kept;
+mod module;
 mod runtime;
 mod shown;
 mod source;
+mod table;
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::rc::Rc;
 
-use addr2line::Loader;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use protocol::symbols::{demangle, perf_map};
 use serde::Serialize;
 use trace::message::Module;
 
+pub use self::debuginfod::Debuginfod;
 pub use self::files::Search;
+use self::kept::Kept;
+use self::module::{ModuleNames, RawFrame};
 pub use self::runtime::is_kept_by_runtime;
 pub use self::shown::{Frames, Outline, Purpose};
 pub use self::source::SourceFiles;
-use crate::python::{Code, Origin};
+use crate::python::{self, Code, Origin};
 use crate::stacks::{Address, CallSite, Stacks};
 
 /// One function on a stack, inlined or not.
@@ -45,6 +54,30 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// Stands for the outer frames that a stack lacks.
+    pub fn truncated() -> Self {
+        Self { function: "[truncated]".into(), is_runtime: true, ..Self::default() }
+    }
+
+    fn of_native(RawFrame { symbol, file, line }: RawFrame, module: Option<&Module>, offset: u64) -> Self {
+        let is_generated = module.is_none_or(perf_map::is_map);
+        let Some(module) = module.filter(|_| symbol.is_some() || !is_generated) else {
+            return Self { function: format!("{offset:#x}"), is_runtime: true, ..Self::default() };
+        };
+        let module_name = module.path().file_name().unwrap_or_default().to_string_lossy();
+        // glibc's debug information calls a function by the alias that libc itself uses.
+        let symbol = symbol.as_deref().map(|symbol| symbol.trim_start_matches("__GI_"));
+        let function = match symbol {
+            Some(symbol) => demangle::readable(symbol),
+            None => format!("{module_name}+{offset:#x}"),
+        };
+        let is_runtime = runtime::has_module(module)
+            || runtime::has_function(symbol.unwrap_or_default(), &function, file.as_deref())
+            || is_generated && runtime::has_generated(&function);
+        let module_path = Some(module.path().display().to_string());
+        Self { function, file, line, language: None, module: Some(module_name.into()), module_path, is_runtime }
+    }
+
     fn of_python(code: &Code, line: u64) -> Self {
         Self {
             function: code.function.clone(),
@@ -71,9 +104,9 @@ impl Frame {
     }
 }
 
-fn demangle(symbol: &str) -> String {
-    // glibc's debug information calls a function by the alias that libc itself uses.
-    addr2line::demangle_auto(symbol.trim_start_matches("__GI_").into(), None).into_owned()
+/// Whether the function that the others at an address are inlined into has a name.
+fn has_name(frames: &[RawFrame]) -> bool {
+    frames.last().is_some_and(|outermost| outermost.symbol.is_some())
 }
 
 /// A cache of frames. It reads a module's file when an address in it is first looked up.
@@ -81,9 +114,10 @@ fn demangle(symbol: &str) -> String {
 pub struct Symbols {
     search: Search,
     shown: Frames,
-    /// The names that the trace keeps, for modules whose files are gone.
-    pub kept: kept::Names,
-    loaders: HashMap<Module, Option<Loader>>,
+    kept: OnceCell<Kept>,
+    modules: HashMap<Module, ModuleNames>,
+    /// The modules in which an address has lacked a name.
+    explained: HashSet<Module>,
     frames: HashMap<CallSite, Vec<Rc<Frame>>>,
     own_extensions: HashMap<CallSite, bool>,
     /// Why some modules have no names.
@@ -100,9 +134,17 @@ impl Symbols {
     pub fn frames(&mut self, stacks: &Stacks, site: CallSite) -> &[Rc<Frame>] {
         if !self.frames.contains_key(&site) {
             let Address { module, offset, .. } = stacks.address(site);
-            let frames = match stacks.code(site) {
-                Some(code) => vec![Frame::of_python(code, offset)],
-                None => self.look_up(module.map(|index| stacks.module(index)), offset),
+            let frames = match (stacks.code(site), module.map(|index| stacks.module(index))) {
+                (Some(code), _) => vec![Frame::of_python(code, offset)],
+                (None, None) if stacks.is_cut(site) => vec![Frame::truncated()],
+                (None, None) => self.look_up(None, offset),
+                (None, Some(module)) => {
+                    let raw = self.raw_frames(module, offset);
+                    if !has_name(&raw) {
+                        self.explain_missing_name(stacks, module);
+                    }
+                    raw.into_iter().map(|raw| Frame::of_native(raw, Some(module), offset)).collect()
+                }
             };
             self.frames.insert(site, frames.into_iter().map(Rc::new).collect());
         }
@@ -122,48 +164,55 @@ impl Symbols {
         !in_runtime && self.frames(stacks, site).iter().any(|frame| !frame.is_runtime)
     }
 
-    /// The frames at an address in a module's file, or at a bare one.
-    pub fn look_up(&mut self, module: Option<&Module>, offset: u64) -> Vec<Frame> {
-        let Some(module) = module else { return vec![Frame { function: format!("{offset:#x}"), ..Frame::default() }] };
-        let module_name = module.path().file_name().unwrap_or_default().to_string_lossy();
-        let frame = |symbol: Option<Cow<'_, str>>, location: Option<addr2line::Location<'_>>| {
-            let function = symbol.as_deref().map(demangle);
-            let function = function.unwrap_or_else(|| format!("{module_name}+{offset:#x}"));
-            let (file, line) = location.map_or((None, None), |location| (location.file, location.line));
-            let is_runtime =
-                runtime::has_module(module) || runtime::has_function(&symbol.unwrap_or_default(), &function, file);
-            let module_path = Some(module.path().display().to_string());
-            Frame {
-                function,
-                file: file.map(Into::into),
-                line,
-                language: None,
-                module: Some(module_name.to_string()),
-                module_path,
-                is_runtime,
-            }
-        };
-        let loader = self.loaders.entry(module.clone()).or_insert_with(|| {
-            let warn = |why: &String| {
-                self.warnings.extend(
-                    (!self.kept.has(module)).then(|| format!("no names for {}: {why}", module.path().display())),
-                )
-            };
-            module.path().is_absolute().then(|| self.search.load(module).inspect_err(warn).ok())?
-        });
-        let Some(loader) = loader else { return vec![frame(self.kept.get(module, offset).map(Into::into), None)] };
-        let mut found = Vec::new();
-        if let Ok(mut frames) = loader.find_frames(offset) {
-            while let Ok(Some(next)) = frames.next() {
-                let name = next.function.and_then(|function| Some(function.raw_name().ok()?.into_owned()));
-                found.push((name, next.location));
+    fn names_of(&mut self, module: &Module) -> &ModuleNames {
+        if !self.modules.contains_key(module) {
+            let mut names = ModuleNames::load(&self.search, module, true);
+            self.warnings.append(&mut names.warnings);
+            self.modules.insert(module.clone(), names);
+        }
+        &self.modules[module]
+    }
+
+    fn kept(&self) -> &Kept {
+        self.kept.get_or_init(|| Kept::read(&self.search.traces))
+    }
+
+    /// The frames at an address, from the module's files or from the trace, whichever knows more.
+    fn raw_frames(&mut self, module: &Module, offset: u64) -> Vec<RawFrame> {
+        let has_line = |frames: &[RawFrame]| frames.iter().any(|frame| frame.line.is_some());
+        match self.kept().get(module, offset) {
+            // By now, the file at a perf map's path may be another process's.
+            Some(kept) if has_line(&kept) || perf_map::is_map(module) => kept,
+            kept => {
+                let found = self.names_of(module).frames(offset);
+                kept.filter(|_| !has_name(&found)).unwrap_or(found)
             }
         }
-        // The symbol table has the qualified name of a C++ function that is local to its file.
-        let (name, location) = found.pop().unwrap_or_default();
-        let symbol = loader.find_symbol(offset).filter(|symbol| name.is_none() || symbol.starts_with("_Z"));
-        let name = name.clone().filter(|name| name.starts_with("_Z")).or(symbol.map(Into::into)).or(name);
-        found.push((name, location));
-        found.into_iter().map(|(name, location)| frame(name.map(Cow::Owned), location)).collect()
+    }
+
+    /// Warns, once for each module, that an address in it has no name.
+    fn explain_missing_name(&mut self, stacks: &Stacks, module: &Module) {
+        if !self.explained.insert(module.clone()) {
+            return;
+        }
+        let was_there = self.kept().has(module);
+        // Reports fold the frames of these away, and nearly every system has them stripped.
+        let is_folded = runtime::has_module(module) || stacks.has_any_python() && python::has_module(module);
+        let names = self.names_of(module);
+        let warning = match &names.why_missing {
+            why if perf_map::is_map(module) => {
+                (why.is_some() && !was_there).then(|| advice::for_generated_code(stacks))
+            }
+            Some(why) if !was_there => Some(advice::for_missing_file(module, why)),
+            _ if is_folded || names.table.is_full || !module.path().is_absolute() => None,
+            _ => Some(advice::for_stripped_file(module)),
+        };
+        self.warnings.extend(warning.filter(|warning| !self.warnings.contains(warning)));
+    }
+
+    /// The frames at an address in a module's file, or at a bare one.
+    pub fn look_up(&mut self, module: Option<&Module>, offset: u64) -> Vec<Frame> {
+        let raw = module.map_or_else(|| vec![RawFrame::default()], |module| self.raw_frames(module, offset));
+        raw.into_iter().map(|raw| Frame::of_native(raw, module, offset)).collect()
     }
 }

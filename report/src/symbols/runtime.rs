@@ -1,4 +1,4 @@
-//! Knows the code that comes with C, C++ and Rust, so that reports can lead with the user's own.
+//! Knows the code that comes with a language, so that reports can lead with the user's own.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -20,7 +20,15 @@ const LIBRARIES: &[&str] = &[
     "libtcmalloc",
     "libcuda.so",
     "libcudart",
+    "libnode.so",
+    "libjvm.so",
+    "libjli.so",
+    "libjava.so",
+    "libluajit",
 ];
+const PROGRAMS: &[&[u8]] = &[b"node", b"nodejs", b"java", b"luajit"];
+/// How V8, HotSpot and CPython begin the names of what they generate for their own use.
+const GENERATED: &[&str] = &["Builtin:", "BytecodeHandler:", "Stub:", "Interpreter", "StubRoutines", "I2C/C2I", "py::"];
 const SOURCE_FOLDERS: &[&str] = &["/include/c++/", "/usr/include/", "/rustc/", "/rust/deps/", "/lib/rustlib/src/"];
 /// The namespaces `std` and `__gnu_cxx`, mangled: a demangled template starts with its return type.
 const CXX_SYMBOLS: &[&str] = &["_ZSt", "_ZNSt", "_ZNKSt", "_ZNSs", "_ZNSa", "_ZN9__gnu_cxx", "_ZNK9__gnu_cxx"];
@@ -28,7 +36,17 @@ const RUST_CRATES: &[&str] = &["std::", "core::", "alloc::", "hashbrown::"];
 
 pub fn has_module(module: &Module) -> bool {
     let name = module.path().file_name().unwrap_or_default().as_bytes();
-    LIBRARIES.iter().any(|library| name.starts_with(library.as_bytes()))
+    PROGRAMS.contains(&name) || LIBRARIES.iter().any(|library| name.starts_with(library.as_bytes()))
+}
+
+/// Whether a name in a perf map is of the runtime's own code, or of its standard library's.
+pub fn has_generated(name: &str) -> bool {
+    // HotSpot puts a method's return type first.
+    let is_javas = name
+        .split(' ')
+        .nth(1)
+        .is_some_and(|method| ["java.", "jdk.", "sun."].iter().any(|start| method.starts_with(start)));
+    is_javas || name.contains(" node:") || GENERATED.iter().any(|start| name.starts_with(start))
 }
 
 /// Whether a function in the user's module was put there by the compiler or a standard library.

@@ -25,6 +25,8 @@ pub struct Outline<'a> {
     /// The index of the site to blame: the user's innermost Python line, or without Python their innermost function.
     pub lead: usize,
     pub has_python: bool,
+    /// Whether it lacks outer frames.
+    pub is_truncated: bool,
 }
 
 /// What a stack of a Python program is busy with.
@@ -94,6 +96,18 @@ impl Symbols {
         frames
     }
 
+    /// The site that stands for the outer frames which a stack lacks, of the kinds that are shown.
+    pub fn cut(&self, stacks: &Stacks, stack: Stack) -> Option<CallSite> {
+        stacks.cut(stack, self.shown != Frames::Python, self.shown != Frames::Native)
+    }
+
+    /// [`Self::of_stack`], and then `[truncated]` if the stack lacks outer frames.
+    pub fn of_stack_to_root(&mut self, stacks: &Stacks, stack: Stack) -> Vec<Rc<Frame>> {
+        let mut frames = self.of_stack(stacks, stack);
+        frames.extend(self.of_sites(stacks, self.cut(stacks, stack).as_slice()));
+        frames
+    }
+
     /// Whether a native site of a stack with Python frames is in the user's own program or extension. This does not read
     /// the files of the interpreter and its packages.
     fn is_own_extension(&mut self, stacks: &Stacks, site: CallSite) -> bool {
@@ -117,13 +131,18 @@ impl Symbols {
         let sites = self.shown_sites(stacks, stack);
         if !self.shows_python(stacks, stack) {
             let lead = sites.iter().position(|&site| self.is_own(stacks, site)).unwrap_or(0);
-            return Outline { sites, lead, has_python: false };
+            return Outline { sites, lead, has_python: false, is_truncated: self.cut(stacks, stack).is_some() };
         }
         let is_kept = |&site: &CallSite| stacks.code(site).is_some() || self.is_own_extension(stacks, site);
         let sites = Vec::from_iter(sites.iter().copied().filter(is_kept));
         let origins = sites.iter().enumerate().filter_map(|(index, &site)| Some((index, stacks.code(site)?.origin)));
         let (indices, origins): (Vec<_>, Vec<_>) = origins.unzip();
-        Outline { sites: sites.into(), lead: python::lead(&origins).map_or(0, |lead| indices[lead]), has_python: true }
+        Outline {
+            sites: sites.into(),
+            lead: python::lead(&origins).map_or(0, |lead| indices[lead]),
+            has_python: true,
+            is_truncated: stacks.cut(stack, false, true).is_some(),
+        }
     }
 
     /// What a stack is busy with, as far as the frames that are shown tell.
@@ -154,18 +173,19 @@ impl Symbols {
     }
 
     /// The frames for a tree or a flame graph, innermost first. They end at the user's outermost, or at the stack's purpose
-    /// if that has a name.
+    /// if that has a name, or at `[truncated]`.
     pub fn path(&mut self, stacks: &Stacks, stack: Stack) -> Vec<Rc<Frame>> {
         let purpose = self.purpose(stacks, stack);
-        let mut sites =
-            if purpose == Purpose::Interpreter { Vec::new() } else { self.outline(stacks, stack).sites.into_owned() };
+        let outline = (purpose != Purpose::Interpreter).then(|| self.outline(stacks, stack));
+        let is_truncated = outline.as_ref().is_some_and(|outline| outline.is_truncated);
+        let mut sites = outline.map(|outline| outline.sites.into_owned()).unwrap_or_default();
         sites.retain(|&site| stacks.code(site).is_none_or(|code| code.origin != Origin::Importer));
         let mut frames = self.of_sites(stacks, &sites);
         if let Some(outermost) = frames.iter().rposition(|frame| !frame.is_runtime) {
             frames.truncate(outermost + 1);
         }
         let root = |name| Rc::new(Frame { function: format!("({name})"), is_runtime: true, ..Frame::default() });
-        frames.extend(purpose.name().map(root));
+        frames.extend(purpose.name().map(root).or_else(|| is_truncated.then(|| Frame::truncated().into())));
         frames
     }
 }

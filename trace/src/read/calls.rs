@@ -278,7 +278,7 @@ mod tests {
             };
             calls.track(0, 0);
             for number in 1..4 {
-                calls.define(0, Definition { number, function: Function { name: number.to_string(), module: String::new() } });
+                calls.define(0, Definition { number, function: Function { name: number.to_string(), ..Function::default() } });
             }
             for (tid, number, place, enters) in records {
                 let track = calls.track(0, tid);

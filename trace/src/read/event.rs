@@ -1,7 +1,7 @@
 //! An event as readers see it.
 
 use crate::gpu::Memory;
-use crate::message::{Code, Crash, Function, Hooked, Message, Module, Unhooked};
+use crate::message::{Code, Crash, Function, Hooked, Message, Module, ThreadName, Unhooked};
 use crate::python::MixedStack;
 use crate::record::{CallId, Head, Kind, Mapping, StackId};
 use crate::residency::Residency;
@@ -101,6 +101,8 @@ pub enum What<'a> {
     Remark(&'a str),
     Load(&'a Module),
     Unload(&'a Module),
+    PerfMap(&'a Module),
+    ThreadName(&'a ThreadName),
     /// A call is now the innermost of its thread. With `Leave`, this is always properly nested.
     Enter {
         callee: &'a Callee,
@@ -218,6 +220,8 @@ impl Message {
         Some(match self {
             Self::Load(module) => What::Load(module),
             Self::Unload(module) => What::Unload(module),
+            Self::PerfMap(map) => What::PerfMap(map),
+            Self::ThreadName(named) => What::ThreadName(named),
             Self::Hooked(hooked) => What::Hooked(hooked),
             Self::Unhooked(unhooked) => What::Unhooked(unhooked),
             Self::Crash(crash) => What::Crash(crash),

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
 use trace::python::MixedStack;
-use trace::record::{Kind, MAX_STACK_DEPTH, StackId};
+use trace::record::{Kind, MAX_STACK_DEPTH, StackId, TRUNCATED};
 
 use self::code::Reader;
 pub use self::frames::NativeFrame;
@@ -48,7 +48,7 @@ pub struct PythonUnwinder {
     cache: [(u64, StackId); CACHE_SLOTS],
     raw_frames: [RawFrame; 2 * (MAX_STACK_DEPTH + SPARE_FRAMES)],
     /// The operands of the two records that define a stack.
-    python_words: [u64; MAX_STACK_DEPTH],
+    python_words: [u64; MAX_STACK_DEPTH + 1],
     mixed_words: [u64; 1 + MAX_STACK_DEPTH],
 }
 
@@ -74,7 +74,7 @@ impl PythonUnwinder {
             if slot.0 != hash {
                 let placer = Placer::new(interpreter, memory, state, native_frames());
                 let reader = Reader { layout: &interpreter.layout, memory };
-                let id = define(reader, placer, frames, native, &mut python_words[..depth], mixed_words)?;
+                let id = define(reader, placer, frames, native, &mut python_words[..=depth], mixed_words)?;
                 // A signal handler may leave by `longjmp` between the two stores.
                 slot.0 = 0;
                 compiler_fence(SeqCst);
@@ -88,7 +88,8 @@ impl PythonUnwinder {
     }
 }
 
-/// Finds or defines the stack that mixes `frames` with `native`. It keeps as many as fit in `python_words`.
+/// Finds or defines the stack that mixes `frames` with `native`. It keeps as many as fit in `python_words`, whose
+/// last word is for [`TRUNCATED`].
 #[inline(never)]
 fn define(
     mut reader: Reader<'_>,
@@ -98,16 +99,17 @@ fn define(
     python_words: &mut [u64],
     mixed_words: &mut [u64],
 ) -> Option<StackId> {
+    let depth = python_words.len() - 1;
     let mut count = 0;
     let mut mixed_count = 1;
     for &frame in frames {
-        if count < python_words.len()
+        if count <= depth
             && let Some(resolved) = frame.resolve(&mut reader)
         {
-            python_words[count] = resolved.to_word();
+            python_words[count] = if count < depth { resolved.to_word() } else { TRUNCATED };
             count += 1;
         }
-        if let Some(evaluation) = placer.after(reader.memory, frame, count) {
+        if let Some(evaluation) = placer.after(reader.memory, frame, count.min(depth)) {
             *mixed_words.get_mut(mixed_count)? = evaluation.to_word();
             mixed_count += 1;
         }

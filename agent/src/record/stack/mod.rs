@@ -2,13 +2,16 @@
 //!
 //! Unwinding is a pure function of the stack words that it reads. The `cache` keeps those words for stacks that the
 //! thread has had before, and checking them is a row of independent loads. A stack that it lacks is walked, with the rules
-//! that the `store` has for each address, and then given an ID.
+//! that the `store` has for each address, and then given an ID. A rule comes from the unwind `tables`, or else follows the
+//! frame pointer. The few that do not fit in a word are left to the `interpreter`.
 
 mod cache;
+mod interpreter;
 mod store;
+mod tables;
 
 use hook::Registers;
-use trace::record::{Kind, MAX_STACK_DEPTH, Owner, StackId};
+use trace::record::{Kind, MAX_STACK_DEPTH, Owner, StackId, TRUNCATED};
 
 use self::cache::StackCache;
 use self::store::Rule;
@@ -40,8 +43,19 @@ impl Start {
     #[inline(always)]
     fn keeps(self, index: usize, rule: Rule) -> bool {
         let is_wrapper = index == 0 && self == Self::Site && matches!(rule.owner(), Owner::Libc | Owner::Loader);
-        !is_wrapper && !rule.is_agent()
+        !is_wrapper && !rule.is_agent() && rule.is_code()
     }
+}
+
+/// The frame that called `frame`.
+#[inline(always)]
+fn caller_of(frame: Frame, step: Step, mut read: impl FnMut(usize) -> Option<usize>) -> Option<Frame> {
+    if step == Step::BY_TABLE { interpreter::caller(frame, &mut read) } else { frame.caller(step, read) }
+}
+
+/// Whether a thread starts in the frame at this address.
+pub fn is_outermost(address: usize) -> bool {
+    Rule::at(address).step() == Step::OUTERMOST
 }
 
 /// The ID of the stack with these frames. The first time, the stack is defined in the trace.
@@ -55,7 +69,7 @@ fn native_frames(first: Frame, mut reader: Reader, start: Start) -> impl Iterato
     let step = move |index: usize| {
         let frame = next?;
         let rule = Rule::at(frame.address);
-        next = frame.caller(rule.step(), |address| reader.read(address).map(strip_signature));
+        next = caller_of(frame, rule.step(), |address| reader.read(address).map(strip_signature));
         let memory = frame.stack_pointer()..next.unwrap_or(frame).stack_pointer();
         Some(start.keeps(index, rule).then_some(NativeFrame { address: frame.address, memory }))
     };
@@ -89,7 +103,11 @@ pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
     let all = std::iter::successors(Some(first), move |frame| {
         // A call through a wild pointer has not begun a frame.
         let is_wild = frame.address == first.address && !hook::is_readable(first.address);
-        frame.caller(if is_wild { Step::ENTRY } else { Rule::at(frame.address).step() }, &mut read)
+        let step = if is_wild { Step::ENTRY } else { Rule::at(frame.address).step() };
+        caller_of(*frame, step, &mut read).filter(|caller| {
+            // A signal may have come at a wild address. Anywhere else, that is where the walk has gone astray.
+            Rule::at(caller.address).is_code() || Step::of_kernel(frame.address).is_some()
+        })
     });
     // Signal frames could lead round in circles.
     all.take(1 << 24)
@@ -99,7 +117,8 @@ pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
 #[repr(C)]
 pub struct Unwinder {
     cache: StackCache,
-    frames: [u64; MAX_STACK_DEPTH],
+    /// With room for [`TRUNCATED`].
+    frames: [u64; MAX_STACK_DEPTH + 1],
     python: PythonUnwinder,
 }
 
@@ -155,9 +174,11 @@ impl Unwinder {
         let mut frame = Frame::of(registers);
         let mut count = 0;
         let mut caller = None;
+        let mut is_whole = false;
         // The bound also ends a walk that goes round in circles through frames that are not kept.
         for index in 0..2 * MAX_STACK_DEPTH {
             let rule = Rule::at(frame.address);
+            is_whole = rule.step() == Step::OUTERMOST;
             if start.keeps(index, rule) {
                 caller = caller.or((!rule.is_interposer()).then(|| rule.owner()));
                 frames[count] = frame.address as u64;
@@ -166,10 +187,13 @@ impl Unwinder {
                     break;
                 }
             }
-            let Some(next) = frame.caller(rule.step(), &mut read) else { break };
+            let Some(next) = caller_of(frame, rule.step(), &mut read) else { break };
             frame = next;
         }
-        let frames = &frames[..count.min(depth)];
+        let kept = count.min(depth);
+        let is_truncated = kept > 0 && (!is_whole || count > depth);
+        frames[kept] = TRUNCATED;
+        let frames = &frames[..kept + usize::from(is_truncated)];
         let stack = Stack { id: intern(frames), caller: caller.unwrap_or(Owner::Program) };
         if stack.id != StackId(0) || frames.is_empty() {
             draft.commit(stack);

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use hook::frames::Entry;
 use trace::record::Owner;
 
+use super::tables;
 use crate::record::modules::{LoadedModule, modules};
 use crate::record::stack_ids::forget_stacks;
+use crate::record::{generated, saved_modules};
 use crate::sys::arch::Step;
 use crate::sys::lock::{self, Guarded, Held};
 use crate::sys::word_map::WordMap;
@@ -22,6 +23,7 @@ static BLOCKS_WITH_RULES: Guarded<BTreeSet<usize>> = Guarded::new(BTreeSet::new(
 
 /// Forgets what is known about these addresses, as a module is loaded or unloaded there.
 pub fn forget_code(held: Held<'_>, addresses: &Range<usize>) {
+    tables::forget(held, addresses.start);
     let blocks = addresses.start / BLOCK_BYTES..addresses.end.div_ceil(BLOCK_BYTES);
     if BLOCKS_WITH_RULES.borrow_mut(held).extract_if(blocks.clone(), |_| true).count() > 0 {
         RULES.clear_where(held, &|address| blocks.contains(&(address as usize / BLOCK_BYTES)));
@@ -38,6 +40,8 @@ impl Rule {
     const AGENT: u64 = 1 << 58;
     const INTERPOSER: u64 = 1 << 59;
     const COMPILED: u64 = 1 << 60;
+    /// The address is no place to return to, so a wrong frame pointer or table has led there.
+    const NOT_CODE: u64 = 1 << 61;
     /// Set in every rule, since 0 in a `WordMap` means no value.
     const PRESENT: u64 = 1 << 63;
     const UNKNOWN: Self = Self(Step::END.0 | Self::PRESENT);
@@ -67,8 +71,15 @@ impl Rule {
         let look_up = |held: Held<'_>| {
             let modules = modules(held);
             let loaded = modules.at(address);
-            let by_table = || Step::of(&Entry::at(&loaded?.module, address)?, address);
-            let rule = Self::new(Step::of_kernel(address).or_else(by_table).unwrap_or(Step::END), address, loaded);
+            let rule = match tables::step_at(held, loaded, address) {
+                Some(step) => Self::new(step, address, loaded),
+                None => Self(Self::UNKNOWN.0 | Self::NOT_CODE),
+            };
+            match loaded {
+                _ if !rule.is_code() => {}
+                Some(loaded) => saved_modules::on_stack(held, loaded),
+                None => generated::on_stack(held, address),
+            }
             RULES.set(held, address as u64, rule.0);
             BLOCKS_WITH_RULES.borrow_mut(held).insert(address / BLOCK_BYTES);
             rule
@@ -78,7 +89,7 @@ impl Rule {
 
     #[inline(always)]
     pub fn step(self) -> Step {
-        Step(self.0)
+        Step(self.0 & ((1 << Self::OWNER_SHIFT) - 1))
     }
 
     pub fn owner(self) -> Owner {
@@ -87,6 +98,10 @@ impl Rule {
 
     pub fn is_agent(self) -> bool {
         self.0 & Self::AGENT != 0
+    }
+
+    pub fn is_code(self) -> bool {
+        self.0 & Self::NOT_CODE == 0
     }
 
     pub fn is_interposer(self) -> bool {

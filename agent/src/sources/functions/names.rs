@@ -3,22 +3,8 @@
 use std::borrow::Cow;
 use std::cell::OnceCell;
 
-use cpp_demangle::DemangleOptions;
 use protocol::settings::Glob;
-
-/// A longer name is cut short, so that it fits in a record.
-const MAX_NAME_BYTES: usize = 8000;
-
-fn demangled(symbol: &str, options: &DemangleOptions) -> Option<String> {
-    match rustc_demangle::try_demangle(symbol) {
-        // A C++ name of this form has parameters after it, and is refused.
-        Ok(name) => Some(format!("{name:#}")),
-        Err(_) if symbol.starts_with("_Z") => {
-            cpp_demangle::Symbol::new(symbol).ok()?.demangle_with_options(options).ok()
-        }
-        Err(_) => None,
-    }
-}
+use protocol::symbols::demangle::{self, MAX_NAME_BYTES};
 
 fn truncated(mut name: String) -> String {
     name.truncate(name.floor_char_boundary(MAX_NAME_BYTES));
@@ -27,8 +13,7 @@ fn truncated(mut name: String) -> String {
 
 /// The name that people see for a symbol.
 pub fn demangled_name(symbol: &[u8]) -> String {
-    let symbol = String::from_utf8_lossy(symbol);
-    truncated(demangled(&symbol, &DemangleOptions::new()).unwrap_or(symbol.into()))
+    demangle::readable(&String::from_utf8_lossy(symbol))
 }
 
 /// The name that people see for a region, which is text and not a symbol.
@@ -52,8 +37,8 @@ impl<'a> Names<'a> {
     pub fn matches(&self, glob: &Glob) -> bool {
         let others = || {
             let stem = self.symbol.split_once(['.', '@']).map(|(stem, _)| stem);
-            let bare = demangled(stem.unwrap_or(&self.symbol), &DemangleOptions::new().no_params().no_return_type());
-            [stem.map(String::from), bare, demangled(&self.symbol, &DemangleOptions::new())]
+            let bare = demangle::bare(stem.unwrap_or(&self.symbol));
+            [stem.map(String::from), bare, demangle::full(&self.symbol)]
         };
         glob.matches(&self.symbol) || self.others.get_or_init(others).iter().flatten().any(|name| glob.matches(name))
     }

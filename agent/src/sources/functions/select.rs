@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 
 use hook::Threads;
-use hook::symbols::{self, Exports, Function, Symbol};
+use hook::symbols::{Exports, Function, Symbol};
 use protocol::settings::{Glob, Settings};
 use trace::message::{self, Hooked, Message, Unhooked};
 
@@ -12,8 +12,8 @@ use super::install::{self, Outcome};
 use super::names::{Names, demangled_name};
 use super::traced::TRACED;
 use crate::loader::hookable_modules;
-use crate::record;
 use crate::record::modules::LoadedModule;
+use crate::record::{self, debug_files};
 use crate::sys::lock::Held;
 use crate::sys::settings::settings;
 
@@ -40,7 +40,7 @@ pub fn defined(loaded: &LoadedModule, mut wanted: impl FnMut(&Symbol<'_>) -> boo
         }
     };
     Exports::of(&loaded.module).functions().for_each(&mut consider);
-    symbols::each_in_file(&loaded.module, consider);
+    debug_files::each_function(loaded, consider);
     best.into_values().map(|(_, found)| found).collect()
 }
 
@@ -83,7 +83,8 @@ impl<'a> Selection<'a> {
 
     fn report(&mut self, held: Held<'_>, symbol: &[u8], outcome: Result<(), String>) {
         let Err(reason) = outcome else { return self.hooked += 1 };
-        let function = message::Function { name: demangled_name(symbol), module: self.loaded.file_name().into() };
+        let function =
+            message::Function { name: demangled_name(symbol), module: self.loaded.file_name().into(), address: 0 };
         record::message(held, Message::Unhooked(Unhooked { function, reason }));
     }
 

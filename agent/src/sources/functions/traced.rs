@@ -12,6 +12,7 @@ use trace::message::{self, Definition, Message, Unhooked};
 
 use super::names::{demangled_name, region_name};
 use crate::record;
+use crate::record::modules::modules;
 use crate::subscribe::{self, abi};
 use crate::sys::fast_path::{self, Epoch};
 use crate::sys::fork;
@@ -148,8 +149,11 @@ impl Traced {
         self.name.get().map_or(c"", CString::as_c_str)
     }
 
-    fn description(&self) -> message::Function {
-        message::Function { name: self.name().to_string_lossy().into(), module: self.module.as_ref().into() }
+    fn description(&self, held: Held<'_>) -> message::Function {
+        let address = modules(held)
+            .at(self.address)
+            .map_or(0, |loaded| (self.address as u64).wrapping_sub(loaded.description.bias));
+        message::Function { name: self.name().to_string_lossy().into(), module: self.module.as_ref().into(), address }
     }
 
     /// Its number in an image, if that image has defined it.
@@ -168,7 +172,7 @@ impl Traced {
                 let mut last = LAST_NUMBER.borrow_mut(held);
                 let number = if last.tag == image { last.number + 1 } else { 1 };
                 *last = Tagged { number, tag: image };
-                record::message(held, Message::Definition(Definition { number, function: self.description() }));
+                record::message(held, Message::Definition(Definition { number, function: self.description(held) }));
                 self.number.store(*last);
                 number
             })
@@ -181,7 +185,7 @@ impl Traced {
         if !self.lacks_exits.swap(true, Relaxed) {
             lock::with(|held| {
                 let reason = format!("some of its calls are counted with no duration, because {cause}");
-                record::message(held, Message::Unhooked(Unhooked { function: self.description(), reason }));
+                record::message(held, Message::Unhooked(Unhooked { function: self.description(held), reason }));
             });
         }
     }

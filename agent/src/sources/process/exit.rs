@@ -18,6 +18,7 @@ fn seal(status: usize) {
         return;
     }
     lock::with(|held| {
+        record::generated::save_names(held);
         if let Some(mut recorder) = ProcessRecorder::get(held) {
             recorder.record_residency(true);
             recorder.seal(Ending::Exit(status as u8));

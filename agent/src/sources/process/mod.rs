@@ -1,5 +1,5 @@
 //! Follows the process as it `fork`s, `exec`s another program, `wait`s for a child, gives up its `rights`, and `exit`s.
-//! `memory_lock`, `prctl` and `seccomp` keep the agent from tripping limits and modes that the program sets.
+//! `memory_lock`, `prctl` and `seccomp` keep the agent from tripping limits and modes that the program sets. `thread_name` notices names.
 
 mod exec;
 mod exit;
@@ -8,6 +8,7 @@ mod memory_lock;
 mod prctl;
 mod rights;
 mod seccomp;
+mod thread_name;
 mod wait;
 
 use hook::symbols::Exports;
@@ -23,13 +24,14 @@ use crate::sys::{arch, own_pages};
 
 /// The functions of libc to patch, each with its handler and that handler's context. Every way of exiting passes
 /// `_exit`, after the last destructor.
-const FUNCTIONS: [(&str, Handler, usize); 6] = [
+const FUNCTIONS: [(&str, Handler, usize); 7] = [
     ("_exit", exit::on_exit_function, 0),
     ("setuid", rights::before_change, 0),
     ("seteuid", rights::before_change, 0),
     ("setreuid", rights::before_change, 1),
     ("setresuid", rights::before_change, 1),
     ("chroot", rights::before_change, rights::NO_USER),
+    ("pthread_setname_np", thread_name::on_pthread_setname, 0),
 ];
 
 /// The functions of libc to patch where their system call has no site. Every other way to wait passes one of them.

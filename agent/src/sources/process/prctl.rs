@@ -1,8 +1,8 @@
-//! The uses of `prctl` that take away something which the agent relies on.
+//! The uses of `prctl` that take away something which the agent relies on, or that name a thread.
 
 use hook::SystemCall;
 
-use super::seccomp;
+use super::{seccomp, thread_name};
 use crate::record;
 
 /// # Safety
@@ -22,6 +22,8 @@ pub unsafe fn on_prctl(call: &SystemCall) -> Option<isize> {
         (libc::PR_SET_SECCOMP, MODE_STRICT) => unsafe { seccomp::install(call, None) },
         // SAFETY: the program is about to make this call, which installs that filter.
         (libc::PR_SET_SECCOMP, MODE_FILTER) => unsafe { seccomp::install(call, Some(filter)) },
+        // SAFETY: the program is about to make this call.
+        (libc::PR_SET_NAME, _) => unsafe { thread_name::on_set_name(call) },
         _ => None,
     }
 }

@@ -31,6 +31,7 @@ use inject_run::launch::library;
 use inject_run::launch::program::CannotRun;
 use protocol::claim::default_name;
 use protocol::job::Job;
+use protocol::settings::Settings;
 use report::live::Epilogue;
 use report::{Filter, Verdict, View};
 use trace::folder::Folder;
@@ -44,11 +45,17 @@ use self::options::Options;
 const FAILED: u8 = 125;
 
 /// The summary, warnings and verdict of a run. A rank reads only its own part, since the others are still writing.
-fn sum_up(folder: &Folder, job: Job, report_options: &report::formats::Options, quiet: bool) -> Epilogue {
+fn sum_up(
+    folder: &Folder,
+    job: Job,
+    settings: &Settings,
+    report_options: &report::formats::Options,
+    quiet: bool,
+) -> Epilogue {
     match Trace::open(folder.path()) {
         Ok(trace) => {
             let view = View::of(trace, folder.path(), Filter::default());
-            let keep_names_in = job.rank.is_none().then_some(folder.path());
+            let keep_names_in = (job.rank.is_none() && settings.save_symbols).then_some(folder.path());
             report::live::epilogue(&view, report_options, quiet || job.rank.is_some(), keep_names_in)
         }
         Err(error) => {
@@ -76,7 +83,7 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     }
     let environment = Environment::current();
     let settings = options.settings(&environment)?;
-    let report_options = options.budgets.options()?;
+    let mut report_options = options.budgets.options()?;
     let job = if options.pid.is_some() { Job::alone() } else { Job::of(|name| environment.get(name)) };
     if options.agent_path {
         io::stdout().write_all(&[library::unpack(&settings)?.as_os_str().as_bytes(), b"\n"].concat())?;
@@ -92,6 +99,8 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     let program = target.as_ref().map_or_else(|| options.command[0].clone(), |target| target.name().into());
     let path = settings.output.clone().unwrap_or_else(|| default_name(&program, job));
     let folder = Folder::new(&path).context("cannot find the working directory")?;
+    report_options.search.debug_folders = settings.debug_folders.clone();
+    report_options.search.traces = vec![folder.path().into()];
     let recording = match target {
         Some(target) => attachment::record(options, &settings, target, &path, &folder)?,
         None => recording::record(options, &settings, job, &path, &folder)?,
@@ -99,8 +108,11 @@ fn run(options: &Options) -> anyhow::Result<u8> {
 
     let quiet = options.quiet || !recording.is_traced;
     let has_to_read = job.rank.is_none() || report_options.budget.is_set();
-    let epilogue =
-        if has_to_read { sum_up(&recording.folder, job, &report_options, quiet) } else { Epilogue::default() };
+    let epilogue = if has_to_read {
+        sum_up(&recording.folder, job, &settings, &report_options, quiet)
+    } else {
+        Epilogue::default()
+    };
     epilogue.lines.iter().for_each(|line| say(line));
     warn(&settings, &epilogue.warnings);
     epilogue.verdict.lines.iter().for_each(|line| say(line));

@@ -74,7 +74,7 @@ fn flag_of(row: &Setting) -> Option<Arg> {
             with_value.short(letter).value_name(name).allow_negative_numbers(true).help(format!("{help}{default}"))
         }
         Flag::Globs(letter) => repeatable.short(letter).value_name("GLOB"),
-        Flag::Paths => repeatable.value_name("LIB"),
+        Flag::Paths(name) => repeatable.value_name(name),
     })
 }
 
@@ -93,7 +93,9 @@ impl clap::FromArgMatches for Flags {
         let value = |row: &Setting| match row.flag {
             Flag::None => None,
             Flag::Switch => matches.get_flag(row.name).then(|| b"yes".into()),
-            Flag::Paths => Some(settings::join_paths(&Vec::from_iter(matches.get_raw(row.name)?.map(PathBuf::from)))),
+            Flag::Paths(_) => {
+                Some(settings::join_paths(&Vec::from_iter(matches.get_raw(row.name)?.map(PathBuf::from))))
+            }
             Flag::Value(..) | Flag::Globs(_) => {
                 Some(Vec::from_iter(matches.get_raw(row.name)?.map(OsStrExt::as_bytes)).join(&b';'))
             }
@@ -134,6 +136,14 @@ impl Options {
         let found = settings.subscribers.iter().map(find).collect::<Result<Vec<_>, _>>()?;
         if !found.is_empty() {
             settings.set("SUBSCRIBER", &settings::join_paths(&found))?;
+        }
+        let find = |path: &PathBuf| {
+            ensure!(path.is_dir(), "cannot look for debug files in {path:?}: it is not a folder");
+            Ok(std::path::absolute(path)?)
+        };
+        let found = settings.debug_folders.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+        if !found.is_empty() {
+            settings.set("DEBUG_DIR", &settings::join_paths(&found))?;
         }
         Ok(settings)
     }

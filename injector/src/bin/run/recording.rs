@@ -1,5 +1,6 @@
 //! One recorded run: claims the trace's folder, starts the program, and finishes the trace when the program has ended.
 
+use std::ffi::OsStr;
 use std::io::{self, LineWriter};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -17,6 +18,7 @@ use protocol::job::Job;
 use protocol::program::Obstacle;
 use protocol::settings::Settings;
 use report::live::Aggregator;
+use report::{Debuginfod, Search};
 use trace::clock::Clock;
 use trace::drain::{self, Scratch};
 use trace::folder::{Folder, Place};
@@ -86,6 +88,11 @@ pub fn record(
     trace: &Folder,
 ) -> anyhow::Result<Recording> {
     let program = Program::find(&options.command[0], std::env::var_os("PATH").as_deref())?;
+    if !settings.functions.is_empty() && job.rank.unwrap_or(0) == 0 {
+        let servers = Debuginfod::from_environment();
+        let search = Search { debug_folders: settings.debug_folders.clone(), servers, ..Search::default() };
+        warn(settings, &search.prepare_for(OsStr::from_bytes(program.path.to_bytes()).as_ref()));
+    }
     let agent = library::unpack(settings)?;
     // Only trying shows whether the kernel runs a program of another architecture, so an old trace stays until then.
     let may_not_run = program.obstacle == Some(Obstacle::Foreign);

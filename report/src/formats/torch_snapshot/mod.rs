@@ -107,7 +107,7 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
     let mut warnings = each_event(view, options, |_, event, names| {
         let mut named = |id| {
             let stack = names.stacks.find(event.image, id);
-            frames.entry(stack).or_insert_with(|| names.frames(stack));
+            frames.entry(stack).or_insert_with(|| names.symbols.of_stack_to_root(&names.stacks, stack));
             stack
         };
         match event.what {
