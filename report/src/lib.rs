@@ -1,6 +1,7 @@
 //! What a trace means. The Rust API is internal to inject.
 //!
-//! - A [`View`] is the part of a trace that a [`Filter`] lets through.
+//! - A [`View`] is the part of a trace that a [`Filter`] lets through. `call_filter` has its [`Limits`] on calls, and
+//!   `stopwatch` times a call.
 //! - `stacks` ties each recorded address to a file, and `symbols` turns that into names. `python` knows whose code is whose.
 //! - `summary` adds the events up, by process and by call stack; `sums` ranks the result, and `ranks` compares a job's.
 //! - `coverage` tells which functions were hooked, and `caveats` which figures the events cannot support.
@@ -12,6 +13,7 @@
 //! - `follow` keeps the summary of a growing trace up to date, for the view in a [`terminal`] and for those who [`serve`] it.
 
 mod budget;
+mod call_filter;
 mod caveats;
 mod coverage;
 mod follow;
@@ -24,6 +26,7 @@ mod python;
 mod ranks;
 pub mod serve;
 mod stacks;
+mod stopwatch;
 mod summary;
 mod sums;
 mod suppressions;
@@ -35,6 +38,7 @@ pub mod words;
 
 pub use self::budget::{Budget, Verdict};
 pub use self::pack::pack;
+pub use self::call_filter::Limits;
 pub use self::summary::SPACES;
 pub use self::sums::Measure;
 pub use self::suppressions::Suppressions;

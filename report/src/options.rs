@@ -16,6 +16,8 @@ pub struct Options {
     pub spaces: Vec<&'static str>,
     /// The one measure to show.
     pub by: Option<Measure>,
+    /// Whether to show the time of calls, in place of memory.
+    pub by_time: bool,
     /// Whether to show stacks as a tree.
     pub tree: Option<Direction>,
     /// The limits to check.
@@ -35,6 +37,7 @@ impl Default for Options {
             frames: Frames::default(),
             spaces: Vec::new(),
             by: None,
+            by_time: false,
             tree: None,
             budget: Budget::default(),
             suppressions: Suppressions::default(),

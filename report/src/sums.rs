@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::cmp::Reverse;
+use std::path::Path;
 use std::rc::Rc;
 
 use foldhash::fast::RandomState;
@@ -74,6 +75,8 @@ pub struct Sums<'a> {
     sources: RefCell<SourceFiles>,
     /// Warnings about figures that the recorded events cannot support.
     pub caveats: Vec<String>,
+    /// The trace's folder, if its calls can be replayed from there.
+    pub replayable: Option<&'a Path>,
 }
 
 impl<'a> Sums<'a> {
@@ -85,9 +88,18 @@ impl<'a> Sums<'a> {
         if options.frames == Frames::Python && !summary.stacks.is_empty() && !summary.stacks.has_any_python() {
             caveats.push("the trace has no Python frames to show".into());
         }
+        if options.by_time && summary.processes.iter().all(|process| process.timing.tree.paths.nodes.is_empty()) {
+            caveats.push("the trace has no paths of calls to show the time of; inject-run -F GLOB records calls".into());
+        }
         caveats.extend(caveats::unseen_tensors(summary));
         let symbols = Symbols::new(&options.search, options.frames).into();
-        Self { summary, options, symbols, sources: RefCell::default(), caveats }
+        Self { summary, options, symbols, sources: RefCell::default(), caveats, replayable: None }
+    }
+
+    /// Whether time is the measure: the user has chosen it, or has chosen nothing and there is no memory to show.
+    pub fn shows_time(&self) -> bool {
+        let Options { by, by_time, spaces, .. } = self.options;
+        *by_time || by.is_none() && spaces.is_empty() && self.summary.has_only_calls()
     }
 
     /// The kinds of memory that the user has chosen, or else all.

@@ -10,6 +10,7 @@ use trace::message::Info;
 use trace::read::{Event, Image, OpenError, Trace, What};
 use trace::record::{Kind, StackId};
 
+use crate::call_filter::Limits;
 use crate::options::Options;
 use crate::stacks::{Stack, Stacks};
 use crate::summary::{Adder, Part, Summary, lacks_history, running_remark};
@@ -29,9 +30,15 @@ pub struct Filter {
     pub to_ns: Option<u64>,
     /// One of these must be on the stack.
     pub functions: Vec<Glob>,
+    /// These apply to what the others have let through.
+    pub limits: Limits,
 }
 
 impl Filter {
+    fn has_limits(&self) -> bool {
+        self.limits != Limits::default()
+    }
+
     /// Whether it selects events within a process, and not only whole processes.
     fn selects_events(&self) -> bool {
         self.thread.is_some() || self.from_ns.or(self.to_ns).is_some() || !self.functions.is_empty()
@@ -104,7 +111,8 @@ impl EventFilter<'_> {
                 open[open.len() - 1]
             }
             What::Leave { .. } => self.calls.get_mut(&event.track).and_then(Vec::pop) == Some(true),
-            What::End => true,
+            What::OffCpu(1..) => self.calls.get(&event.track).and_then(|open| open.last()) == Some(&true),
+            What::End | What::OffCpu(0) => true,
             // A reading of RSS is of the whole process, so it says nothing about a part.
             What::Residency(_) => {
                 !is_over
@@ -128,6 +136,15 @@ impl EventFilter<'_> {
             _ => true,
         }
     }
+}
+
+/// An event as it is in a trace that ends at `end_ns`.
+fn cut_off<'a>(event: &Event<'a>, end_ns: u64) -> Event<'a> {
+    let what = match event.what {
+        What::OffCpu(nanoseconds) => What::OffCpu(nanoseconds.saturating_sub(event.time_ns.saturating_sub(end_ns))),
+        other => other,
+    };
+    Event { time_ns: event.time_ns.min(end_ns), what, ..*event }
 }
 
 /// What a replay has to say besides its events.
@@ -154,6 +171,7 @@ impl View {
     /// Narrows a trace that has been opened from the folder `path`.
     pub fn of(mut trace: Trace, path: &Path, filter: Filter) -> Self {
         trace.retain(|image| filter.has_process(&image.info));
+        trace.restrict(filter.limits.families());
         if trace.images().iter().any(|image| !image.sealed) {
             let mut processes = ProcessTable::default();
             trace.find_running(|name| processes.writer_of(name).is_some());
@@ -174,7 +192,7 @@ impl View {
         let totals = self.trace.totals();
         let lack = if needs_events {
             "no events to list"
-        } else if thread.is_some() || !functions.is_empty() {
+        } else if thread.is_some() || !functions.is_empty() || self.filter.has_limits() {
             "can be narrowed only by time and process"
         } else if is_timed && options.budget.is_set() {
             "a budget can be checked only for the whole time"
@@ -207,7 +225,15 @@ impl View {
         running.peek().is_some().then(|| running_remark(running))
     }
 
-    fn replay_filtered<E>(
+    fn replay_filtered<E>(&self, search: &Search, visit: &mut dyn FnMut(&Event<'_>) -> Result<(), E>) -> Result<Warnings, E> {
+        if !self.filter.has_limits() {
+            return self.replay_selected(search, visit);
+        }
+        self.filter.limits.apply(&mut |visit| self.replay_selected(search, visit), visit)
+    }
+
+    /// Shows `visit` the events of the filter's thread, times and functions.
+    fn replay_selected<E>(
         &self,
         search: &Search,
         visit: &mut dyn FnMut(&Event<'_>) -> Result<(), E>,
@@ -226,11 +252,7 @@ impl View {
         };
         let end_ns = self.filter.to_ns.unwrap_or(u64::MAX);
         let gaps = self.trace.replay(|event| {
-            if event_filter.passes(event) {
-                visit(&Event { time_ns: event.time_ns.min(end_ns), ..*event })
-            } else {
-                Ok(())
-            }
+            if event_filter.passes(event) { visit(&cut_off(event, end_ns)) } else { Ok(()) }
         })?;
         let nothing = (!event_filter.has_passed_any && self.trace.totals().is_empty())
             .then(|| "no allocation or call is of that thread, time and function".to_owned());
@@ -253,7 +275,7 @@ impl View {
 
     pub(crate) fn summary_by(&self, mut adder: Adder, options: &Options) -> Summary {
         let images = self.images();
-        let Ok(Warnings { gaps, remarks }) = if self.filter.selects_events() {
+        let Ok(Warnings { gaps, remarks }) = if self.filter.selects_events() || self.filter.has_limits() {
             self.replay_filtered(&options.search, &mut |event| {
                 adder.add(images, event);
                 Ok::<_, Infallible>(())

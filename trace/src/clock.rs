@@ -74,6 +74,15 @@ pub fn wall_ns() -> u64 {
     nanoseconds(ClockId::Realtime)
 }
 
+/// The CPU time of the calling thread, or 0 if the kernel does not tell. It takes a system call.
+pub fn thread_cpu_ns() -> u64 {
+    in_nanoseconds(crate::arch::kernel_time(ClockId::ThreadCPUTime))
+}
+
+fn in_nanoseconds(time: rustix::time::Timespec) -> u64 {
+    (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec as u64)
+}
+
 /// Whether the vDSO is mapped. Valgrind unmaps it and corrects only libc's auxiliary vector, while rustix reads the kernel's.
 fn has_vdso() -> bool {
     static ADDRESS: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -88,7 +97,7 @@ fn has_vdso() -> bool {
 fn nanoseconds(clock: ClockId) -> u64 {
     let time =
         if has_vdso() && !is_counter_forbidden() { clock_gettime(clock) } else { crate::arch::kernel_time(clock) };
-    (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec as u64)
+    in_nanoseconds(time)
 }
 
 /// What stamps a process's events.

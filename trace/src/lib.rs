@@ -3,7 +3,7 @@
 //!
 //! In the order that an event travels:
 //!
-//! - [`record`], [`gpu`], [`python`], [`tensor`] and [`message`]: an event as words, stamped by a [`clock`].
+//! - [`record`], [`gpu`], [`python`], [`tensor`], [`values`] and [`message`]: an event as words, stamped by a [`clock`].
 //! - [`ring`]: the queue that a thread puts it in, one of several in a [`live`] file.
 //! - [`drain`]: moves it into a checksummed `chunk`, compressed by the `codec`.
 //! - [`folder`]: where those files are.
@@ -27,6 +27,7 @@ pub mod record;
 pub mod residency;
 pub mod ring;
 pub mod tensor;
+pub mod values;
 
 use std::sync::atomic;
 

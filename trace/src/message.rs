@@ -7,6 +7,7 @@ use prost::Message as _;
 use crate::clock::{self, Clock, Sample};
 use crate::folder::Place;
 use crate::record::{Events, MAX_RECORD_WORDS};
+use crate::values::Signature;
 
 /// A command line is kept up to this many bytes.
 const MAX_COMMAND_BYTES: usize = 64 << 10;
@@ -258,6 +259,9 @@ pub struct Definition {
     pub number: u32,
     #[prost(message, required, tag = "2")]
     pub function: Function,
+    /// Present if its calls are recorded with their values.
+    #[prost(message, optional, tag = "60")]
+    pub signature: Option<Signature>,
 }
 
 /// How many functions the globs hooked in one module.
@@ -357,6 +361,9 @@ pub enum Message {
     /// A warning that does not mean missing events.
     #[prost(string, tag = "41")]
     Remark(String),
+    /// The nanoseconds that tracing adds to one call.
+    #[prost(uint32, tag = "60")]
+    CallCost(u32),
     /// The image's addresses that are in no module are named by this perf map.
     #[prost(message, tag = "70")]
     PerfMap(Module),
@@ -367,7 +374,7 @@ pub enum Message {
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct Envelope {
-    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 40, 41, 70, 71")]
+    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 40, 41, 60, 70, 71")]
     message: Option<Message>,
 }
 

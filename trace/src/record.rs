@@ -65,17 +65,31 @@ pub enum Kind {
     TensorFree = 21 << 2 | 3,
     /// There was no memory for a tensor.
     TensorFailed = 22 << 2 | 3,
+    /// The thread's innermost call has been off the CPU for this many nanoseconds. 0 only says that such times are recorded.
+    OffCpu = 26 << 2 | 1,
+    /// An [`Enter`](Self::Enter), and one word of [`values`](crate::values).
+    EnterWithWord = 27 << 2 | 2,
+    /// An [`Exit`](Self::Exit) of a call that has returned, and one word of values.
+    ExitWithWord = 28 << 2 | 2,
+    /// An entry, and any number of such words.
+    EnterWithWords = 29 << 2 | 3,
+    /// An exit of a call that has returned, and any number of such words.
+    ExitWithWords = 30 << 2 | 3,
 }
 
 impl Kind {
     /// Every kind, the most frequent first.
-    pub const ALL: [Self; 22] = {
+    pub const ALL: [Self; 27] = {
         use Kind::*;
         [
             Alloc,
             Free,
             Enter,
             Exit,
+            EnterWithWord,
+            ExitWithWord,
+            EnterWithWords,
+            ExitWithWords,
             PythonAlloc,
             PythonFree,
             Map,
@@ -94,6 +108,7 @@ impl Kind {
             TensorAlloc,
             TensorFree,
             TensorFailed,
+            OffCpu,
         ]
     };
 
@@ -120,6 +135,18 @@ impl Head {
     #[inline(always)]
     pub const fn new(kind: Kind, call: CallId, detail: u16, reference: u32) -> Self {
         Self(kind as u64 | (call.0 as u64) << 8 | (detail as u64) << 16 | (reference as u64) << 32)
+    }
+
+    /// The head of a function's entry or return, whose stack pointer is followed by this many words of values.
+    #[inline(always)]
+    pub const fn of_call(is_exit: bool, number: u32, value_words: usize) -> Self {
+        let [entry, exit] = match value_words {
+            0 => [Kind::Enter, Kind::Exit],
+            1 => [Kind::EnterWithWord, Kind::ExitWithWord],
+            _ => [Kind::EnterWithWords, Kind::ExitWithWords],
+        };
+        let detail = if value_words > 1 { value_words as u16 + 1 } else { 0 };
+        Self::new(if is_exit { exit } else { entry }, CallId(0), detail, number)
     }
 
     #[inline]

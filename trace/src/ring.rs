@@ -200,12 +200,12 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
         self.ring.control.head.store(self.head, Release);
     }
 
-    /// Takes back the last record, if it is staged and `unwanted`. All staged records must have its length.
+    /// Takes back the last `length` words, if they are staged and `is_unwanted`, which is shown the first `N` of them.
     #[inline(always)]
-    pub fn retract<const N: usize>(&mut self, unwanted: impl FnOnce([u64; N]) -> bool) -> bool {
-        let start = self.head.wrapping_sub(N as u64);
-        let last = || std::array::from_fn(|index| self.ring.word(start + index as u64).load(Relaxed));
-        self.head > self.ring.head() && unwanted(last()) && {
+    pub fn retract<const N: usize>(&mut self, length: usize, is_unwanted: impl FnOnce([u64; N]) -> bool) -> bool {
+        let start = self.head.wrapping_sub(length as u64);
+        let first = || std::array::from_fn(|index| self.ring.word(start + index as u64).load(Relaxed));
+        self.head - self.ring.head() >= length as u64 && is_unwanted(first()) && {
             self.head = start;
             true
         }
@@ -215,16 +215,25 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
     #[inline(always)]
     #[must_use]
     pub fn stage<const N: usize>(&mut self, first: [u64; N], rest: &[u64]) -> bool {
+        self.stage_from(first, rest.iter().copied())
+    }
+
+    /// [`Self::stage`], for a record whose last words are still to be gathered.
+    #[inline(always)]
+    #[must_use]
+    pub fn stage_from<const N: usize>(&mut self, first: [u64; N], rest: impl ExactSizeIterator<Item = u64>) -> bool {
         if !self.has_room(N + rest.len()) {
             return false;
         }
         let ring = self.ring;
         let mut head = self.head;
-        for part in [&first[..], rest] {
-            for &word in part {
-                ring.word(head).store(word, Relaxed);
-                head += 1;
-            }
+        for &word in &first {
+            ring.word(head).store(word, Relaxed);
+            head += 1;
+        }
+        for word in rest {
+            ring.word(head).store(word, Relaxed);
+            head += 1;
         }
         self.head = head;
         true

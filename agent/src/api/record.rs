@@ -74,8 +74,8 @@ impl Record {
             },
             What::Load(module) => Event::Load { path: module.path().into() },
             What::Unload(module) => Event::Unload { path: module.path().into() },
-            What::Enter { callee, resumed: false } => Event::Enter { function: function(callee), arguments: None },
-            What::Leave { callee, how } if how != Leaving::Suspended => {
+            What::Enter { callee, resumed: false, .. } => Event::Enter { function: function(callee), arguments: None },
+            What::Leave { callee, how, .. } if how != Leaving::Suspended => {
                 Event::Exit { function: function(callee), result: None }
             }
             _ => return None,

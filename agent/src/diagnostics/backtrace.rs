@@ -87,7 +87,8 @@ pub fn last_events(held: Held<'_>) -> Vec<String> {
             Parsed::Event(What::Tensor { call, storage: [address, size, ..], .. }) => {
                 format!("  {} {address:#x} size {size}", name(call))
             }
-            Parsed::Call(mark) => format!(
+            // Number 0 is the function whose calls measure the cost of tracing.
+            Parsed::Call(mark) if mark.number != 0 => format!(
                 "  {} {}",
                 if mark.exit.is_some() { "exit" } else { "enter" },
                 functions::name_of(held, mark.number)
@@ -97,7 +98,9 @@ pub fn last_events(held: Held<'_>) -> Vec<String> {
     };
     // What comes before a thread's ID in a ring is an earlier thread's.
     let words = record::Local::current().recent_words(8 * LAST_EVENTS);
-    let mut lines = Vec::from_iter(read::last_records(&words).iter().rev().map_while(line).take(LAST_EVENTS));
+    let mut records = read::last_records(&words);
+    records.retain(|record| !matches!(record, Parsed::Event(What::OffCpu(_))));
+    let mut lines = Vec::from_iter(records.iter().rev().map_while(line).take(LAST_EVENTS));
     lines.extend((!lines.is_empty()).then(|| "its last events:".into()));
     lines.reverse();
     lines

@@ -13,13 +13,12 @@ use std::sync::atomic::compiler_fence;
 
 use rustix::io::{self, Errno};
 use trace::clock::{self, Clock};
-use trace::record::Head;
 
 use super::ProcessRecorder;
 use super::allocator_scope::Scope;
 use super::image::{count_lost, is_on};
 use super::thread_recorder::{RecorderCell, ThreadRecorder};
-use super::writer::NEEDS_FULL_CLOCK;
+use super::writer::{NEEDS_FULL_CLOCK, Writer};
 use crate::sys::settings::settings;
 use crate::sys::thread::static_thread_local;
 use crate::sys::{fast_path, fork, lock};
@@ -244,8 +243,7 @@ impl ReadyRecorder {
         (is_ready && !clock::is_counter_forbidden()).then_some(Self(cell))
     }
 
-    /// If the recorder is free and has room, runs `before_push` and records an event of one operand, with an unordered
-    /// timestamp.
+    /// Runs `record` with the recorder's writer, if the recorder is free. It may read the CPU's counter.
     ///
     /// This repeats the steps of `with_claim`: sharing them costs both fast paths several instructions.
     ///
@@ -253,7 +251,7 @@ impl ReadyRecorder {
     ///
     /// The recorder must be the calling thread's, from the current epoch.
     #[inline(always)]
-    pub unsafe fn push(self, head: Head, operand: usize, before_push: impl FnOnce()) -> Option<()> {
+    pub unsafe fn with_writer(self, record: impl FnOnce(&mut Writer) -> Option<()>) -> Option<()> {
         let Self(cell) = self;
         let mut canary = 0usize;
         let address = &raw mut canary;
@@ -261,19 +259,13 @@ impl ReadyRecorder {
         unsafe { address.write_volatile(!(address as usize)) };
         cell.claim_unshared(address as usize | LOSES_NOTHING).then_some(())?;
         // SAFETY: the claim makes this the only reference to the recorder.
-        let is_pushed = unsafe { &mut (*cell.recorder.get()).writer }.push_if_room(
-            #[inline(always)]
-            || {
-                before_push();
-                [head.0, Clock::Counter.roughly_now(), operand as u64]
-            },
-        );
-        if !is_pushed {
+        let recorded = record(unsafe { &mut (*cell.recorder.get()).writer });
+        if recorded.is_none() {
             hook::cold_path();
         }
         cell.holder.store(0, Release);
         // SAFETY: it points to a local variable, which this write also keeps in place until here.
         unsafe { address.write_volatile(0) };
-        is_pushed.then_some(())
+        recorded
     }
 }

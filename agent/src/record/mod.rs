@@ -12,7 +12,7 @@ pub mod debug_files;
 pub mod generated;
 mod image;
 pub mod modules;
-mod own_stack;
+pub mod own_stack;
 mod pool;
 mod process_recorder;
 pub mod python;

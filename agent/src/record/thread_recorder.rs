@@ -107,22 +107,29 @@ impl ThreadRecorder {
         result
     }
 
+    /// The clock that its timestamps are from.
+    #[inline(always)]
+    pub fn clock(&self) -> clock::Clock {
+        self.writer.clock
+    }
+
     /// Records an event that [`ThreadRecorder::retract`] can take back, until another is pushed.
     #[inline(always)]
-    pub fn stage(&mut self, record: [u64; 3]) {
-        if self.unrecorded_tid != 0 || !self.writer.producer.stage(record, &[]) {
-            self.push_slowly(&record);
+    pub fn stage(&mut self, record: &[u64]) {
+        if self.unrecorded_tid != 0 || !self.writer.producer.stage([], record) {
+            self.push_slowly(record);
         }
     }
 
-    /// Takes the last event back if it is staged and `is_unwanted`. Returns whether it has.
+    /// Takes the last event back if it is staged, has `length` words, and `is_unwanted` by its first three. Returns whether it has.
     #[inline(always)]
-    pub fn retract(&mut self, is_unwanted: impl FnOnce([u64; 3]) -> bool) -> bool {
-        self.writer.producer.retract(is_unwanted)
+    pub fn retract(&mut self, length: usize, is_unwanted: impl FnOnce([u64; 3]) -> bool) -> bool {
+        self.writer.producer.retract(length, is_unwanted)
     }
 
     /// Makes the staged events final.
-    pub(super) fn publish(&mut self) {
+    #[inline(always)]
+    pub fn publish(&mut self) {
         self.writer.producer.publish();
     }
 

@@ -111,6 +111,13 @@ impl Writer {
         self.producer.push_quickly(make)
     }
 
+    /// Stages the words of `first` and then of `rest`, for which there must be room. It calls no function.
+    #[inline(always)]
+    pub fn stage(&mut self, first: [u64; 3], rest: impl ExactSizeIterator<Item = u64>) {
+        prefetch(self.producer.upcoming());
+        let _ = self.producer.stage_from(first, rest);
+    }
+
     /// Makes whatever is still pushed go nowhere.
     pub fn disconnect(&mut self) {
         self.slot.detach();

@@ -19,7 +19,7 @@ use crate::diagnostics;
 use crate::loader::{self, DynamicLoader, Source};
 use crate::record::ProcessRecorder;
 use crate::sources::heap::{self, Heap};
-use crate::sources::process;
+use crate::sources::{functions, process};
 use crate::sys;
 use crate::sys::environment::Environment;
 use crate::sys::lock::Held;
@@ -111,13 +111,7 @@ fn first_of_run(environment: &Environment) -> Option<(Settings, Folder)> {
 
 /// Describes the image that this process is about to begin.
 pub fn describe<'a>(command: impl IntoIterator<Item = &'a [u8]>, settings: &Settings, place: Place) -> Info {
-    // `MIN_DURATION` compares nanoseconds while recording, and the counter's rate is known only afterwards.
-    let needs_durations = settings.min_duration_ns != 0;
-    let clock = if settings.system_clock || needs_durations || !clock::counter_is_reliable() {
-        Clock::System
-    } else {
-        Clock::Counter
-    };
+    let clock = if settings.system_clock || !clock::counter_is_reliable() { Clock::System } else { Clock::Counter };
     let stated_hertz = match settings.counter_rate {
         Rate::Measured => 0,
         Rate::CpuInfo => clock::cpuinfo_hertz().unwrap_or(1),
@@ -127,7 +121,7 @@ pub fn describe<'a>(command: impl IntoIterator<Item = &'a [u8]>, settings: &Sett
         page_size: hook::page_size() as u64,
         calls: loader::call_names(),
         events: settings.caught_events().0,
-        function_globs: settings.functions.iter().map(ToString::to_string).collect(),
+        function_globs: settings.function_globs().map(ToString::to_string).collect(),
         sample_bytes: settings.sample_bytes,
         stated_hertz,
         rate_tolerance: settings.counter_tolerance,
@@ -205,4 +199,5 @@ fn hook_all(held: Held<'_>) {
 /// Starts the agent, if this process is to be recorded.
 pub fn start() {
     sources::start(|held| begin_trace(held).is_some(), hook_all);
+    functions::measure_cost();
 }

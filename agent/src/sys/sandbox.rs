@@ -1,7 +1,7 @@
 //! Keeps the agent from system calls that the program's seccomp filter would punish.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::io::{self, Errno};
 
@@ -39,11 +39,47 @@ pub fn confine() -> u32 {
     if before != EVERYBODY {
         CONFINED.store(if fork::shares_memory() { pid() } else { EVERYBODY }, SeqCst);
     }
-    (0..1000).take_while(|_| USERS.load(SeqCst) != 0).for_each(|_| sleep_us(500));
+    wait_for_none(&USERS);
     before
+}
+
+fn wait_for_none(users: &AtomicU32) {
+    (0..1000).take_while(|_| users.load(SeqCst) != 0).for_each(|_| sleep_us(500));
 }
 
 /// Undoes [`confine`].
 pub fn restore(before: u32) {
     CONFINED.store(before, SeqCst);
+}
+
+/// A system call that only one feature needs, so that a filter which forbids it costs only that feature.
+pub struct Permit {
+    is_withdrawn: AtomicBool,
+    users: AtomicU32,
+}
+
+/// For reading a thread's CPU clock.
+pub static CPU_CLOCK: Permit = Permit::new();
+/// For `process_vm_readv`.
+pub static KERNEL_COPY: Permit = Permit::new();
+
+impl Permit {
+    const fn new() -> Self {
+        Self { is_withdrawn: AtomicBool::new(false), users: AtomicU32::new(0) }
+    }
+
+    /// Runs `work`, which makes the call, unless that has been forbidden.
+    pub fn run<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        self.users.fetch_add(1, SeqCst);
+        let result = (!self.is_withdrawn.load(SeqCst)).then(work);
+        self.users.fetch_sub(1, SeqCst);
+        result
+    }
+
+    /// Forbids the call for good, and waits as [`confine`] does for the threads that are making it.
+    pub fn withdraw(&self) {
+        if !self.is_withdrawn.swap(true, SeqCst) {
+            wait_for_none(&self.users);
+        }
+    }
 }

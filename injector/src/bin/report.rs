@@ -18,13 +18,22 @@ use protocol::settings::Glob;
 use report::formats::{FORMATS, Options, Out};
 use report::serve::{Address, Server};
 use report::words::printable;
-use report::{Debuginfod, Direction, Filter, Frames, Measure, SPACES, Search, View};
+use report::{Debuginfod, Direction, Filter, Frames, Limits, Measure, SPACES, Search, View};
+use trace::record::Events;
 
 const DIRECTIONS: [(&str, Direction); 2] = [("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)];
 const FRAMES: [(&str, Frames); 3] = [("mixed", Frames::Mixed), ("python", Frames::Python), ("native", Frames::Native)];
 
 fn number<T: std::str::FromStr>(text: &str) -> Result<T, T::Err> {
     text.trim().parse()
+}
+
+fn glob(text: &str) -> Result<Glob, &'static str> {
+    Glob::parse(text).ok_or("it is not a glob")
+}
+
+fn events(text: &str) -> Result<Events, &'static str> {
+    protocol::settings::parse_events(text.as_bytes()).ok_or("it takes a list of heap, map, module and gpu; or all or none")
 }
 
 fn time(text: &str) -> Result<u64, &'static str> {
@@ -57,8 +66,8 @@ struct Arguments {
     /// Call stacks to list for each measure
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = number::<usize>)]
     top: usize,
-    /// Show call stacks by this measure alone
-    #[arg(long, value_name = "MEASURE", value_parser = OneOf(Measure::ALL.map(|(name, _)| name.into()).into()))]
+    /// Show call stacks by this measure alone, or calls by their time
+    #[arg(long, value_name = "MEASURE", value_parser = OneOf(Measure::ALL.iter().map(|&(name, _)| name).chain(["time"]).map(Into::into).collect()))]
     by: Option<usize>,
     /// Show call stacks as a tree
     #[arg(long, value_name = "DIRECTION", value_parser = OneOf(DIRECTIONS.map(|(name, _)| name.into()).into()))]
@@ -78,7 +87,7 @@ struct Arguments {
     /// Add functions and lines to the trace, so that it needs no other file; with -o, to a copy in that folder
     #[arg(long, conflicts_with_all = ["format", "diff", "pid", "rank", "thread", "from", "to", "function", "max_peak", "max_leaked"])]
     pack: bool,
-    /// Show what has grown since this trace, as text or json
+    /// Show what has grown since this trace, and how the time of calls has changed, as text or json
     #[arg(long, value_name = "OLD")]
     diff: Option<PathBuf>,
     /// Only these processes
@@ -97,8 +106,20 @@ struct Arguments {
     #[arg(long, value_name = "TIME", value_parser = time)]
     to: Option<u64>,
     /// Only what is allocated and called within these functions; repeatable
-    #[arg(short = 'F', long, value_name = "GLOB", value_parser = |text: &str| Glob::parse(text).ok_or("it is not a glob"))]
+    #[arg(short = 'F', long, value_name = "GLOB", value_parser = glob)]
     function: Vec<Glob>,
+    /// Leave out the calls of these functions; repeatable
+    #[arg(short = 'N', long, value_name = "GLOB", value_parser = glob)]
+    not_function: Vec<Glob>,
+    /// Leave out calls that are nested deeper than this many calls that are shown
+    #[arg(long, value_name = "N", value_parser = number::<usize>)]
+    call_depth: Option<usize>,
+    /// Leave out calls that are shorter, unless an event within them is shown
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    min_duration: Option<u64>,
+    /// Only these events besides calls: a list of heap, map, module and gpu; or none
+    #[arg(long, value_name = "LIST", value_parser = events)]
+    events: Option<Events>,
     #[command(flatten)]
     budgets: BudgetFlags,
     /// Look for programs and libraries under this copy of another machine's root; repeatable
@@ -227,7 +248,8 @@ impl Arguments {
             full_stacks: self.full_stacks,
             frames: FRAMES[self.frames].1,
             spaces: self.space.iter().map(|&index| SPACES[index]).collect(),
-            by: self.by.map(|index| Measure::ALL[index].1),
+            by: self.by.and_then(|index| Measure::ALL.get(index)).map(|&(_, measure)| measure),
+            by_time: self.by == Some(Measure::ALL.len()),
             tree: self.tree.map(|index| DIRECTIONS[index].1),
             search: Search {
                 sysroots: self.sysroot.clone(),
@@ -243,7 +265,13 @@ impl Arguments {
         let pids = self.pid.clone();
         let ranks = self.rank.clone();
         let functions = self.function.clone();
-        Filter { pids, ranks, thread: self.thread, from_ns: self.from, to_ns: self.to, functions }
+        let limits = Limits {
+            not_functions: self.not_function.clone(),
+            call_depth: self.call_depth.unwrap_or(0),
+            min_duration_ns: self.min_duration.unwrap_or(0),
+            events: self.events,
+        };
+        Filter { pids, ranks, thread: self.thread, from_ns: self.from, to_ns: self.to, functions, limits }
     }
 
     fn open(&self, path: &PathBuf, options: &Options) -> anyhow::Result<View> {

@@ -5,7 +5,8 @@ use trace::record::Events;
 use super::values::{bits, choice, yes_or_no};
 
 /// Reads the value of `EVENTS`.
-pub(super) fn parse_events(value: &[u8]) -> Option<Events> {
+/// Reads a list of families of events, as `EVENTS` takes it.
+pub fn parse_events(value: &[u8]) -> Option<Events> {
     let names = [("heap", Events::HEAP), ("map", Events::MAP), ("module", Events::MODULE), ("gpu", Events::GPU)];
     choice(value, &[("none", Events(0)), ("all", Events::ALL)])
         .or_else(|| yes_or_no(value).map(|yes| if yes { Events::ALL } else { Events(0) }))

@@ -15,7 +15,7 @@ use trace::record::Events;
 
 pub use self::explain::{SettingError, describe, strangers};
 pub use self::glob::Glob;
-pub use self::kinds::{Backtracer, Level, MmapHookMode, Pinning, Rate};
+pub use self::kinds::{Backtracer, Level, MmapHookMode, Pinning, Rate, parse_events};
 pub use self::table::{Flag, Setting, TABLE};
 pub use self::values::{duration_ns, join_paths, size};
 
@@ -65,9 +65,12 @@ pub struct Values {
     pub python_objects: bool,
     pub tensors: bool,
     pub functions: Vec<Glob>,
+    pub functions_with_values: Vec<Glob>,
+    pub string_length: usize,
     pub not_functions: Vec<Glob>,
     pub call_depth: usize,
     pub min_duration_ns: u64,
+    pub off_cpu: bool,
     pub record_calls: bool,
     pub toggle_signal: Option<i32>,
     pub vt_hooks: Option<PathBuf>,
@@ -185,6 +188,11 @@ impl Settings {
             ..self.values
         };
         Self { values, ..self }
+    }
+
+    /// The globs that choose functions to record: those of `FUNCTION`, and then those of `ARGS`.
+    pub fn function_globs(&self) -> impl Iterator<Item = &Glob> {
+        self.functions.iter().chain(&self.functions_with_values)
     }
 
     /// The families of events that are asked for, and that some mechanism catches.

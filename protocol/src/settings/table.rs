@@ -16,7 +16,7 @@ pub enum Flag {
     /// With a value: its letter, and what the help calls the value.
     Value(Option<char>, &'static str),
     /// Once for each glob.
-    Globs(char),
+    Globs(Option<char>),
     /// Once for each path: what the help calls that.
     Paths(&'static str),
 }
@@ -192,15 +192,31 @@ pub const TABLE: &[Setting] = &[
         name: "FUNCTION",
         allowed: "globs such as main, MPI_* or libm!*, with commas between them",
         help: "Record entry and exit of the program's functions and library calls, or with `MODULE!GLOB` of a library's.",
-        flag: Flag::Globs('F'),
+        flag: Flag::Globs(Some('F')),
         apply: |to, value| set(&mut to.functions, Glob::parse_list(value)),
         ..LIST
+    },
+    Setting {
+        name: "ARGS",
+        allowed: "globs, as for FUNCTION",
+        help: "Record these functions as FUNCTION does, with their arguments and results.",
+        flag: Flag::Globs(None),
+        apply: |to, value| set(&mut to.functions_with_values, Glob::parse_list(value)),
+        ..LIST
+    },
+    Setting {
+        name: "STRING_LENGTH",
+        default: "100",
+        allowed: "a number up to 1000",
+        help: "ARGS keeps this many bytes of a string. With 0 it reads no string, and keeps the address.",
+        apply: |to, value| set(&mut to.string_length, number(value).filter(|&bytes| bytes <= 1000)),
+        ..NUMBER
     },
     Setting {
         name: "NOT_FUNCTION",
         allowed: "globs, as for FUNCTION",
         help: "Functions to leave out.",
-        flag: Flag::Globs('N'),
+        flag: Flag::Globs(Some('N')),
         apply: |to, value| set(&mut to.not_functions, Glob::parse_list(value)),
         ..LIST
     },
@@ -220,6 +236,13 @@ pub const TABLE: &[Setting] = &[
         flag: Flag::Value(None, "TIME"),
         apply: |to, value| set(&mut to.min_duration_ns, duration_ns(value)),
         ..NUMBER
+    },
+    Setting {
+        name: "OFF_CPU",
+        default: "yes",
+        help: "Record how long each call's thread was off the CPU.",
+        apply: |to, value| set(&mut to.off_cpu, yes_or_no(value)),
+        ..SWITCH
     },
     Setting {
         name: "RECORD_CALLS",

@@ -2,6 +2,7 @@
 
 use trace::message::Ending;
 
+use crate::model::calls;
 use crate::model::prose::{
     MAX_WIDTH, attachment_note, blame, blamed_source, function_totals, gpu_failure, gpu_places, sampling_note,
     space_total,
@@ -52,6 +53,16 @@ fn last_tensor_failure(sums: &Sums<'_>) -> Vec<String> {
     [tensor_failure(failure)].into_iter().chain(failure.holders.iter().take(MAX_LISTED).filter_map(holder)).collect()
 }
 
+/// The slowest call, if it stands out far enough to be felt.
+fn slowest_call(summary: &Summary) -> Option<String> {
+    const LEAST_NS: u64 = 1_000_000;
+    let calls::Outlier { call, median_ns } = calls::slowest(summary, 1).pop()?;
+    (call.duration_ns >= LEAST_NS && call.duration_ns / 10 >= median_ns).then(|| {
+        let own = calls::describe(&call.own, MAX_WIDTH);
+        format!("  {:>10} in one call: {own}, whose median is {}", duration(call.duration_ns), duration(median_ns))
+    })
+}
+
 /// The whole summary: how the program ended, its memory, and its slowest functions.
 pub fn lines(sums: &Sums<'_>) -> Vec<String> {
     let summary = sums.summary;
@@ -81,6 +92,7 @@ pub fn lines(sums: &Sums<'_>) -> Vec<String> {
         let calls = count(usage.calls, "call");
         lines.push(format!("  {:>10} of its own: {name}, in {calls}", duration(usage.self_ns)));
     }
+    lines.extend(slowest_call(summary));
     lines.extend(suggestions(summary));
     lines
 }

@@ -7,7 +7,20 @@ use super::Out;
 use crate::sums::{Measure, Sums};
 use crate::words::printable;
 
+/// Each path of calls, with its own nanoseconds.
+fn write_time(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    for (node, names) in sums.summary.call_tree().stacks().filter(|(node, _)| node.self_ns > 0 || node.calls > 0) {
+        let mut names = Vec::from_iter(names.map(|name| printable(name).replace(';', ",")));
+        names.reverse();
+        writeln!(out, "{} {}", names.join(";"), node.self_ns)?;
+    }
+    Ok(())
+}
+
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    if sums.shows_time() {
+        return write_time(sums, out);
+    }
     let measure = sums.options.by.unwrap_or(Measure::Allocated);
     let mut lines = BTreeMap::<String, u64>::new();
     for (space, ledger) in sums.summed_spaces() {

@@ -3,17 +3,23 @@
 use std::io::{self, Write};
 
 use trace::read::{Event, Image};
+use trace::values::Values;
 
 use super::{Options, Out, write_json};
 use crate::View;
 use crate::model::events::each_event;
 use crate::model::fields::Fields;
+use crate::model::values;
+use crate::stopwatch::Stopwatches;
 
 /// Writes the object, except for its stack and closing brace.
-fn write_fields(out: &mut impl Write, fields: &Fields<'_>, image: &Image, event: &Event<'_>) -> io::Result<()> {
+fn write_fields(out: &mut impl Write, fields: &Fields<'_>, image: &Image, event: &Event<'_>, off_cpu_ns: u64) -> io::Result<()> {
     let Event { time_ns, tid, .. } = event;
     write!(out, r#"{{"kind":"{}","time_ns":{time_ns},"pid":{},"tid":{tid}"#, fields.kind, image.info.pid)?;
     image.info.rank.map_or(Ok(()), |rank| write!(out, r#","rank":{rank}"#))?;
+    if off_cpu_ns > 0 {
+        write!(out, r#","off_cpu_ns":{off_cpu_ns}"#)?;
+    }
     let path = fields.path.map(String::from_utf8_lossy);
     for (key, text) in [
         (r#","call":"#, fields.call),
@@ -28,6 +34,17 @@ fn write_fields(out: &mut impl Write, fields: &Fields<'_>, image: &Image, event:
             write_json(out, text)?;
         }
     }
+    if let Some(arguments) = fields.arguments {
+        out.write_all(br#","args":"#)?;
+        write_json(out, &values::arguments_as_json(arguments))?;
+    }
+    if let Some(result) = fields.result.and_then(Values::result) {
+        out.write_all(br#","result":"#)?;
+        write_json(out, &values::as_json(&result))?;
+        if values::is_cut(&result) {
+            out.write_all(br#","result_truncated":true"#)?;
+        }
+    }
     fields.address.map_or(Ok(()), |address| write!(out, r#","addr":"{address:#x}""#))?;
     fields.size.map_or(Ok(()), |size| write!(out, r#","size":{size}"#))?;
     fields.device.map_or(Ok(()), |device| write!(out, r#","device":{device}"#))?;
@@ -37,9 +54,11 @@ fn write_fields(out: &mut impl Write, fields: &Fields<'_>, image: &Image, event:
 }
 
 pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Vec<String>> {
+    let mut watches = Stopwatches::default();
     each_event(view, options, |image, event, names| {
+        let lap = watches.observe(event);
         let Some(fields) = Fields::of(image, &event.what).filter(|_| view.filter.covers(event)) else { return Ok(()) };
-        write_fields(out, &fields, image, event)?;
+        write_fields(out, &fields, image, event, lap.off_cpu_ns)?;
         let stack = names.stacks.find(event.image, fields.stack);
         let frames = if options.stacks { names.frames(stack) } else { Vec::new() };
         if !frames.is_empty() {

@@ -78,7 +78,7 @@ pub const FORMATS: &[Format] = &[
     format(
         "replay",
         Writer::Events(replay::write),
-        "Calls, indented, with their durations and the memory events between them",
+        "Calls, indented, with their values and times, and the memory events between them",
     )
     .without_false_zeros(),
     format("folded", Writer::Sums(folded::write), "A line for each stack, for flame graph tools"),
@@ -118,11 +118,13 @@ impl Format {
         let needs_summary = !self.needs_events() || options.budget.is_set();
         let summary = if needs_summary { view.summary(options) } else { Summary::default() };
         let mut sums = Sums::new(&summary, options);
-        if self.shows_heap_as_zero {
+        sums.replayable = view.trace.totals().is_empty().then_some(&view.path);
+        let has_only_time = ["folded", "pprof"].contains(&self.name) && sums.shows_time();
+        if self.shows_heap_as_zero && !has_only_time {
             let images = view.images().iter().chain(summary.processes.iter().map(|process| &process.image));
             sums.caveats.extend(caveats::unrecorded_heap(images));
         }
-        if ["folded", "pprof"].contains(&self.name) && options.spaces.is_empty() {
+        if ["folded", "pprof"].contains(&self.name) && options.spaces.is_empty() && !has_only_time {
             sums.caveats.extend(caveats::inner_spaces_left_out(&summary));
         }
         if self.needs_events() {

@@ -14,12 +14,14 @@ use super::{Options, Out};
 use crate::View;
 use crate::model::events::{Names, each_event};
 use crate::model::fields::Fields;
+use crate::model::values;
 use crate::stacks::Stack;
+use crate::stopwatch::Stopwatches;
 
-const NUMBERS: [&str; 12] =
-    ["time_ns", "pid", "tid", "rank", "addr", "size", "device", "stream", "error", "prot", "stack_id", "line"];
-const TEXTS: [&str; 10] =
-    ["kind", "host", "call", "space", "path", "function", "file", "stack", "device_type", "vendor"];
+const NUMBERS: [&str; 13] =
+    ["time_ns", "pid", "tid", "rank", "addr", "size", "device", "stream", "error", "prot", "stack_id", "line", "off_cpu_ns"];
+const TEXTS: [&str; 12] =
+    ["kind", "host", "call", "space", "path", "function", "file", "stack", "device_type", "vendor", "args", "result"];
 const GROUP_ROWS: usize = 1 << 17;
 
 #[derive(Default)]
@@ -68,6 +70,10 @@ fn describe(stack: Stack, names: &mut Names) -> ([Option<ByteArray>; 3], Option<
     ([Some(&own.function), own.file.as_ref(), Some(&all)].map(|text| text.map(|text| text.as_str().into())), own.line)
 }
 
+fn as_text(value: serde_json::Value) -> ByteArray {
+    value.to_string().into_bytes().into()
+}
+
 pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Vec<String>> {
     let columns = [
         TEXTS.map(|name| format!("optional binary {name} (STRING);")).concat(),
@@ -83,7 +89,9 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
     let mut group = Group::default();
     let mut stacks = HashMap::default();
     let mut strings = HashMap::<Vec<u8>, ByteArray>::default();
+    let mut watches = Stopwatches::default();
     let warnings = each_event(view, options, |image, event, names| {
+        let lap = watches.observe(event);
         let Some(fields) = Fields::of(image, &event.what).filter(|_| view.filter.covers(event)) else { return Ok(()) };
         let stack = names.stacks.find(event.image, fields.stack);
         let ([function, source, frames], line) = stacks.entry(stack).or_insert_with(|| describe(stack, names)).clone();
@@ -105,6 +113,8 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
             frames,
             fields.device_type.map(|name| shared(name.as_bytes())),
             fields.vendor.map(|name| shared(name.as_bytes())),
+            fields.arguments.map(|arguments| as_text(values::arguments_as_json(arguments))),
+            fields.result.and_then(|result| result.result()).map(|result| as_text(values::as_json(&result))),
         ];
         group
             .texts
@@ -125,6 +135,7 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
             fields.prot.map(u64::from),
             wide(Some(stack.0).filter(|&id| id != 0)),
             wide(line),
+            Some(lap.off_cpu_ns).filter(|&nanoseconds| nanoseconds > 0),
         ];
         group
             .numbers

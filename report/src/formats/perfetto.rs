@@ -5,10 +5,12 @@ use std::io::{self, Write};
 use foldhash::{HashMap, HashSet};
 use prost::Message;
 use trace::read::{Event, Image, What};
+use trace::values::Value;
 
 use super::{Options, Out};
 use crate::View;
 use crate::model::events::each_event;
+use crate::stopwatch::Stopwatches;
 use crate::summary::{Adder, SERIES, SPACES};
 
 /// Above every process ID, so that those of two hosts can be kept apart.
@@ -38,6 +40,8 @@ struct Packet {
 
 #[derive(Message)]
 struct TrackEvent {
+    #[prost(message, repeated, tag = "4")]
+    annotations: Vec<Annotation>,
     #[prost(uint64, tag = "9")]
     kind: u64,
     #[prost(uint64, tag = "11")]
@@ -46,6 +50,40 @@ struct TrackEvent {
     name: String,
     #[prost(uint64, optional, tag = "30")]
     value: Option<u64>,
+}
+
+/// A `DebugAnnotation`. It has one of its values.
+#[derive(Message)]
+struct Annotation {
+    #[prost(uint64, optional, tag = "3")]
+    unsigned: Option<u64>,
+    #[prost(int64, optional, tag = "4")]
+    signed: Option<i64>,
+    #[prost(double, optional, tag = "5")]
+    float: Option<f64>,
+    #[prost(string, optional, tag = "6")]
+    text: Option<String>,
+    #[prost(uint64, optional, tag = "7")]
+    pointer: Option<u64>,
+    #[prost(string, tag = "10")]
+    name: String,
+}
+
+impl Annotation {
+    fn of((name, value): (&str, Value)) -> Option<Self> {
+        let named = Self { name: name.into(), ..Self::default() };
+        Some(match value {
+            Value::Unknown => return None,
+            Value::Signed(number) | Value::Register(number) => Self { signed: Some(number), ..named },
+            Value::Unsigned(number) => Self { unsigned: Some(number), ..named },
+            Value::Single(number) => Self { float: Some(number.into()), ..named },
+            Value::Double(number) => Self { float: Some(number), ..named },
+            Value::Address(address) => Self { pointer: Some(address), ..named },
+            Value::Text { bytes, is_cut } => {
+                Self { text: Some(String::from_utf8_lossy(&bytes).into_owned() + if is_cut { "..." } else { "" }), ..named }
+            }
+        })
+    }
 }
 
 #[derive(Message)]
@@ -106,6 +144,7 @@ struct Writer<'a, 'o> {
     /// By space and process ID.
     processes: HashMap<(u32, u32), Process>,
     threads: HashMap<(u64, u32), u64>,
+    watches: Stopwatches,
 }
 
 impl Writer<'_, '_> {
@@ -158,16 +197,25 @@ impl Writer<'_, '_> {
             level.highest_written = level.highest_written.max(value);
             self.event(
                 time_ns,
-                TrackEvent { kind: COUNTER, track: level.track, name: String::new(), value: Some(value) },
+                TrackEvent { kind: COUNTER, track: level.track, value: Some(value), ..TrackEvent::default() },
             )?;
         }
         Ok(())
     }
 
     fn write(&mut self, process: &mut Process, event: &Event<'_>, held: Option<[u64; SPACES.len()]>) -> io::Result<()> {
-        let (kind, name) = match event.what {
-            What::Enter { callee, .. } => (SLICE_BEGIN, callee.function.name.clone()),
-            What::Leave { .. } => (SLICE_END, String::new()),
+        let lap = self.watches.observe(event);
+        let (kind, name, values) = match event.what {
+            What::Enter { callee, arguments, .. } => {
+                let arguments = arguments.into_iter().flat_map(|values| values.arguments());
+                (SLICE_BEGIN, callee.function.name.clone(), Vec::from_iter(arguments))
+            }
+            What::Leave { result, .. } => {
+                // No parameter can have these names.
+                let result = result.and_then(|values| Some(("return", values.result()?)));
+                let waited = (lap.off_cpu_ns > 0).then_some(("off CPU (ns)", Value::Unsigned(lap.off_cpu_ns)));
+                (SLICE_END, String::new(), result.into_iter().chain(waited).collect())
+            }
             What::Residency(reading) => {
                 return self.level(
                     process,
@@ -191,7 +239,8 @@ impl Writer<'_, '_> {
             }
         };
         let track = self.thread(process, event.tid)?;
-        self.event(event.time_ns, TrackEvent { kind, track, name, value: None })
+        let annotations = values.into_iter().filter_map(Annotation::of).collect();
+        self.event(event.time_ns, TrackEvent { annotations, kind, track, name, value: None })
     }
 }
 
@@ -200,7 +249,7 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
     let processes = HashMap::default();
     let threads = HashMap::default();
     let mut adder = Adder::new(false);
-    let mut writer = Writer { out, tracks: 0, pids, processes, threads };
+    let mut writer = Writer { out, tracks: 0, pids, processes, threads, watches: Stopwatches::default() };
     each_event(view, options, |image, event, _| {
         let held = |adder: &Adder| {
             adder

@@ -1,4 +1,4 @@
-//! pprof's `profile.proto`, compressed. Each sample is a stack, with a label for its kind of memory.
+//! pprof's `profile.proto`, compressed. Each sample is a stack, with a label for its kind of memory, or a path of calls.
 
 use std::io::{self, Write};
 
@@ -7,6 +7,7 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use super::Out;
+use crate::model::calls::Measured;
 use crate::stacks::Stack;
 use crate::summary::Totals;
 use crate::sums::Sums;
@@ -45,8 +46,8 @@ struct Sample {
     locations: Vec<u64>,
     #[prost(uint64, repeated, tag = "2")]
     values: Vec<u64>,
-    #[prost(message, required, tag = "3")]
-    label: Pair,
+    #[prost(message, optional, tag = "3")]
+    label: Option<Pair>,
 }
 
 #[derive(Message)]
@@ -78,7 +79,39 @@ const TYPES: [[&str; 2]; 6] = [
     ["short_lived_objects", "count"],
 ];
 
+/// The types of a profile of calls. The last is there only if it was recorded.
+const TIME_TYPES: [[&str; 2]; 3] = [["calls", "count"], ["time", "nanoseconds"], ["off_cpu", "nanoseconds"]];
+
+fn write_compressed(profile: &Profile, out: &mut Out<'_>) -> io::Result<()> {
+    let mut compressed = GzEncoder::new(out, flate2::Compression::fast());
+    compressed.write_all(&profile.encode_to_vec()).and_then(|()| compressed.try_finish())
+}
+
+/// A sample for each path of calls.
+fn write_time(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    let tree = sums.summary.call_tree();
+    let types = TIME_TYPES.len() - usize::from(!Measured::of(&sums.summary.processes).has_off_cpu);
+    let mut strings = IndexSet::from([""]);
+    let mut functions = IndexSet::new();
+    let mut string = |text| strings.insert_full(text).0 as u64;
+    let mut profile = Profile { duration_ns: sums.summary.duration_ns, ..Profile::default() };
+    profile.sample_types = TIME_TYPES[..types].iter().map(|[name, unit]| Pair(string(name), string(unit))).collect();
+    profile.default_sample_type = string("time");
+    for (node, names) in tree.stacks() {
+        let locations = names.map(|name| functions.insert_full(string(name)).0 as u64 + 1).collect();
+        let values = [node.calls, node.self_ns, node.off_cpu_ns][..types].into();
+        profile.samples.push(Sample { locations, values, label: None });
+    }
+    profile.locations = (1..=functions.len() as u64).map(|id| Location { id, line: Pair(id, 0) }).collect();
+    profile.functions = (1..).zip(functions).map(|(id, name)| Function { id, name, file: 0 }).collect();
+    profile.strings = strings.into_iter().map(Into::into).collect();
+    write_compressed(&profile, out)
+}
+
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    if sums.shows_time() {
+        return write_time(sums, out);
+    }
     let rows = sums
         .summed_spaces()
         .flat_map(|(space, ledger)| ledger.stacks().map(move |(stack, totals)| (space, stack, totals)));
@@ -136,6 +169,5 @@ fn write_rows<'a>(
     profile.locations =
         (1..).zip(lines).map(|(id, (function, line))| Location { id, line: Pair(function, line.into()) }).collect();
     profile.strings = strings.into_iter().collect();
-    let mut compressed = GzEncoder::new(out, flate2::Compression::fast());
-    compressed.write_all(&profile.encode_to_vec()).and_then(|()| compressed.try_finish())
+    write_compressed(&profile, out)
 }

@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 use trace::message::{Ending, Function, Unhooked};
 use trace::record::Events;
 
-use super::python;
+use super::{calls, python};
 use crate::caveats::MEMORY_FAMILIES;
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
-use crate::summary::{Calls, Failure, Ledger, OUTER_SPACES, Resident, SERIES, Summary, TensorFailure, Totals, Usage};
+use crate::summary::{Calls, Failure, Ledger, OUTER_SPACES, Resident, SERIES, Summary, TensorFailure, Totals};
 use crate::sums::{Measure, Sums};
 
 fn blocks(totals: Totals, calls: Calls) -> Value {
@@ -144,18 +144,6 @@ fn job(summary: &Summary) -> Option<Value> {
     Some(json!({"ranks": Value::from_iter(all.iter().map(describe)), "spreads": spreads}))
 }
 
-fn function((function, usage): (&Function, Usage)) -> Value {
-    json!({
-        "name": function.name,
-        "module": (!function.module.is_empty()).then_some(&function.module),
-        "addr": (function.address != 0).then(|| format!("{:#x}", function.address)),
-        "calls": usage.calls,
-        "total_ns": usage.total_ns,
-        "self_ns": usage.self_ns,
-        "bytes_allocated": usage.bytes_allocated,
-    })
-}
-
 fn unhooked(Unhooked { function, reason }: &Unhooked) -> Value {
     json!({"name": function.name, "module": function.module, "reason": reason})
 }
@@ -194,7 +182,7 @@ fn process(sums: &Sums<'_>, index: usize) -> Value {
         "rss_peak_bytes": process.peak_resident_bytes,
         "rss": process.resident.as_ref().map(|last| resident(sums, last)),
         "rss_highest": process.most_resident.as_ref().map(|most| resident(sums, most)),
-        "functions": Value::from_iter(Summary::functions(std::slice::from_ref(process)).into_iter().map(function)),
+        "functions": calls::functions_as_json(std::slice::from_ref(process)),
         "crash": process.crash.map(|(tid, stack)| sums.with_stack(stack, json!({"tid": tid}))),
         "largest_blocks": Value::from_iter(largest.map(|block| sums.with_stack(block.stack, json!({"size": block.size})))),
         "open_calls": Value::from_iter(process.open_calls.iter().map(open_calls)),
@@ -258,7 +246,9 @@ pub fn of(sums: &Sums<'_>) -> Value {
         "processes": Value::from_iter((0..summary.processes.len()).map(|index| process(sums, index))),
         "job": job(summary),
         "stacks": Value::from_iter(sums.spaces().flat_map(|(space, ledger)| top_stacks(sums, space, ledger))),
-        "functions": Value::from_iter(Summary::functions(&summary.processes).into_iter().map(function)),
+        "functions": calls::functions_as_json(&summary.processes),
+        "slowest_calls": calls::slowest_as_json(sums),
+        "call_cost_ns": calls::Measured::of(&summary.processes).call_cost_ns,
         "hooked_functions": summary.coverage.hooked(),
         "unhooked_functions": Value::from_iter(summary.coverage.unhooked.iter().map(unhooked)),
         "timeline": timeline(summary),

@@ -5,7 +5,9 @@ use std::fmt;
 use trace::read::{Image, Leaving, What};
 use trace::record::{Events, Kind, StackId};
 use trace::tensor::Storage;
+use trace::values::Values;
 
+use super::values::{invocation, outcome};
 use crate::words::printable;
 
 /// An event's kind and the fields that it has.
@@ -14,6 +16,8 @@ pub struct Fields<'a> {
     pub kind: &'static str,
     pub call: Option<&'a str>,
     pub function: Option<&'a str>,
+    pub arguments: Option<Values<'a>>,
+    pub result: Option<Values<'a>>,
     pub space: Option<&'static str>,
     pub address: Option<u64>,
     pub size: Option<u64>,
@@ -82,13 +86,13 @@ impl<'a> Fields<'a> {
             }
             What::Load(module) if modules => Self { kind: "load", path: Some(&module.path), ..Self::default() },
             What::Unload(module) if modules => Self { kind: "unload", path: Some(&module.path), ..Self::default() },
-            What::Enter { callee, resumed: false } => {
-                Self { kind: "enter", function: Some(&callee.function.name), ..Self::default() }
+            What::Enter { callee, resumed: false, arguments, .. } => {
+                Self { kind: "enter", function: Some(&callee.function.name), arguments: arguments.copied(), ..Self::default() }
             }
             // The calls that a process dies in stay open.
             What::Leave { how: Leaving::Ended, .. } if image.ending.is_sudden() => return None,
-            What::Leave { callee, how } if how != Leaving::Suspended => {
-                Self { kind: "exit", function: Some(&callee.function.name), ..Self::default() }
+            What::Leave { callee, how, result, .. } if how != Leaving::Suspended => {
+                Self { kind: "exit", function: Some(&callee.function.name), result: result.copied(), ..Self::default() }
             }
             _ => return None,
         })
@@ -97,9 +101,10 @@ impl<'a> Fields<'a> {
 
 impl fmt::Display for Fields<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, call, function, address, size, device, error, prot, path, .. } = *self;
+        let Self { kind, call, function, arguments, result, address, size, device, error, prot, path, .. } = *self;
         out.write_str(kind)?;
-        call.or(function).map(str::as_bytes).or(path).map_or(Ok(()), |name| write!(out, " {}", printable(name)))?;
+        function.map_or(Ok(()), |name| write!(out, " {}{}", invocation(name, arguments, usize::MAX), outcome(result)))?;
+        call.map(str::as_bytes).or(path).map_or(Ok(()), |name| write!(out, " {}", printable(name)))?;
         address.map_or(Ok(()), |address| write!(out, " {address:#x}"))?;
         size.map_or(Ok(()), |size| write!(out, " size {size}"))?;
         device.map_or(Ok(()), |device| write!(out, " device {device}"))?;

@@ -3,10 +3,14 @@
 //! - `events` replays a trace with its call stacks, and `fields` is one event as the formats list it.
 //! - `document` is the summary as a JSON value.
 //! - `prose` puts totals and call stacks into lines for people.
+//! - `calls` is what both say about calls, `call_tree` has their trees, and `values` their arguments and results.
 //! - `python` is what both say about Python's objects and imports, and about tensors.
 
+pub mod call_tree;
+pub mod calls;
 pub mod document;
 pub mod events;
 pub mod fields;
 pub mod prose;
 pub mod python;
+pub mod values;

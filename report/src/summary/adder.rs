@@ -13,13 +13,13 @@ use trace::tensor::Storage;
 
 use super::curve::Level;
 use super::folding::Folding;
-use super::functions::Functions;
+use super::functions::{Functions, ImageCalls};
 use super::gpu::{self, Place};
 use super::history::{Journal, Loss, Whose, Within};
 use super::ledger::{Amount, grow_to};
 use super::ranges::{Piece, Ranges, extent};
 use super::tensors::{self, TensorEvent};
-use super::{Account, Block, Blocks, Failure, Ledger, MAX_FAILURES, Process, Resident, Summary, Usage, Weights};
+use super::{Account, Block, Blocks, Failure, Ledger, MAX_FAILURES, Process, Resident, Summary, Weights};
 use super::{GPU, HEAP, MAPPED, PYTHON};
 use crate::stacks::Stack;
 
@@ -39,7 +39,7 @@ pub struct Holdings {
     /// The blocks of Python's own allocator.
     objects: Blocks,
     tensors: tensors::Blocks,
-    usage: Vec<Usage>,
+    calls: ImageCalls,
     resident_bytes: u64,
 }
 
@@ -197,9 +197,7 @@ impl Summary {
     fn end(&mut self, image: &Image, held: &Holdings, functions: &Functions) {
         self.close_holdings(image, held);
         let process = &mut self.processes[held.process];
-        for (function, usage) in functions.names.iter().zip(&held.usage).filter(|(_, usage)| usage.calls > 0) {
-            process.usage.entry(function.clone()).or_default().add(usage);
-        }
+        functions.settle(&held.calls, &mut process.usage, &mut process.timing);
         if image.ending.is_sudden() {
             let mut blocks = Vec::from_iter(held.blocks.all().map(|(_, block)| block));
             blocks.sort_unstable_by_key(|block| (Reverse(block.size), block.stack));
@@ -365,9 +363,9 @@ impl Adder {
                     summary.python.release(held.process, block.stack, amount.bytes, is_short_lived.into());
                 }
             }
-            What::Enter { callee, resumed } => self.functions.enter(&mut held.usage, event, callee, resumed),
-            What::Leave { callee, how } => {
-                let elapsed_ns = self.functions.leave(&mut held.usage, event).unwrap_or(0);
+            What::Enter { .. } => self.functions.enter(&mut held.calls, event),
+            What::Leave { callee, how, .. } => {
+                let elapsed_ns = self.functions.leave(&mut held.calls, &images[event.image].info, event).unwrap_or(0);
                 if how == Leaving::Ended && images[event.image].ending.is_sudden() {
                     let open = summary.processes[held.process].open_calls.entry(event.tid).or_default();
                     open.push((callee.function.clone(), elapsed_ns));
@@ -481,6 +479,8 @@ impl Adder {
                 summary.processes[held.process].crash =
                     Some((event.tid, summary.stacks.find(event.image, StackId(crash.stack))))
             }
+            What::OffCpu(nanoseconds) => self.functions.waited(&mut held.calls, event.track, nanoseconds),
+            What::CallCost(nanoseconds) => held.calls.call_cost_ns = Some(nanoseconds),
             What::Hooked(_) | What::Unhooked(_) | What::Remark(_) => summary.coverage.observe(image, &event.what),
             What::End => {
                 summary.end(image, &held, &self.functions);

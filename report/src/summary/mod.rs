@@ -2,18 +2,22 @@
 //!
 //! It tracks each image's `blocks`, `ranges`, `tensors` and `functions`, scales sampled blocks by their `weights`, and counts them
 //! in a `ledger` for each kind of memory and on a `curve` over time. `stored` is the file that `--aggregate` writes.
+//! Calls also go into a `call_tree`, a histogram of `durations`, and a list of `slow_calls`.
 //! For a long run it also keeps a `history`, and has ended processes go through `folding`.
 
 mod adder;
 mod blocks;
+mod call_tree;
 mod curve;
 mod folding;
+mod durations;
 mod functions;
 mod gpu;
 mod history;
 mod ledger;
 mod ranges;
 mod resident;
+mod slow_calls;
 mod stored;
 mod tensors;
 mod weights;
@@ -28,14 +32,18 @@ use trace::record::Events;
 
 pub use self::adder::Adder;
 pub use self::blocks::{Block, Blocks};
+#[cfg(test)]
+pub use self::call_tree::Paths;
+pub use self::call_tree::{CallTree, Node, ROOT};
 pub use self::curve::{Curve, SERIES};
-pub use self::functions::Usage;
+pub use self::functions::{Timing, Usage};
 pub use self::gpu::{Failure, Gpu};
 pub use self::history::{Activity, History, Part, Selection, Tick};
 use self::history::{Journal, Within};
 pub use self::ledger::{Account, Ledger, StackRow, Totals};
 pub use self::resident::Resident;
 pub use self::stored::lacks_history;
+pub use self::slow_calls::{Invocation, KeptValues, SlowCall};
 pub use self::tensors::{Reserved, TensorFailure, TensorUse, Tensors};
 pub use self::weights::Weights;
 use crate::coverage::Coverage;
@@ -101,6 +109,8 @@ pub struct Process {
     /// The thread that got a fatal signal, and where.
     pub crash: Option<(u32, Stack)>,
     pub usage: BTreeMap<Function, Usage>,
+    #[serde(default)]
+    pub timing: Timing,
     pub peak_resident_bytes: u64,
     /// Its last reading of RSS.
     pub resident: Option<Resident>,
@@ -124,6 +134,7 @@ impl Process {
             open_calls: BTreeMap::new(),
             crash: None,
             usage: BTreeMap::new(),
+            timing: Timing::default(),
             peak_resident_bytes: 0,
             resident: None,
             most_resident: None,
@@ -230,6 +241,17 @@ impl Summary {
         let mut rows = Vec::from_iter(sums);
         rows.sort_by_key(|(_, usage)| Reverse(usage.total_ns));
         rows
+    }
+
+    /// The paths of calls in all processes.
+    pub fn call_tree(&self) -> CallTree {
+        CallTree::sum(self.processes.iter().map(|process| &process.timing.tree))
+    }
+
+    /// Whether it has calls, and no allocation or mapping.
+    pub fn has_only_calls(&self) -> bool {
+        self.processes.iter().any(|process| !process.usage.is_empty())
+            && self.spaces().iter().all(|(_, ledger)| ledger.whole().allocations == 0)
     }
 
     /// The sum over all processes.

@@ -4,9 +4,11 @@
 //! coroutine's stack. It counts as suspended, and as resumed when it or a call within it ends, on any thread.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use super::event::{Callee, Event, Leaving, Mark, What};
 use crate::message::{Definition, Function};
+use crate::values::{Signature, Values};
 
 /// Calls whose frames are further apart are not known to be on one stack. Being wrong only moves time
 /// between a call and its caller.
@@ -41,12 +43,19 @@ struct Suspended {
     track: usize,
 }
 
+/// What a number stands for in an image.
+#[derive(Clone)]
+struct Defined {
+    callee: usize,
+    signature: Option<Arc<Signature>>,
+}
+
 #[derive(Default)]
 pub struct Calls {
     callees: Vec<Callee>,
     by_function: HashMap<Function, usize>,
-    /// For each image, the callee of each number.
-    numbers: Vec<Vec<Option<usize>>>,
+    /// For each image, by number.
+    numbers: Vec<Vec<Option<Defined>>>,
     tracks: Vec<Track>,
     by_thread: BTreeMap<(usize, u32), usize>,
     /// By image and stack pointer.
@@ -65,6 +74,8 @@ impl<E, V: FnMut(&Event<'_>) -> Result<(), E>> Visit<E> for V {}
 struct Out<'a, V> {
     visit: &'a mut V,
     time_ns: u64,
+    /// The values of the record that is being applied.
+    values: Option<&'a Values<'a>>,
 }
 
 impl Calls {
@@ -81,7 +92,7 @@ impl Calls {
         })
     }
 
-    pub fn define(&mut self, image: usize, Definition { number, function }: Definition) {
+    pub fn define(&mut self, image: usize, Definition { number, function, signature }: Definition) {
         let index = *self.by_function.entry(function).or_insert_with_key(|function| {
             self.callees.push(Callee { index: self.callees.len(), function: function.clone() });
             self.callees.len() - 1
@@ -89,16 +100,20 @@ impl Calls {
         if let Some(numbers) = self.numbers.get_mut(image).filter(|known| (number as usize) < known.len() + MAX_MISSING)
         {
             numbers.resize(numbers.len().max(number as usize + 1), None);
-            numbers[number as usize] = Some(index);
+            numbers[number as usize] = Some(Defined { callee: index, signature: signature.map(Arc::new) });
         }
     }
 
     /// Shows `visit` the events for one entry or exit record.
     #[inline(always)]
-    pub fn apply<E>(&mut self, track: usize, mark: Mark, time_ns: u64, visit: &mut impl Visit<E>) -> Result<(), E> {
+    pub fn apply<E>(&mut self, track: usize, mark: Mark<'_>, time_ns: u64, visit: &mut impl Visit<E>) -> Result<(), E> {
         let Track { image, frames, .. } = &self.tracks[track];
-        let out = &mut Out { visit, time_ns };
-        let Some(&Some(callee)) = self.numbers[*image].get(mark.number as usize) else { return Ok(()) };
+        let Some(&Some(Defined { callee, ref signature })) = self.numbers[*image].get(mark.number as usize) else {
+            return Ok(());
+        };
+        let signature = signature.clone();
+        let values = signature.as_ref().map(|signature| Values { signature, words: mark.values });
+        let out = &mut Out { visit, time_ns, values: values.as_ref() };
         let frame = Frame { stack_pointer: mark.stack_pointer, callee };
         match (mark.exit, frames.last()) {
             (Some(how), Some(&innermost)) if innermost == frame => self.pop(track, how, out),
@@ -116,7 +131,7 @@ impl Calls {
 
     /// Ends the calls that are open in an image.
     pub fn end<E>(&mut self, image: usize, time_ns: u64, visit: &mut impl Visit<E>) -> Result<(), E> {
-        let out = &mut Out { visit, time_ns };
+        let out = &mut Out { visit, time_ns, values: None };
         let dropped = Vec::from_iter(self.suspended.extract_if((image, 0)..(image + 1, 0), |_, _| true));
         dropped.into_iter().try_for_each(|(_, call)| self.drop_suspended(call, out))?;
         for (_, track) in Vec::from_iter(self.by_thread.extract_if((image, 0)..(image + 1, 0), |_, _| true)) {
@@ -142,21 +157,19 @@ impl Calls {
     ) -> Result<(), E> {
         let Track { image, tid, ref mut frames } = self.tracks[track];
         frames.push(frame);
-        let what = What::Enter { callee: &self.callees[frame.callee], resumed };
+        let Frame { stack_pointer, callee } = frame;
+        let arguments = out.values.filter(|_| !resumed);
+        let what = What::Enter { callee: &self.callees[callee], resumed, stack_pointer, arguments };
         (out.visit)(&Event { image, tid, track, time_ns: out.time_ns, what })
     }
 
     #[inline(always)]
     fn pop<E>(&mut self, track: usize, how: Leaving, out: &mut Out<'_, impl Visit<E>>) -> Result<(), E> {
         let Track { image, tid, ref mut frames } = self.tracks[track];
-        let Some(frame) = frames.pop() else { return Ok(()) };
-        (out.visit)(&Event {
-            image,
-            tid,
-            track,
-            time_ns: out.time_ns,
-            what: What::Leave { callee: &self.callees[frame.callee], how },
-        })
+        let Some(Frame { stack_pointer, callee }) = frames.pop() else { return Ok(()) };
+        let result = out.values.filter(|values| how == Leaving::Returned && !values.words.is_empty());
+        let what = What::Leave { callee: &self.callees[callee], how, stack_pointer, result };
+        (out.visit)(&Event { image, tid, track, time_ns: out.time_ns, what })
     }
 
     fn drop_suspended<E>(&mut self, call: Suspended, out: &mut Out<'_, impl Visit<E>>) -> Result<(), E> {
@@ -264,11 +277,11 @@ mod tests {
             let mut open = [0; 3];
             let mut visit = |event: &Event<'_>| {
                 match event.what {
-                    What::Enter { callee, resumed } => {
+                    What::Enter { callee, resumed, .. } => {
                         stacks[event.tid as usize].push(callee.index);
                         open[callee.index] += i32::from(!resumed);
                     }
-                    What::Leave { callee, how } => {
+                    What::Leave { callee, how, .. } => {
                         assert_eq!(stacks[event.tid as usize].pop(), Some(callee.index));
                         open[callee.index] -= i32::from(how != Leaving::Suspended);
                     }
@@ -278,12 +291,12 @@ mod tests {
             };
             calls.track(0, 0);
             for number in 1..4 {
-                calls.define(0, Definition { number, function: Function { name: number.to_string(), ..Function::default() } });
+                calls.define(0, Definition { number, function: Function { name: number.to_string(), ..Function::default() }, signature: None });
             }
             for (tid, number, place, enters) in records {
                 let track = calls.track(0, tid);
                 let exit = (!enters).then_some(Leaving::Returned);
-                let Ok(()) = calls.apply(track, Mark { number, stack_pointer: place * 10_000, exit }, 0, &mut visit);
+                let Ok(()) = calls.apply(track, Mark { number, stack_pointer: place * 10_000, exit, values: &[] }, 0, &mut visit);
             }
             let Ok(()) = calls.end(0, 0, &mut visit);
             prop_assert_eq!((stacks.concat(), open), (vec![], [0; 3]));

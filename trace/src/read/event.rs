@@ -5,6 +5,7 @@ use crate::message::{Code, Crash, Function, Hooked, Message, Module, ThreadName,
 use crate::python::MixedStack;
 use crate::record::{CallId, Head, Kind, Mapping, StackId};
 use crate::residency::Residency;
+use crate::values::Values;
 
 /// Something that happened.
 #[derive(Clone, Copy, Debug)]
@@ -108,12 +109,22 @@ pub enum What<'a> {
         callee: &'a Callee,
         /// Whether it began earlier, and had been suspended.
         resumed: bool,
+        /// With the callee, this tells which suspended call is resumed. 0 for a region.
+        stack_pointer: u64,
+        arguments: Option<&'a Values<'a>>,
     },
     /// The innermost call is no longer on its thread.
     Leave {
         callee: &'a Callee,
         how: Leaving,
+        stack_pointer: u64,
+        result: Option<&'a Values<'a>>,
     },
+    /// The innermost call has been off the CPU for this many nanoseconds, up to about now. With 0 it only says that the
+    /// image records such times.
+    OffCpu(u64),
+    /// The nanoseconds that tracing adds to each of the image's calls.
+    CallCost(u32),
     Hooked(&'a Hooked),
     Unhooked(&'a Unhooked),
     Crash(&'a Crash),
@@ -159,18 +170,20 @@ pub enum Leaving {
 /// An entry or exit, as it was recorded.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
-pub struct Mark {
+pub struct Mark<'a> {
     pub number: u32,
     pub stack_pointer: u64,
     /// None for an entry.
     pub exit: Option<Leaving>,
+    /// The words of its arguments, or of its result.
+    pub values: &'a [u64],
 }
 
 /// A decoded record.
 #[allow(missing_docs)]
 pub enum Parsed<'a> {
     Thread(u32),
-    Call(Mark),
+    Call(Mark<'a>),
     Event(What<'a>),
     Message { tid: u32, message: Box<Message> },
 }
@@ -186,8 +199,16 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
         (kind @ (Kind::Enter | Kind::Exit), &[stack_pointer]) => {
             let how = if head.detail() == 0 { Leaving::Returned } else { Leaving::Unwound };
             let exit = (kind == Kind::Exit).then_some(how);
-            return Some(Parsed::Call(Mark { number: head.reference(), stack_pointer, exit }));
+            return Some(Parsed::Call(Mark { number: head.reference(), stack_pointer, exit, values: &[] }));
         }
+        (
+            kind @ (Kind::EnterWithWord | Kind::ExitWithWord | Kind::EnterWithWords | Kind::ExitWithWords),
+            &[stack_pointer, ref values @ ..],
+        ) => {
+            let exit = matches!(kind, Kind::ExitWithWord | Kind::ExitWithWords).then_some(Leaving::Returned);
+            return Some(Parsed::Call(Mark { number: head.reference(), stack_pointer, exit, values }));
+        }
+        (Kind::OffCpu, &[nanoseconds]) => What::OffCpu(nanoseconds),
         (Kind::PythonAlloc, &[address, size]) => What::PythonAlloc { call, address, size, stack },
         (Kind::PythonFree, &[address]) => What::PythonFree { call, address },
         (Kind::AllocFailed, &[_, size]) => What::AllocFailed { call, size, stack },
@@ -227,6 +248,7 @@ impl Message {
             Self::Crash(crash) => What::Crash(crash),
             Self::Code(code) => What::Code(code),
             Self::Remark(remark) => What::Remark(remark),
+            Self::CallCost(nanoseconds) => What::CallCost(*nanoseconds),
             _ => return None,
         })
     }

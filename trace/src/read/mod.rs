@@ -34,6 +34,7 @@ pub use self::ranks::keep_innermost_ranks;
 pub use self::tail::Tail;
 use crate::FORMAT_VERSION;
 use crate::folder::{Folder, ImageName, Manifest};
+use crate::record::Events;
 
 /// Why a path cannot be read as a trace.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -164,6 +165,11 @@ impl Trace {
                 self.warnings.retain(|warning| *warning != unsealed);
             }
         }
+    }
+
+    /// Makes its images say that they have recorded no family of events but these.
+    pub fn restrict(&mut self, families: Events) {
+        self.images.iter_mut().for_each(|image| image.info.events &= families.0);
     }
 
     /// Warnings that do not mean missing events.

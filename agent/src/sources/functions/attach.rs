@@ -10,6 +10,7 @@ use rustix::io::Errno;
 
 use super::names::{Names, demangled_name};
 use super::traced::{TRACED, Traced};
+use super::values::Plans;
 use super::{install, select};
 use crate::loader::{self, hookable_modules};
 use crate::record::modules::{LoadedModule, modules};
@@ -97,7 +98,7 @@ fn hook_imports(held: Held<'_>, name: &[u8]) -> Vec<&'static Traced> {
     let mut all = Vec::new();
     for loaded in hookable_modules(held).iter().filter(|loaded| !loaded.is_agent) {
         for (name, slots) in install::slots(&loaded.module, |imported| imported == name) {
-            all.extend(install::import(held, loaded, name, &slots));
+            all.extend(install::import(held, loaded, name, &slots, None));
         }
     }
     all
@@ -113,7 +114,7 @@ fn hook(held: Held<'_>, wanted: Wanted<'_>, by_import: bool) -> Result<Vec<&'sta
         let (indirect, direct): (Vec<_>, Vec<_>) =
             group.iter().map(|(_, found)| found).partition(|found| found.is_indirect);
         let list = Vec::from_iter(direct.iter().map(|found| (&found.name[..], found.function)));
-        let outcomes = install::functions(held, loaded, &list, threads).into_iter();
+        let outcomes = install::functions(held, loaded, &list, &Plans::new(), threads).into_iter();
         let outcomes = outcomes.chain(indirect.iter().map(|_| Err("the loader picks its code".into())));
         for (outcome, found) in outcomes.zip(direct.iter().chain(&indirect)) {
             let imports = if by_import && outcome.is_err() { hook_imports(held, &found.name) } else { Vec::new() };

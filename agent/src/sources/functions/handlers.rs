@@ -55,11 +55,12 @@ fn unwind(thread: &Local, first: usize) {
     (first..thread.frames.depth()).rev().for_each(|index| close(thread, index, End::Unwound));
 }
 
-/// Whether the call that has made a tail call stays open, so that its subscriber gets the result.
+/// Whether the call that has made a tail call stays open, so that its subscriber or its record gets the result.
 #[cold]
 fn stays_open(thread: &Local, tail_caller: &Traced, function: &Traced, stack_pointer: usize) -> bool {
     let in_a_row = thread.frames.outwards().take_while(|(_, frame)| frame.stack_pointer == stack_pointer).count();
-    tail_caller.attached_slots.load(Relaxed) | function.attached_slots.load(Relaxed) != 0 && in_a_row < MAX_TAIL_CALLS
+    let is_attached = tail_caller.attached_slots.load(Relaxed) | function.attached_slots.load(Relaxed) != 0;
+    (is_attached || tail_caller.plan.is_some()) && in_a_row < MAX_TAIL_CALLS
 }
 
 /// The slow path of an entry. Returns the thunk to call the function through, or 0 to jump straight to it.
@@ -99,7 +100,7 @@ pub unsafe extern "C-unwind" fn enter(call: &Call) -> usize {
     if let Some(tail_caller) = tail_caller.filter(|_| thunk.is_some()) {
         end_slowly(thread, tail_caller, stack_pointer, End::WithoutResult);
     }
-    let frame = Frame { stack_pointer, function: Some(function), is_recorded, is_chosen };
+    let frame = Frame { stack_pointer, function: Some(function), is_recorded, is_chosen, ..Frame::BLANK };
     let is_open = open(thread, function, frame, Some(call));
     fast_path::validate(thread, function);
     match (thunk, inherited) {
@@ -114,19 +115,19 @@ pub unsafe extern "C-unwind" fn enter(call: &Call) -> usize {
 
 /// Ends a call that may not be the thread's innermost, or not be among its frames at all.
 #[inline(never)]
-fn end_slowly(thread: &Local, function: &'static Traced, stack_pointer: usize, end: End) {
+fn end_slowly(thread: &Local, function: &'static Traced, stack_pointer: usize, end: End<'_>) {
     let frames = &thread.frames;
     let Some((own, _)) = frames.outwards().find(|(_, frame)| frame.is(function, stack_pointer)) else {
         // The call is on a coroutine that has been resumed, and whose frames were dropped when it was suspended.
         if function.is_chosen.load(Relaxed) && record::is_on() {
-            record_exit(function, Frame { stack_pointer, ..Frame::BLANK }, end);
+            record_exit(thread, function, None, Frame { stack_pointer, ..Frame::BLANK }, end);
         }
         if frames.innermost().function.is_some() {
             frames.push(Frame::BLANK);
         }
         return;
     };
-    let gone = if end == End::Unwound { Some(own + 1) } else { first_gone(thread, own + 1, stack_pointer) };
+    let gone = if matches!(end, End::Unwound) { Some(own + 1) } else { first_gone(thread, own + 1, stack_pointer) };
     if let Some(first) = gone {
         unwind(thread, first);
     }
@@ -134,14 +135,14 @@ fn end_slowly(thread: &Local, function: &'static Traced, stack_pointer: usize, e
     let calls = frames.outwards().take_while(|&(index, _)| index > own).filter(|(_, frame)| !frame.is_region());
     calls.for_each(|(index, _)| close(thread, index, End::Suspended));
     close(thread, own, end);
-    if end != End::WithoutResult {
+    if !matches!(end, End::WithoutResult) {
         end_tail_callers(thread, own, stack_pointer, end);
     }
 }
 
 /// Ends the calls that stayed open when they made a tail call to the one that was at `depth`.
 #[inline(never)]
-fn end_tail_callers(thread: &Local, depth: usize, stack_pointer: usize, end: End) {
+fn end_tail_callers(thread: &Local, depth: usize, stack_pointer: usize, end: End<'_>) {
     let tail_callers = (0..depth).rev().take_while(|&index| thread.frames.get(index).stack_pointer == stack_pointer);
     tail_callers.for_each(|index| close(thread, index, end));
 }
@@ -157,7 +158,7 @@ pub unsafe extern "C-unwind" fn exit(call: &Call) -> usize {
     // SAFETY: only the hooks of `fast_path` lead here.
     let function = unsafe { Traced::from_context(call.context()) };
     let stack_pointer = call.caller().stack_pointer;
-    let end = End::Returned(call.result());
+    let end = End::Returned(call);
     if thread.frames.innermost().is(function, stack_pointer) {
         close(thread, thread.frames.depth() - 1, end);
         if thread.frames.innermost().stack_pointer == stack_pointer {

@@ -7,6 +7,7 @@ use hook::{Handler, Hook, Import, JumpTargets, Module, Preserve, Refusal, Thread
 use trace::record::Owner;
 
 use super::traced::{TRACED, Traced};
+use super::values::{Plan, Plans};
 use super::{fast_path, handlers};
 use crate::loader::{hookable_modules, patcher};
 use crate::record::modules::{LoadedModule, modules};
@@ -85,11 +86,12 @@ pub fn guard(held: Held<'_>, threads: Threads) {
     }
 }
 
-/// Patches functions of one module, and returns what came of each.
+/// Patches functions of one module, and returns what came of each. Those that have `plans` get their values recorded.
 pub fn functions(
     held: Held<'_>,
     loaded: &LoadedModule,
     wanted: &[(&[u8], Function)],
+    plans: &Plans,
     threads: Threads,
 ) -> Vec<Outcome> {
     let module = &loaded.module;
@@ -127,7 +129,8 @@ pub fn functions(
             }
             None => {}
         }
-        let traced = Traced::leak(function.address, name, &loaded.file_name(), fast_path::exit_hook);
+        let plan = plans.get(&function.address).copied();
+        let traced = Traced::leak(function.address, name, &loaded.file_name(), plan, fast_path::exit_hook);
         let _ = traced.patch.set(attach(fast_path::entry_hook(traced)).map_err(|refusal| refusal.to_string())?);
         TRACED.borrow_mut(held).insert(function.address, traced);
         Ok(traced)
@@ -171,7 +174,7 @@ pub fn exported(held: Held<'_>, name: &[u8]) -> Vec<(LoadedModule, Function)> {
 }
 
 /// Hooks the slots through which a module only calls a function.
-pub fn import(held: Held<'_>, loaded: &LoadedModule, name: &[u8], slots: &Slots<'_>) -> Outcome {
+pub fn import(held: Held<'_>, loaded: &LoadedModule, name: &[u8], slots: &Slots<'_>, plan: Option<&'static Plan>) -> Outcome {
     let key = name.as_ptr() as usize;
     if let Some(&traced) = TRACED.borrow(held).get(&key) {
         return Ok(traced);
@@ -186,6 +189,7 @@ pub fn import(held: Held<'_>, loaded: &LoadedModule, name: &[u8], slots: &Slots<
         slots.called.first().ok_or("its address is taken")?.slot(),
         name,
         &loaded.file_name(),
+        plan,
         fast_path::exit_hook,
     );
     for slot in &slots.called {

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
+use super::off_cpu::Reading;
 use super::shadow_stack::{FirstChunk, ShadowStack};
 use crate::record::{ReadyRecorder, python};
 use crate::subscribe;
@@ -15,6 +16,8 @@ use crate::sys::thread::static_thread_local;
 pub struct Prepared {
     pub recorder: ReadyRecorder,
     pub frames: FirstChunk,
+    /// `MIN_DURATION`, in ticks of the CPU's counter.
+    pub min_ticks: u64,
 }
 
 /// All zeros is a thread that has made no traced call.
@@ -26,6 +29,7 @@ pub struct Local {
     pub prepared: Cell<MaybeUninit<Prepared>>,
     /// Whether it has turned off the recording of its calls.
     pub is_off: Cell<bool>,
+    pub cpu_reading: Reading,
 }
 
 static_thread_local!(Local, "inject_functions_local");

@@ -21,7 +21,7 @@ fn region(name: &[u8]) -> Option<&'static Traced> {
     if REGIONS.get(hash) == 0 {
         lock::with(|held| {
             if REGIONS.get(hash) == 0 {
-                let region = Traced::leak(0, name, "", fast_path::exit_hook);
+                let region = Traced::leak(0, name, "", None, fast_path::exit_hook);
                 REGIONS.set(held, hash, std::ptr::from_ref(region) as u64);
             }
         });

@@ -1,4 +1,4 @@
-//! Applies the `FUNCTION` and `NOT_FUNCTION` globs to a module, and tells the trace what came of it.
+//! Applies the `FUNCTION`, `ARGS` and `NOT_FUNCTION` globs to a module, and tells the trace what came of it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +11,7 @@ use trace::message::{self, Hooked, Message, Unhooked};
 use super::install::{self, Outcome};
 use super::names::{Names, demangled_name};
 use super::traced::TRACED;
+use super::values::{self, Plan, Plans};
 use crate::loader::hookable_modules;
 use crate::record::modules::LoadedModule;
 use crate::record::{self, debug_files};
@@ -52,8 +53,10 @@ fn applies(glob: &Glob, loaded: &LoadedModule) -> bool {
 /// What the globs choose in one module.
 struct Selection<'a> {
     loaded: &'a LoadedModule,
-    /// The globs that are about this module, each with its index in the setting.
+    /// The globs that are about this module, each with its index among those that choose functions.
     globs: Vec<(u32, &'a Glob)>,
+    /// The globs of `ARGS` among those.
+    value_globs: Vec<&'a Glob>,
     exclusions: Vec<&'a Glob>,
     matched: BTreeSet<u32>,
     hooked: u32,
@@ -61,10 +64,11 @@ struct Selection<'a> {
 
 impl<'a> Selection<'a> {
     fn new(settings: &'a Settings, loaded: &'a LoadedModule) -> Self {
-        let globs = (0..).zip(&settings.functions).filter(|(_, glob)| applies(glob, loaded)).collect();
+        let globs = (0..).zip(settings.function_globs()).filter(|(_, glob)| applies(glob, loaded)).collect();
+        let value_globs = settings.functions_with_values.iter().filter(|glob| applies(glob, loaded)).collect();
         let exclusions =
             settings.not_functions.iter().filter(|glob| !glob.has_module() || applies(glob, loaded)).collect();
-        Self { loaded, globs, exclusions, matched: BTreeSet::new(), hooked: 0 }
+        Self { loaded, globs, value_globs, exclusions, matched: BTreeSet::new(), hooked: 0 }
     }
 
     fn excludes(&self, symbol: &[u8]) -> bool {
@@ -81,6 +85,11 @@ impl<'a> Selection<'a> {
         })
     }
 
+    fn wants_values(&self, symbol: &[u8], is_import: bool) -> bool {
+        let names = Names::of(symbol);
+        self.value_globs.iter().any(|glob| !(is_import && glob.has_module()) && names.matches(glob))
+    }
+
     fn report(&mut self, held: Held<'_>, symbol: &[u8], outcome: Result<(), String>) {
         let Err(reason) = outcome else { return self.hooked += 1 };
         let function =
@@ -91,8 +100,10 @@ impl<'a> Selection<'a> {
     fn hook_functions(&mut self, held: Held<'_>, threads: Threads) {
         // A function is left out if any of its names is.
         let mut excluded = BTreeSet::new();
+        let mut with_values = BTreeSet::new();
         let mut found = defined(self.loaded, |symbol| {
             excluded.extend(self.excludes(symbol.name).then_some(symbol.function.address));
+            with_values.extend(self.wants_values(symbol.name, false).then_some(symbol.function.address));
             self.includes(symbol.name, false)
         });
         found.retain(|found| !excluded.contains(&found.function.address));
@@ -102,19 +113,24 @@ impl<'a> Selection<'a> {
             self.report(held, &found.name, Err(reason.into()));
         }
         let wanted = Vec::from_iter(direct.iter().map(|found| (&found.name[..], found.function)));
-        for (outcome, (name, _)) in install::functions(held, self.loaded, &wanted, threads).into_iter().zip(wanted) {
+        let by_address = wanted.iter().map(|&(name, function)| (function.address, name));
+        let to_plan = by_address.filter(|(address, _)| with_values.contains(address)).collect();
+        let plans = values::plan_functions(held, self.loaded, &to_plan);
+        let outcomes = install::functions(held, self.loaded, &wanted, &plans, threads);
+        for (outcome, (name, _)) in outcomes.into_iter().zip(wanted) {
             self.report(held, name, outcome.map(|traced| traced.choose(EVERYWHERE)));
         }
     }
 
     /// Patches the functions whose address the program takes, to count the calls that come from it.
-    fn hook_taken<'n>(held: Held<'_>, taken: &[(&'n [u8], usize)], threads: Threads) -> BTreeMap<&'n [u8], Outcome> {
+    fn hook_taken<'n>(held: Held<'_>, taken: &[(&'n [u8], usize)], plans: &BTreeMap<&[u8], &'static Plan>, threads: Threads) -> BTreeMap<&'n [u8], Outcome> {
+        let plans = Plans::from_iter(taken.iter().filter_map(|&(name, address)| Some((address, *plans.get(name)?))));
         let mut outcomes = BTreeMap::new();
         for owner in hookable_modules(held) {
             let own = taken.iter().filter(|(_, address)| owner.module.range().contains(address));
             let wanted = Vec::from_iter(own.map(|&(name, address)| (name, Function { address, size: 0 })));
             outcomes
-                .extend(wanted.iter().map(|&(name, _)| name).zip(install::functions(held, &owner, &wanted, threads)));
+                .extend(wanted.iter().map(|&(name, _)| name).zip(install::functions(held, &owner, &wanted, &plans, threads)));
         }
         outcomes
     }
@@ -128,7 +144,9 @@ impl<'a> Selection<'a> {
             !install::exported(held, name).iter().filter_map(traced).any(|traced| traced.is_chosen.load(Relaxed))
         });
         let taken = Vec::from_iter(imports.iter().filter_map(|(&name, slots)| Some((name, slots.taken?))));
-        let mut patched = Self::hook_taken(held, &taken, threads);
+        let to_plan = Vec::from_iter(imports.keys().copied().filter(|name| self.wants_values(name, true)));
+        let plans = values::plan_imports(held, &to_plan);
+        let mut patched = Self::hook_taken(held, &taken, &plans, threads);
         for (name, slots) in imports {
             let outcome = match patched.remove(name) {
                 Some(Ok(traced)) => {
@@ -136,7 +154,7 @@ impl<'a> Selection<'a> {
                     Ok(())
                 }
                 failed => {
-                    let by_slot = install::import(held, loaded, name, &slots).map(|traced| traced.choose(EVERYWHERE));
+                    let by_slot = install::import(held, loaded, name, &slots, plans.get(name).copied()).map(|traced| traced.choose(EVERYWHERE));
                     let cause = failed.and_then(Result::err).unwrap_or_else(|| "it is in no module".into());
                     let missed = format!("calls through its address are missed: it cannot be patched, because {cause}");
                     if slots.taken.is_some() { Err(missed) } else { by_slot }
@@ -149,7 +167,7 @@ impl<'a> Selection<'a> {
 
 /// Hooks what the globs choose in these modules.
 pub fn patch(held: Held<'_>, modules: &[LoadedModule], threads: Threads) {
-    let Some(settings) = settings().filter(|settings| !settings.functions.is_empty()) else { return };
+    let Some(settings) = settings().filter(|settings| settings.function_globs().next().is_some()) else { return };
     install::guard(held, threads);
     // The program goes last, since its imports lead to the others.
     let (program, libraries): (Vec<_>, Vec<_>) = modules.iter().partition(|loaded| loaded.module.is_program());

@@ -31,12 +31,20 @@ pub struct Frame {
     pub is_recorded: bool,
     /// Whether a glob has chosen the call.
     pub is_chosen: bool,
+    /// How many words of values its entry has.
+    pub value_words: u16,
+    /// The time that it has been off the CPU, as far as the trace has not been told.
+    pub off_cpu_us: u32,
 }
 
 impl Frame {
     /// The stack pointer of what is not a call.
     pub const NOWHERE: usize = usize::MAX;
-    pub const BLANK: Self = Self { stack_pointer: Self::NOWHERE, function: None, is_recorded: false, is_chosen: false };
+    pub const BLANK: Self = Self { stack_pointer: Self::NOWHERE, function: None, is_recorded: false, is_chosen: false, value_words: 0, off_cpu_us: 0 };
+
+    pub fn off_cpu_ns(&self) -> u64 {
+        u64::from(self.off_cpu_us) * 1000
+    }
 
     #[inline(always)]
     pub fn is(&self, function: &Traced, stack_pointer: usize) -> bool {
@@ -60,46 +68,50 @@ pub struct ShadowStack {
 #[derive(Clone, Copy)]
 pub struct FirstChunk(&'static [Cell<Frame>; FIRST_CHUNK]);
 
-/// A thread's innermost frame, where that and the next slot are in its first chunk.
+/// The top of a thread's stack, where the next slot is in its first chunk. The chunk's last slot is thus blank.
 pub struct Top<'a> {
     frames: &'a ShadowStack,
     slots: &'static [Cell<Frame>; FIRST_CHUNK],
-    index: usize,
+    depth: usize,
 }
 
 impl FirstChunk {
     #[inline(always)]
     pub fn top(self, frames: &ShadowStack) -> Option<Top<'_>> {
-        let index = frames.depth().wrapping_sub(1);
-        (index < FIRST_CHUNK - 1).then_some(Top { frames, slots: self.0, index })
+        let depth = frames.depth();
+        (depth < FIRST_CHUNK).then_some(Top { frames, slots: self.0, depth })
     }
 }
 
 impl Top<'_> {
+    /// The innermost frame, or a blank.
     #[inline(always)]
     pub fn innermost(&self) -> Frame {
-        self.slots[self.index].get()
+        self.slots[self.depth.wrapping_sub(1) % FIRST_CHUNK].get()
     }
 
     /// The frame that the innermost one is within, or a blank.
     #[inline(always)]
     pub fn outer(&self) -> Frame {
-        self.slots[self.index.wrapping_sub(1) % FIRST_CHUNK].get()
+        self.slots[self.depth.wrapping_sub(2) % FIRST_CHUNK].get()
     }
 
     #[inline(always)]
     pub fn push(&self, frame: Frame) {
-        self.frames.depth.set(self.index + 2);
+        self.frames.depth.set(self.depth + 1);
         compiler_fence(SeqCst);
-        self.slots[self.index + 1].set(frame);
+        self.slots[self.depth].set(frame);
     }
 
+    /// Removes the innermost frame, which must not be a blank.
     #[inline(always)]
     pub fn pop(&self) {
+        let index = self.depth.wrapping_sub(1) % FIRST_CHUNK;
         // A constant would be copied through a vector register, which the fast path may not use.
-        self.slots[self.index].set(Frame { stack_pointer: std::hint::black_box(Frame::NOWHERE), ..Frame::BLANK });
+        let function = std::hint::black_box(None);
+        self.slots[index].set(Frame { function, ..Frame::BLANK });
         compiler_fence(SeqCst);
-        self.frames.depth.set(self.index);
+        self.frames.depth.set(index);
     }
 }
 
@@ -133,6 +145,13 @@ impl ShadowStack {
     #[inline(always)]
     pub fn innermost(&self) -> Frame {
         self.get(self.depth().wrapping_sub(1))
+    }
+
+    /// Replaces the frame at a depth.
+    pub fn set(&self, index: usize, frame: Frame) {
+        if let Some(slot) = self.slot(index).filter(|_| index < self.depth()) {
+            slot.set(frame);
+        }
     }
 
     /// Its first chunk, once it has one.

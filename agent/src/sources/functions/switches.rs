@@ -23,10 +23,10 @@ fn is_on(thread: &Local) -> bool {
     is_process_on() && !thread.is_off.get()
 }
 
-/// Whether the process records calls, and sets no limit on their depth or duration.
+/// Whether the process records calls, and sets no limit on their depth.
 #[inline(always)]
-pub fn records_every_call() -> bool {
-    is_process_on() && settings().is_some_and(|settings| settings.call_depth as u64 | settings.min_duration_ns == 0)
+pub fn records_every_depth() -> bool {
+    is_process_on() && settings().is_some_and(|settings| settings.call_depth == 0)
 }
 
 /// Whether the trace gets a call that is within `depth` others.

@@ -11,6 +11,7 @@ use hook::{Hook, Listener};
 use trace::message::{self, Definition, Message, Unhooked};
 
 use super::names::{demangled_name, region_name};
+use super::values::Plan;
 use crate::record;
 use crate::record::modules::modules;
 use crate::subscribe::{self, abi};
@@ -76,13 +77,18 @@ pub struct Traced {
     pub original: AtomicUsize,
     /// Whether the trace has been told that some of its calls have no exit.
     lacks_exits: AtomicBool,
+    /// Where its values are, if they are recorded.
+    pub plan: Option<&'static Plan>,
 }
+
+/// Makes the exit hook for the [`Traced`] at an address, which has this plan.
+type ExitHook = fn(*const Traced, Option<&Plan>) -> Hook;
 
 impl Traced {
     /// Makes one. `exit_hook` is given the address that it will have.
-    pub fn leak(address: usize, symbol: &[u8], module: &str, exit_hook: fn(*const Self) -> Hook) -> &'static Self {
+    pub fn leak(address: usize, symbol: &[u8], module: &str, plan: Option<&'static Plan>, exit_hook: ExitHook) -> &'static Self {
         let place = Box::leak(Box::new_uninit());
-        let exit_listener = Listener::for_returns(exit_hook(place.as_ptr()));
+        let exit_listener = Listener::for_returns(exit_hook(place.as_ptr(), plan));
         place.write(Self {
             exit_listener,
             is_chosen: AtomicBool::new(false),
@@ -98,7 +104,17 @@ impl Traced {
             patch: OnceLock::new(),
             original: AtomicUsize::new(0),
             lacks_exits: AtomicBool::new(false),
+            plan,
         })
+    }
+
+    /// Makes one whose calls are recorded under the number 0, and of which the trace hears nothing else.
+    pub fn probe(address: usize, exit_hook: ExitHook) -> &'static Self {
+        let probe = Self::leak(address, b"", "", None, exit_hook);
+        probe.number.store(Tagged { number: 0, tag: fork::image_serial() });
+        probe.lacks_exits.store(true, Relaxed);
+        probe.choose(0..usize::MAX);
+        probe
     }
 
     /// # Safety
@@ -172,7 +188,8 @@ impl Traced {
                 let mut last = LAST_NUMBER.borrow_mut(held);
                 let number = if last.tag == image { last.number + 1 } else { 1 };
                 *last = Tagged { number, tag: image };
-                record::message(held, Message::Definition(Definition { number, function: self.description(held) }));
+                let signature = self.plan.map(|plan| plan.signature.clone());
+                record::message(held, Message::Definition(Definition { number, function: self.description(held), signature }));
                 self.number.store(*last);
                 number
             })

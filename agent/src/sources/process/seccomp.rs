@@ -11,6 +11,12 @@ use crate::record::{self, ProcessRecorder};
 use crate::sys::program_memory::read_value;
 use crate::sys::{foreign, fork, lock, sandbox, thread};
 
+/// The calls that the agent makes only with a permit.
+static BY_PERMIT: [(Use, &sandbox::Permit); 2] = [
+    ((SYS_clock_gettime, [CLOCK_THREAD_CPUTIME_ID as u64, ANY, 0, 0]), &sandbox::CPU_CLOCK),
+    ((SYS_process_vm_readv, [ANY, ANY, 1, ANY]), &sandbox::KERNEL_COPY),
+];
+
 /// What a filter does with a call, without the action's data. `filter` is the address of a `struct sock_fprog`.
 fn action(filter: usize, call: &Use) -> Option<u32> {
     let [length, start] = read_value::<[usize; 2]>(filter)?;
@@ -32,6 +38,7 @@ pub unsafe fn install(call: &SystemCall, filter: Option<usize>) -> Option<isize>
         })
     };
     const PASSES: &[u32] = &[SECCOMP_RET_ALLOW, SECCOMP_RET_LOG];
+    BY_PERMIT.iter().filter(|&&(one, _)| !allows(&[one], PASSES)).for_each(|(_, permit)| permit.withdraw());
     let stops_hooks = !allows(ESSENTIAL, PASSES) || clock::is_counter_forbidden() && !allows(KERNEL_CLOCK, PASSES);
     let traps = |one: &Use| filter.and_then(|filter| action(filter, one)) == Some(SECCOMP_RET_TRAP);
     let only_fails = allows(OPTIONAL, &[SECCOMP_RET_ALLOW, SECCOMP_RET_LOG, SECCOMP_RET_ERRNO])

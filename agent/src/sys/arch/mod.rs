@@ -1,5 +1,7 @@
 //! The machine-specific part of this crate.
 
+mod passing;
+
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 #[cfg(target_arch = "x86_64")]

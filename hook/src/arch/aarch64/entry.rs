@@ -35,6 +35,28 @@ impl Call {
         self.arguments[0]
     }
 
+    /// The integer register that has this rank among those that carry arguments.
+    #[inline(always)]
+    pub fn integer_register(&self, rank: usize) -> Option<usize> {
+        self.arguments.get(rank).or_else(|| self.more[..2].get(rank - 6)).copied()
+    }
+
+    /// The low 64 bits of one of the first eight vector registers.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be a handler, and not a fast path, of a hook that preserves more than [`Preserve::Convention`].
+    pub unsafe fn float_register(&self, rank: usize) -> u64 {
+        let mut vector_bytes: usize = 16;
+        if HAS_SVE.load(Relaxed) {
+            // SAFETY: the CPU has the instruction, which only tells the length of a vector.
+            unsafe { std::arch::asm!(".arch_extension sve", "rdvl {}, 1", out(reg) vector_bytes, options(nomem, nostack)) };
+        }
+        let saved = std::ptr::from_ref(self) as usize - 64 - 32 * vector_bytes;
+        // SAFETY: `call_preserving` has saved the 32 vector registers there, below eight general ones.
+        unsafe { *((saved + vector_bytes * (rank % 8)) as *const u64) }
+    }
+
     /// Whether the caller named `function` itself, and did not go through a slot or a pointer.
     ///
     /// # Safety

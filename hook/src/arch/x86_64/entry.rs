@@ -30,6 +30,23 @@ impl Call {
         self.rax
     }
 
+    /// The integer register that has this rank among those that carry arguments.
+    #[inline(always)]
+    pub fn integer_register(&self, rank: usize) -> Option<usize> {
+        self.arguments.get(rank).copied()
+    }
+
+    /// The low half of one of the first eight vector registers.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be a handler, and not a fast path, of a hook that preserves more than [`Preserve::Convention`].
+    pub unsafe fn float_register(&self, rank: usize) -> u64 {
+        let saved = ((std::ptr::from_ref(self) as usize - 16) & !15) - 256;
+        // SAFETY: `call_handler_preserving` has saved the registers there, below two pushed words.
+        unsafe { *((saved + 16 * (rank % 8)) as *const u64) }
+    }
+
     /// Whether the caller named `function` itself, and did not go through a slot or a pointer.
     ///
     /// # Safety

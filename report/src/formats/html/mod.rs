@@ -1,5 +1,6 @@
 //! One page that needs no network. It holds the JSON summary, the stacks, and the script that draws them.
 
+use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use indexmap::{IndexMap, IndexSet};
@@ -45,12 +46,29 @@ fn flames(sums: &Sums<'_>, ledger: &Ledger, frames: &mut IndexSet<(String, Strin
     rows.into()
 }
 
+/// The same for the paths of calls, whose one amount is their own time.
+fn time_flames(sums: &Sums<'_>, frames: &mut IndexSet<(String, String, bool)>) -> Value {
+    let tree = sums.summary.call_tree();
+    let mut stacks = Vec::from_iter(tree.stacks());
+    stacks.sort_by_key(|(node, _)| Reverse(node.self_ns));
+    let rest = stacks.drain(MAX_STACKS.min(stacks.len())..).fold(0, |sum, (node, _)| node.self_ns.saturating_add(sum));
+    let mut rows = Vec::new();
+    for (node, names) in stacks {
+        let mut path = Vec::from_iter(names.map(|name| frames.insert_full((name.into(), name.into(), false)).0));
+        path.reverse();
+        rows.push(json!([[node.self_ns], path]));
+    }
+    rows.push(json!([[rest], [frames.insert_full(("(others)".into(), "shorter paths".into(), true)).0]]));
+    rows.into()
+}
+
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     let mut frames = IndexSet::new();
-    let flames =
+    let mut flames =
         Value::from_iter(sums.summary.spaces().map(|(space, ledger)| (space, flames(sums, ledger, &mut frames))));
+    flames["calls"] = time_flames(sums, &mut frames);
     let parts = crate::summary::Resident::default().parts().map(|(heading, key, _)| [heading, key]);
-    let data = json!({"flames": flames, "frames": frames, "rssParts": parts, "rankFigures": crate::ranks::FIGURES, "summary": document::of(sums)});
+    let data = json!({"flames": flames, "frames": frames, "rssParts": parts, "rankFigures": crate::ranks::FIGURES, "showsTime": sums.shows_time(), "summary": document::of(sums)});
     // With `<` escaped, no name can end the script element or begin a comment in it.
     let data = data.to_string().replace('<', "\\u003c");
     let scripts = SCRIPTS.map(|script| format!("<script>{script}</script>\n")).concat();

@@ -8,7 +8,7 @@ const MAX_ROWS = 2000;
 
 /** @param {string} id */
 const find = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
-const { summary, flames, frames: frameNames, rssParts, rankFigures } = JSON.parse(find("data").textContent ?? "");
+const { summary, flames, frames: frameNames, rssParts, rankFigures, showsTime } = JSON.parse(find("data").textContent ?? "");
 
 /** @param {string} tag @param {object} properties @param {...(Node | string)} children */
 function make(tag, properties, ...children) {
@@ -133,8 +133,9 @@ function flameTree(measure) {
 }
 
 function drawFlames() {
-  const measure = Number(find("measure").value);
-  const [root, show] = [flameTree(measure), measure === 2 || measure === 3 ? count : size];
+  const isTime = (find("measure").hidden = find("space").value === "calls");
+  const measure = isTime ? 0 : Number(find("measure").value);
+  const [root, show] = [flameTree(measure), isTime ? time : measure === 2 || measure === 3 ? count : size];
   /** @param {{highlight: boolean, data: Flame}} node */
   const colour = ({ highlight, data }) => {
     const shade = [...data.name].reduce((hash, letter) => (hash * 31 + letter.charCodeAt(0)) % 40, 7);
@@ -163,14 +164,18 @@ function drawTables() {
   const outlier = (/** @type {number} */ rank) => figures.filter(([, key]) => job.spreads[key].outlier_rank === rank).map(([heading]) => heading).join(", ");
   const ranks = job?.ranks.map((/** @type {any} */ one) => [one.rank, one.host, ...figures.map(([, key]) => one[key]), outlier(one.rank)]);
   table("ranks", [["rank", String], ["host"], ...columns, ["outlier in"]], ranks ?? []);
-  table("functions", [["function"], ["calls", count], ["total", time], ["self", time], ["allocated", size]],
-    functions.map((/** @type {any} */ one) => [one.name, one.calls, one.total_ns, one.self_ns, one.bytes_allocated]));
+  table("functions", [["function"], ["calls", count], ["total", time], ["self", time], ["off CPU", time], ["median", time], ["p99", time], ["max", time], ["allocated", size]],
+    functions.map((/** @type {any} */ one) => [one.name, one.calls, one.total_ns, one.self_ns, one.off_cpu_ns, one.p50_ns, one.p99_ns, one.max_ns, one.bytes_allocated]));
+  const invocation = (/** @type {any} */ call) => call.name + (call.args ? ` (${call.args.map((/** @type {any} */ one) => `${one.name}=${JSON.stringify(one.value)}`).join(", ")})` : "");
+  table("slowest", [["call"], ["duration", time], ["off CPU", time], ["median", time], ["thread", String], ["from"], ["replay"]],
+    summary.slowest_calls.map((/** @type {any} */ one) => [invocation(one), one.duration_ns, one.off_cpu_ns, one.p50_ns, one.tid, one.callers.map(invocation).join(", from "), one.replay]));
   table("processes", [["command"], ["host"], ["ended"], ["pid", String], ["rank", String], ["heap peak", size], ["still held", size], ["allocations", count], ["RSS peak", size]],
     processes.map((/** @type {any} */ one) => [one.command.join(" ").slice(0, 200), one.host, one.ending, one.pid || null, one.rank, one.heap.peak_bytes, one.heap.leaked_bytes, one.heap.allocations, one.rss_peak_bytes]));
 }
 
 const spaces = Object.entries({ heap: "heap", mapped: "mappings", gpu: "GPU", python: "Python objects", tensor: "tensors" }).filter(([key]) => key === "heap" || summary[key]?.peak_bytes);
 find("space").append(...spaces.map(([value, name]) => make("option", { value }, name)));
+if (summary.functions.length) find("space").append(make("option", { value: "calls", selected: showsTime }, "time of calls"));
 ["space", "measure", "direction"].forEach((id) => (find(id).onchange = drawFlames));
 addEventListener("resize", drawFlames);
 [drawTotals, drawResident, drawTables, drawTimeline, drawFlames].forEach((draw) => draw());

@@ -1,5 +1,6 @@
-//! The report for people: totals, then `tables` of processes and functions, and the call `stacks` behind them.
+//! The report for people: totals, then `tables` of processes, the `calls`, and the call `stacks` behind the memory.
 
+mod calls;
 mod stacks;
 mod tables;
 
@@ -147,8 +148,14 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     let mut page = Page { out, sums, summary: sums.summary };
     let processes = &sums.summary.processes;
     page.overview()?;
-    if sums.options.by.is_some() || sums.options.tree.is_some() {
-        return page.rankings();
+    match (sums.options.by_time, sums.options.by, sums.options.tree) {
+        (true, _, Some(direction)) => return page.call_tree(direction),
+        (true, _, None) => return page.functions().and_then(|()| page.slowest_calls()),
+        (_, None, Some(direction)) if sums.options.spaces.is_empty() => {
+            return page.rankings().and_then(|()| page.call_tree(direction));
+        }
+        (_, Some(_), _) | (_, _, Some(_)) => return page.rankings(),
+        (false, None, None) => {}
     }
     page.resident()?;
     page.ranks()?;
@@ -159,6 +166,7 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
         page.tensor_failures(process)?;
     }
     page.functions()?;
+    page.slowest_calls()?;
     page.rankings()?;
     page.unhooked()
 }

@@ -1,4 +1,4 @@
-//! The text report's tables: RSS, ranks, processes and functions.
+//! The text report's tables: RSS, ranks, processes, and the functions that were not hooked.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ use super::{Page, command};
 use crate::model::prose::{MAX_WIDTH, blame};
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
-use crate::summary::{Process, Resident, Summary, Totals};
+use crate::summary::{Process, Resident, Totals};
 use crate::sums::{Group, Measure};
 use crate::symbols::Outline;
 use crate::words::{count, duration, number, printable, shortened, size};
@@ -157,29 +157,6 @@ impl Page<'_, '_> {
                     shortened(&function.name, MAX_WIDTH)
                 )?;
             }
-        }
-        Ok(())
-    }
-
-    pub(super) fn functions(&mut self) -> io::Result<()> {
-        let rows = Summary::functions(&self.summary.processes);
-        let most = self.sums.options.top.saturating_mul(4);
-        if rows.is_empty() {
-            return Ok(());
-        }
-        writeln!(self.out, "\nFUNCTIONS by total time\n")?;
-        let mut row = |[calls, total, own, bytes, name]: [String; 5]| {
-            writeln!(self.out, "  {calls:>13}  {total:>10}  {own:>10}  {bytes:>10}  {name}")
-        };
-        row(["calls", "total", "self", "allocated", "function"].map(Into::into))?;
-        for (function, usage) in rows.iter().take(most) {
-            let total = duration(usage.total_ns);
-            let own = duration(usage.self_ns);
-            let name = shortened(&function.name, MAX_WIDTH);
-            row([number(usage.calls), total, own, size(usage.bytes_allocated), name])?;
-        }
-        if rows.len() > most {
-            writeln!(self.out, "\n  and {}", count((rows.len() - most) as u64, "other function"))?;
         }
         Ok(())
     }

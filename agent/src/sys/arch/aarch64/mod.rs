@@ -1,5 +1,6 @@
 //! aarch64: thread-local storage, switching stacks, and stepping from a frame to its caller.
 
+pub mod convention;
 mod strings;
 mod switch;
 mod tls;

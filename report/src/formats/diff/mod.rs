@@ -1,4 +1,7 @@
 //! What has grown since another trace. Stacks are matched by their functions' names, which a rebuild leaves alone.
+//! `time` compares the calls.
+
+mod time;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -97,7 +100,7 @@ pub fn write(
     let old_summary = old_view.summary(new.options);
     let old = Sums::new(&old_summary, new.options);
     let is_shown = |measure: Measure| {
-        new.options.by.map_or([Measure::Leaked, Measure::Peak].contains(&measure), |by| by == measure)
+        !new.options.by_time && new.options.by.map_or([Measure::Leaked, Measure::Peak].contains(&measure), |by| by == measure)
     };
     let mut changes = Vec::new();
     for ((space, before), (_, after)) in old.spaces().zip(new.spaces()) {
@@ -121,10 +124,14 @@ pub fn write(
             }
         }
     }
+    let functions = time::Changes::between([&old_summary, new.summary]);
+    if !as_json && new.options.by.is_none() {
+        functions.write(new.options.top.saturating_mul(4), out)?;
+    }
     let warnings = warnings(view, new, old_view, &old);
     if as_json {
         let complete = old_summary.is_complete() && new.summary.is_complete();
-        write_json(out, &json!({"complete": complete, "changes": changes, "warnings": warnings}))?;
+        write_json(out, &json!({"complete": complete, "changes": changes, "functions": functions.as_json(), "warnings": warnings}))?;
         writeln!(out)?;
     }
     Ok(warnings)
