@@ -45,7 +45,7 @@ impl Limits {
         Events(chosen.0 | python | tensor)
     }
 
-    fn excludes(&self, Function { name, module }: &Function) -> bool {
+    fn excludes(&self, Function { name, module, .. }: &Function) -> bool {
         // Without its parameters, and without the suffix of a compiler's copy.
         let bare = name.split('(').next().unwrap_or(name);
         let names = [name, bare, bare.split('.').next().unwrap_or(bare)];
@@ -82,7 +82,9 @@ impl Limits {
             Ok(())
         })?;
         let mut calls = Numbering::default();
-        pass(&mut |event| if calls.observe(event).is_none_or(|call| kept.contains(call.number)) { visit(event) } else { Ok(()) })
+        pass(&mut |event| {
+            if calls.observe(event).is_none_or(|call| kept.contains(call.number)) { visit(event) } else { Ok(()) }
+        })
     }
 }
 
@@ -108,7 +110,8 @@ impl Selector<'_> {
         match event.what {
             What::Enter { callee, .. } => {
                 let track = self.tracks.entry(event.track).or_default();
-                let is_excluded = *self.excluded.entry(callee.index).or_insert_with(|| limits.excludes(&callee.function));
+                let is_excluded =
+                    *self.excluded.entry(callee.index).or_insert_with(|| limits.excludes(&callee.function));
                 let passes = !is_excluded && (limits.call_depth == 0 || track.depth < limits.call_depth);
                 track.open.push(passes);
                 track.depth += usize::from(passes);
@@ -164,7 +167,8 @@ impl Numbering {
     fn observe(&mut self, event: &Event<'_>) -> Option<Call> {
         match event.what {
             What::Enter { callee, resumed, stack_pointer, .. } => {
-                let earlier = resumed.then(|| self.suspended.get_mut(&(event.image, stack_pointer, callee.index))?.pop());
+                let earlier =
+                    resumed.then(|| self.suspended.get_mut(&(event.image, stack_pointer, callee.index))?.pop());
                 let call = earlier.flatten().unwrap_or(Call { number: self.count, start_ns: event.time_ns });
                 self.count += 1;
                 self.open.entry(event.track).or_default().push(call);

@@ -104,9 +104,14 @@ pub fn unlike_recordings(old: &Summary, new: &Summary) -> Vec<String> {
     if old.sample_bytes().or(new.sample_bytes()).is_some() {
         warnings.push("the heap was sampled, so a small change there may be chance".into());
     }
-    let globs = |summary: &Summary| BTreeSet::from_iter(summary.processes.iter().flat_map(|process| process.image.info.function_globs.clone()));
+    let globs = |summary: &Summary| {
+        BTreeSet::from_iter(summary.processes.iter().flat_map(|process| process.image.info.function_globs.clone()))
+    };
     if globs(old) != globs(new) {
-        warnings.push("the traces chose functions by different globs, and a function's own time includes its untraced callees'".into());
+        warnings.push(
+            "the traces chose functions by different globs, and a function's own time includes its untraced callees'"
+                .into(),
+        );
     }
     if old.stacks.is_empty() != new.stacks.is_empty() {
         warnings.push("only one of the traces has call stacks, so only the totals can be compared".into());

@@ -63,7 +63,9 @@ impl Stopwatches {
         match event.what {
             What::Enter { .. } => open.push(Stopwatch::start(event.time_ns)),
             What::OffCpu(nanoseconds) => open.last_mut().into_iter().for_each(|watch| watch.wait(nanoseconds)),
-            What::Leave { .. } => return open.pop().map_or(Lap::default(), |watch| watch.stop(event.time_ns, open.last_mut())),
+            What::Leave { .. } => {
+                return open.pop().map_or(Lap::default(), |watch| watch.stop(event.time_ns, open.last_mut()));
+            }
             _ => {}
         }
         Lap::default()

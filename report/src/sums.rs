@@ -89,7 +89,8 @@ impl<'a> Sums<'a> {
             caveats.push("the trace has no Python frames to show".into());
         }
         if options.by_time && summary.processes.iter().all(|process| process.timing.tree.paths.nodes.is_empty()) {
-            caveats.push("the trace has no paths of calls to show the time of; inject-run -F GLOB records calls".into());
+            caveats
+                .push("the trace has no paths of calls to show the time of; inject-run -F GLOB records calls".into());
         }
         caveats.extend(caveats::unseen_tensors(summary));
         let symbols = Symbols::new(&options.search, options.frames).into();

@@ -15,6 +15,7 @@ use crate::options::Options;
 use crate::stacks::{Stack, Stacks};
 use crate::summary::{Adder, Part, Summary, lacks_history, running_remark};
 use crate::symbols::{Frames, Search, Symbols};
+use crate::thread_filter::ThreadFilter;
 
 /// Which part of a trace to look at. The default is all of it.
 ///
@@ -24,7 +25,7 @@ use crate::symbols::{Frames, Search, Symbols};
 pub struct Filter {
     pub pids: Vec<u32>,
     pub ranks: Vec<u32>,
-    pub thread: Option<u32>,
+    pub thread: Option<ThreadFilter>,
     pub from_ns: Option<u64>,
     /// The trace is treated as if it ended at this time.
     pub to_ns: Option<u64>,
@@ -51,7 +52,7 @@ impl Filter {
 
     /// Whether an event is of the filter's thread, and not before its start.
     pub(crate) fn covers(&self, event: &Event<'_>) -> bool {
-        self.thread.is_none_or(|tid| tid == event.tid) && event.time_ns >= self.from_ns.unwrap_or(0)
+        self.thread.as_ref().is_none_or(|threads| threads.has(event)) && event.time_ns >= self.from_ns.unwrap_or(0)
     }
 
     fn matches_function(&self, function: &str) -> bool {
@@ -169,13 +170,14 @@ impl View {
     }
 
     /// Narrows a trace that has been opened from the folder `path`.
-    pub fn of(mut trace: Trace, path: &Path, filter: Filter) -> Self {
+    pub fn of(mut trace: Trace, path: &Path, mut filter: Filter) -> Self {
         trace.retain(|image| filter.has_process(&image.info));
         trace.restrict(filter.limits.families());
         if trace.images().iter().any(|image| !image.sealed) {
             let mut processes = ProcessTable::default();
             trace.find_running(|name| processes.writer_of(name).is_some());
         }
+        filter.thread.iter_mut().for_each(|threads| threads.look_in(&trace));
         Self { trace, filter, path: path.into() }
     }
 
@@ -225,7 +227,11 @@ impl View {
         running.peek().is_some().then(|| running_remark(running))
     }
 
-    fn replay_filtered<E>(&self, search: &Search, visit: &mut dyn FnMut(&Event<'_>) -> Result<(), E>) -> Result<Warnings, E> {
+    fn replay_filtered<E>(
+        &self,
+        search: &Search,
+        visit: &mut dyn FnMut(&Event<'_>) -> Result<(), E>,
+    ) -> Result<Warnings, E> {
         if !self.filter.has_limits() {
             return self.replay_selected(search, visit);
         }
@@ -251,9 +257,9 @@ impl View {
             has_passed_any: false,
         };
         let end_ns = self.filter.to_ns.unwrap_or(u64::MAX);
-        let gaps = self.trace.replay(|event| {
-            if event_filter.passes(event) { visit(&cut_off(event, end_ns)) } else { Ok(()) }
-        })?;
+        let gaps = self
+            .trace
+            .replay(|event| if event_filter.passes(event) { visit(&cut_off(event, end_ns)) } else { Ok(()) })?;
         let nothing = (!event_filter.has_passed_any && self.trace.totals().is_empty())
             .then(|| "no allocation or call is of that thread, time and function".to_owned());
         Ok(Warnings { gaps, remarks: self.remarks().into_iter().chain(nothing).collect() })
@@ -298,7 +304,9 @@ impl View {
             summary.add_files(self.trace.totals(), &Part { pids, ranks, from_ns: *from_ns, to_ns: *to_ns });
             summary.remarks.extend(self.missed_remark().filter(|_| summary.processes.is_empty()));
             if pids.is_empty() && ranks.is_empty() {
-                summary.remarks.extend(self.trace.missing_ranks(summary.processes.iter().map(|process| &process.image)));
+                summary
+                    .remarks
+                    .extend(self.trace.missing_ranks(summary.processes.iter().map(|process| &process.image)));
             }
         }
         summary

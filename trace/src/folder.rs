@@ -353,7 +353,7 @@ fn bytes_on_disk(folder: &Path) -> u64 {
             _ if name.to_bytes().starts_with(RANKS.as_bytes()) => 0,
             Ok(status) if fs::FileType::from_raw_mode(status.st_mode).is_dir() => bytes_on_disk(&path),
             // The rings in a spare file have two names.
-            Ok(status) => status.st_blocks as u64 * 512 / (status.st_nlink as u64).max(1),
+            Ok(status) => (status.st_blocks as u128 * 512 / u128::from(status.st_nlink).max(1)) as u64,
             Err(_) => 0,
         }
     };

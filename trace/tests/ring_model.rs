@@ -92,8 +92,8 @@ fn a_staged_record_is_seen_only_with_a_later_one_and_never_once_taken_back() {
     with_ring(3, |ring| {
         let launcher = thread::spawn(move || drain(ring, false));
         let mut producer = Producer::new(ring);
-        assert!(producer.stage([7], &[]) && producer.stage([8], &[]) && producer.retract(|[word]| word == 8));
-        assert!(producer.push([9], &[]) && !producer.retract(|[_]| true));
+        assert!(producer.stage([7], &[]) && producer.stage([8], &[]) && producer.retract(1, |[word]| word == 8));
+        assert!(producer.push([9], &[]) && !producer.retract(1, |[_]| true));
         assert!(matches!(launcher.join().unwrap()[..], [] | [(0, 7), (1, 9)]));
     });
 }

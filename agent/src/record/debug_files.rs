@@ -74,7 +74,6 @@ pub fn section(loaded: &LoadedModule, name: &str) -> Option<Vec<u8>> {
 }
 
 /// Shows `visit` the file with a module's DWARF, and the one that `dwz` has moved a part of that into.
-#[allow(dead_code)]
 pub fn with_dwarf<T>(loaded: &LoadedModule, visit: impl FnOnce(&Elf<'_>, Option<&Elf<'_>>) -> Option<T>) -> Option<T> {
     with_file_that_has(loaded, ".debug_info", |elf, path| {
         let shared = elf.shared_link().and_then(|(link, build_id)| {

@@ -18,7 +18,7 @@ use protocol::settings::Glob;
 use report::formats::{FORMATS, Options, Out};
 use report::serve::{Address, Server};
 use report::words::printable;
-use report::{Debuginfod, Direction, Filter, Frames, Limits, Measure, SPACES, Search, View};
+use report::{Debuginfod, Direction, Filter, Frames, Limits, Measure, SPACES, Search, ThreadFilter, View};
 use trace::record::Events;
 
 const DIRECTIONS: [(&str, Direction); 2] = [("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)];
@@ -32,8 +32,13 @@ fn glob(text: &str) -> Result<Glob, &'static str> {
     Glob::parse(text).ok_or("it is not a glob")
 }
 
+fn threads(text: &str) -> Result<ThreadFilter, &'static str> {
+    ThreadFilter::parse(text).ok_or("it takes a thread's ID, or a glob for names")
+}
+
 fn events(text: &str) -> Result<Events, &'static str> {
-    protocol::settings::parse_events(text.as_bytes()).ok_or("it takes a list of heap, map, module and gpu; or all or none")
+    protocol::settings::parse_events(text.as_bytes())
+        .ok_or("it takes a list of heap, map, module and gpu; or all or none")
 }
 
 fn time(text: &str) -> Result<u64, &'static str> {
@@ -41,8 +46,25 @@ fn time(text: &str) -> Result<u64, &'static str> {
 }
 
 /// The options that neither `--live` nor `--serve` has a use for.
-const NOT_WHILE_FOLLOWING: [&str; 12] =
-    ["format", "output", "by", "tree", "stacks", "diff", "thread", "from", "to", "function", "max_peak", "max_leaked"];
+const NOT_WHILE_FOLLOWING: [&str; 17] = [
+    "pack",
+    "not_function",
+    "call_depth",
+    "min_duration",
+    "events",
+    "format",
+    "output",
+    "by",
+    "tree",
+    "stacks",
+    "diff",
+    "thread",
+    "from",
+    "to",
+    "function",
+    "max_peak",
+    "max_leaked",
+];
 
 /// Tells where the memory went in a trace that inject-run or libagent.so recorded.
 #[derive(Parser)]
@@ -85,7 +107,7 @@ struct Arguments {
     #[arg(long)]
     full_stacks: bool,
     /// Add functions and lines to the trace, so that it needs no other file; with -o, to a copy in that folder
-    #[arg(long, conflicts_with_all = ["format", "diff", "pid", "rank", "thread", "from", "to", "function", "max_peak", "max_leaked"])]
+    #[arg(long, conflicts_with_all = ["format", "diff", "pid", "rank", "thread", "from", "to", "function", "not_function", "call_depth", "min_duration", "events", "max_peak", "max_leaked"])]
     pack: bool,
     /// Show what has grown since this trace, and how the time of calls has changed, as text or json
     #[arg(long, value_name = "OLD")]
@@ -96,9 +118,9 @@ struct Arguments {
     /// Only these ranks
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = number::<u32>)]
     rank: Vec<u32>,
-    /// Only what this thread allocates and calls
-    #[arg(long, value_name = "TID", value_parser = number::<u32>)]
-    thread: Option<u32>,
+    /// Only what this thread allocates and calls, or the threads whose name matches
+    #[arg(long, value_name = "TID|GLOB", value_parser = threads)]
+    thread: Option<ThreadFilter>,
     /// Only what is allocated and called from this time on
     #[arg(long, value_name = "TIME", value_parser = time)]
     from: Option<u64>,
@@ -271,7 +293,7 @@ impl Arguments {
             min_duration_ns: self.min_duration.unwrap_or(0),
             events: self.events,
         };
-        Filter { pids, ranks, thread: self.thread, from_ns: self.from, to_ns: self.to, functions, limits }
+        Filter { pids, ranks, thread: self.thread.clone(), from_ns: self.from, to_ns: self.to, functions, limits }
     }
 
     fn open(&self, path: &PathBuf, options: &Options) -> anyhow::Result<View> {

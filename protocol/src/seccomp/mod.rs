@@ -7,7 +7,7 @@ use libc::*;
 /// What a filter is told that this architecture is.
 const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
 /// Stands for a pointer or a length among a call's arguments.
-const ANY: u64 = 0x1000;
+pub const ANY: u64 = 0x1000;
 const CWD: u64 = AT_FDCWD as u64;
 
 /// A system call with the first arguments that the agent gives it.

@@ -13,7 +13,13 @@ use crate::model::values;
 use crate::stopwatch::Stopwatches;
 
 /// Writes the object, except for its stack and closing brace.
-fn write_fields(out: &mut impl Write, fields: &Fields<'_>, image: &Image, event: &Event<'_>, off_cpu_ns: u64) -> io::Result<()> {
+fn write_fields(
+    out: &mut impl Write,
+    fields: &Fields<'_>,
+    image: &Image,
+    event: &Event<'_>,
+    off_cpu_ns: u64,
+) -> io::Result<()> {
     let Event { time_ns, tid, .. } = event;
     write!(out, r#"{{"kind":"{}","time_ns":{time_ns},"pid":{},"tid":{tid}"#, fields.kind, image.info.pid)?;
     image.info.rank.map_or(Ok(()), |rank| write!(out, r#","rank":{rank}"#))?;
@@ -59,6 +65,10 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
         let lap = watches.observe(event);
         let Some(fields) = Fields::of(image, &event.what).filter(|_| view.filter.covers(event)) else { return Ok(()) };
         write_fields(out, &fields, image, event, lap.off_cpu_ns)?;
+        if let Some(name) = names.thread(event) {
+            out.write_all(br#","thread_name":"#)?;
+            write_json(out, name)?;
+        }
         let stack = names.stacks.find(event.image, fields.stack);
         let frames = if options.stacks { names.frames(stack) } else { Vec::new() };
         if !frames.is_empty() {

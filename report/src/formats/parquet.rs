@@ -18,10 +18,36 @@ use crate::model::values;
 use crate::stacks::Stack;
 use crate::stopwatch::Stopwatches;
 
-const NUMBERS: [&str; 13] =
-    ["time_ns", "pid", "tid", "rank", "addr", "size", "device", "stream", "error", "prot", "stack_id", "line", "off_cpu_ns"];
-const TEXTS: [&str; 12] =
-    ["kind", "host", "call", "space", "path", "function", "file", "stack", "device_type", "vendor", "args", "result"];
+const NUMBERS: [&str; 13] = [
+    "time_ns",
+    "pid",
+    "tid",
+    "rank",
+    "addr",
+    "size",
+    "device",
+    "stream",
+    "error",
+    "prot",
+    "stack_id",
+    "line",
+    "off_cpu_ns",
+];
+const TEXTS: [&str; 13] = [
+    "kind",
+    "host",
+    "call",
+    "space",
+    "path",
+    "function",
+    "file",
+    "stack",
+    "device_type",
+    "vendor",
+    "args",
+    "result",
+    "thread_name",
+];
 const GROUP_ROWS: usize = 1 << 17;
 
 #[derive(Default)]
@@ -115,6 +141,7 @@ pub fn write(view: &View, options: &Options, out: &mut Out<'_>) -> io::Result<Ve
             fields.vendor.map(|name| shared(name.as_bytes())),
             fields.arguments.map(|arguments| as_text(values::arguments_as_json(arguments))),
             fields.result.and_then(|result| result.result()).map(|result| as_text(values::as_json(&result))),
+            names.thread(event).map(|name| shared(name.as_bytes())),
         ];
         group
             .texts

@@ -79,9 +79,10 @@ impl Annotation {
             Value::Single(number) => Self { float: Some(number.into()), ..named },
             Value::Double(number) => Self { float: Some(number), ..named },
             Value::Address(address) => Self { pointer: Some(address), ..named },
-            Value::Text { bytes, is_cut } => {
-                Self { text: Some(String::from_utf8_lossy(&bytes).into_owned() + if is_cut { "..." } else { "" }), ..named }
-            }
+            Value::Text { bytes, is_cut } => Self {
+                text: Some(String::from_utf8_lossy(&bytes).into_owned() + if is_cut { "..." } else { "" }),
+                ..named
+            },
         })
     }
 }
@@ -102,15 +103,17 @@ struct Track {
     counter: Option<Counter>,
 }
 
-/// A process, which has a name, or a thread, which has an ID.
+/// A process or a thread.
 #[derive(Message)]
 struct Task {
     #[prost(uint64, tag = "1")]
     pid: u64,
     #[prost(uint64, tag = "2")]
     tid: u64,
+    #[prost(string, tag = "5")]
+    thread_name: String,
     #[prost(string, tag = "6")]
-    name: String,
+    process_name: String,
 }
 
 #[derive(Message)]
@@ -166,20 +169,24 @@ impl Writer<'_, '_> {
         let pid = (u64::from(info.pid)..).step_by(PID_LIMIT as usize).find(|&pid| self.pids.insert(pid)).unwrap_or(0);
         let rank = info.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
         let name = rank + &String::from_utf8_lossy(&info.command.join(&b' '));
-        let track = self.track(Track { process: Some(Task { pid, tid: 0, name }), ..Track::default() })?;
+        let track = self
+            .track(Track { process: Some(Task { pid, process_name: name, ..Task::default() }), ..Track::default() })?;
         Ok(Process { track, pid, levels: Default::default() })
     }
 
-    fn thread(&mut self, process: &Process, tid: u32) -> io::Result<u64> {
+    /// Describes a thread's track, which it may have done before: the last name counts.
+    fn name_thread(&mut self, process: &Process, tid: u32, name: &str) -> io::Result<u64> {
+        let id = *self.threads.entry((process.track, tid)).or_insert(self.tracks + 1);
+        self.tracks = self.tracks.max(id);
         let pid = process.pid;
-        let key = (process.track, tid);
-        let thread = || Some(Task { pid, tid: pid / PID_LIMIT * PID_LIMIT + u64::from(tid), name: String::new() });
-        let track = self
-            .threads
-            .get(&key)
-            .copied()
-            .map_or_else(|| self.track(Track { thread: thread(), ..Track::default() }), Ok)?;
-        Ok(*self.threads.entry(key).or_insert(track))
+        let tid = pid / PID_LIMIT * PID_LIMIT + u64::from(tid);
+        let thread = Some(Task { pid, tid, thread_name: name.into(), ..Task::default() });
+        self.packet(Packet { track: Some(Track { id, thread, ..Track::default() }), ..Packet::default() }).map(|()| id)
+    }
+
+    fn thread(&mut self, process: &Process, tid: u32) -> io::Result<u64> {
+        let known = self.threads.get(&(process.track, tid)).copied();
+        known.map_or_else(|| self.name_thread(process, tid, ""), Ok)
     }
 
     fn level(&mut self, process: &mut Process, series: usize, point: Point, is_last: bool) -> io::Result<()> {
@@ -216,6 +223,7 @@ impl Writer<'_, '_> {
                 let waited = (lap.off_cpu_ns > 0).then_some(("off CPU (ns)", Value::Unsigned(lap.off_cpu_ns)));
                 (SLICE_END, String::new(), result.into_iter().chain(waited).collect())
             }
+            What::ThreadName(named) => return self.name_thread(process, named.tid, &named.name).map(drop),
             What::Residency(reading) => {
                 return self.level(
                     process,

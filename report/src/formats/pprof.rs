@@ -163,7 +163,7 @@ fn write_rows<'a>(
             totals.short_lived,
         ];
         let label = Pair(string("space"), string(space));
-        profile.samples.push(Sample { locations, values: values[..types].into(), label });
+        profile.samples.push(Sample { locations, values: values[..types].into(), label: Some(label) });
     }
     profile.functions = (1..).zip(functions).map(|(id, (name, file))| Function { id, name, file }).collect();
     profile.locations =

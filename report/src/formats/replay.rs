@@ -49,7 +49,8 @@ impl<W: Write> Listing<'_, W> {
         match (what, fields) {
             (What::Enter { callee, resumed, arguments, .. }, _) => {
                 self.write_entry()?;
-                let text = invocation(&callee.function.name, arguments.copied(), usize::MAX) + if resumed { ", resumed" } else { "" };
+                let text = invocation(&callee.function.name, arguments.copied(), usize::MAX)
+                    + if resumed { ", resumed" } else { "" };
                 self.unwritten = Some(Unwritten { track, tid, depth: depth - 1, text });
                 Ok(())
             }

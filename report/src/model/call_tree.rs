@@ -97,11 +97,14 @@ pub fn rows(tree: &CallTree, direction: Direction, least_ns: u64) -> Vec<Row<'_>
     // The rows that these members come to, the lightest first.
     let siblings = |members: Vec<Member>, depth: usize| {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        members.into_iter().for_each(|member| groups.entry(nodes[member.at as usize].function).or_default().push(member));
+        members
+            .into_iter()
+            .for_each(|member| groups.entry(nodes[member.at as usize].function).or_default().push(member));
         let row = |(function, members): (u32, Vec<Member>)| {
             let figures = sum(&members, &subtrees);
             let weight_ns = if direction == Direction::TopDown { figures.total_ns } else { figures.self_ns };
-            (figures.calls > 0 || weight_ns > 0).then(|| (Row { depth, name: tree.name(function), figures, weight_ns }, members))
+            (figures.calls > 0 || weight_ns > 0)
+                .then(|| (Row { depth, name: tree.name(function), figures, weight_ns }, members))
         };
         let mut rows = Vec::from_iter(groups.into_iter().filter_map(row).filter(|(row, _)| row.weight_ns >= least_ns));
         rows.sort_by_key(|(row, _)| (row.weight_ns, Reverse(row.name)));
@@ -135,17 +138,23 @@ mod tests {
     #[test]
     fn a_recursion_counts_once_in_the_total_of_either_tree() {
         let mut paths = Paths::default();
-        for (path, self_ns) in [(&[0][..], 1), (&[0, 1], 10), (&[0, 2], 5000), (&[0, 1, 1], 100), (&[0, 1, 1, 2], 1000)] {
+        for (path, self_ns) in [(&[0][..], 1), (&[0, 1], 10), (&[0, 2], 5000), (&[0, 1, 1], 100), (&[0, 1, 1, 2], 1000)]
+        {
             let node = path.iter().fold(ROOT, |caller, &function| paths.child(caller, function)) as usize;
             paths.nodes[node] = Node { calls: 1, self_ns, ..paths.nodes[node] };
         }
         let mut tree = CallTree::default();
         tree.add_paths(&paths, |function| ["main", "walk", "leaf"][function as usize]);
         let listing = |direction, least_ns| {
-            let line = |Row { depth, name, figures, .. }| format!("{depth} {name} {} {} {}", figures.calls, figures.total_ns, figures.self_ns);
+            let line = |Row { depth, name, figures, .. }| {
+                format!("{depth} {name} {} {} {}", figures.calls, figures.total_ns, figures.self_ns)
+            };
             Vec::from_iter(rows(&tree, direction, least_ns).into_iter().map(line)).join(", ")
         };
-        assert_eq!(listing(Direction::TopDown, 1001), "0 main 1 6111 1, 1 leaf 1 5000 5000, 1 walk 1 1110 10, 2 walk 1 1100 100");
+        assert_eq!(
+            listing(Direction::TopDown, 1001),
+            "0 main 1 6111 1, 1 leaf 1 5000 5000, 1 walk 1 1110 10, 2 walk 1 1100 100"
+        );
         assert_eq!(
             listing(Direction::BottomUp, 11),
             "0 leaf 2 6000 6000, 1 main 1 5000 5000, 1 walk 1 1000 1000, 2 walk 1 1000 1000, 3 main 1 1000 1000, \

@@ -8,7 +8,7 @@ use super::{calls, python};
 use crate::caveats::MEMORY_FAMILIES;
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
-use crate::summary::{Calls, Failure, Ledger, OUTER_SPACES, Resident, SERIES, Summary, TensorFailure, Totals};
+use crate::summary::{Calls, Failure, Ledger, OUTER_SPACES, Resident, SERIES, Summary, TensorFailure, Thread, Totals};
 use crate::sums::{Measure, Sums};
 
 fn blocks(totals: Totals, calls: Calls) -> Value {
@@ -148,6 +148,16 @@ fn unhooked(Unhooked { function, reason }: &Unhooked) -> Value {
     json!({"name": function.name, "module": function.module, "reason": reason})
 }
 
+fn thread(thread: &Thread) -> Value {
+    json!({
+        "tid": thread.tid,
+        "name": thread.name,
+        "count": thread.count,
+        "allocations": thread.allocations,
+        "bytes_allocated": thread.bytes_allocated,
+    })
+}
+
 fn open_calls((tid, calls): (&u32, &Vec<(Function, u64)>)) -> Value {
     let calls = calls.iter().map(|(function, elapsed_ns)| json!({"name": function.name, "elapsed_ns": elapsed_ns}));
     json!({"tid": tid, "calls": Value::from_iter(calls)})
@@ -183,6 +193,7 @@ fn process(sums: &Sums<'_>, index: usize) -> Value {
         "rss": process.resident.as_ref().map(|last| resident(sums, last)),
         "rss_highest": process.most_resident.as_ref().map(|most| resident(sums, most)),
         "functions": calls::functions_as_json(std::slice::from_ref(process)),
+        "threads": Value::from_iter(process.threads.iter().map(thread)),
         "crash": process.crash.map(|(tid, stack)| sums.with_stack(stack, json!({"tid": tid}))),
         "largest_blocks": Value::from_iter(largest.map(|block| sums.with_stack(block.stack, json!({"size": block.size})))),
         "open_calls": Value::from_iter(process.open_calls.iter().map(open_calls)),

@@ -3,7 +3,8 @@
 use std::io;
 use std::rc::Rc;
 
-use trace::read::{Event, Image};
+use foldhash::HashMap;
+use trace::read::{Event, Image, What};
 
 use crate::View;
 use crate::coverage::Coverage;
@@ -12,13 +13,20 @@ use crate::stacks::{Stack, Stacks};
 use crate::symbols::{Frame, Symbols};
 use crate::view::Warnings;
 
-/// The stacks so far, and their symbols.
+/// The stacks so far with their symbols, and what threads are called.
 pub struct Names {
     pub stacks: Stacks,
     pub symbols: Symbols,
+    /// By image and thread ID.
+    threads: HashMap<(usize, u32), String>,
 }
 
 impl Names {
+    /// The name that an event's thread has been given by then.
+    pub fn thread(&self, event: &Event<'_>) -> Option<&str> {
+        self.threads.get(&(event.image, event.tid)).map(String::as_str)
+    }
+
     /// A stack's frames, innermost first.
     pub fn frames(&mut self, stack: Stack) -> Vec<Rc<Frame>> {
         self.symbols.of_stack(&self.stacks, stack)
@@ -31,11 +39,15 @@ pub fn each_event(
     options: &Options,
     mut visit: impl FnMut(&Image, &Event<'_>, &mut Names) -> io::Result<()>,
 ) -> io::Result<Vec<String>> {
-    let mut names = Names { stacks: Stacks::default(), symbols: Symbols::new(&options.search, options.frames) };
+    let symbols = Symbols::new(&options.search, options.frames);
+    let mut names = Names { stacks: Stacks::default(), symbols, threads: HashMap::default() };
     let mut coverage = Coverage::default();
     let Warnings { gaps, remarks } = view.replay(&options.search, &mut |event| {
         let image = &view.images()[event.image];
         names.stacks.observe(event);
+        if let What::ThreadName(named) = event.what {
+            names.threads.insert((event.image, named.tid), named.name.clone());
+        }
         coverage.observe(image, &event.what);
         visit(image, event, &mut names)
     })?;

@@ -86,9 +86,12 @@ impl<'a> Fields<'a> {
             }
             What::Load(module) if modules => Self { kind: "load", path: Some(&module.path), ..Self::default() },
             What::Unload(module) if modules => Self { kind: "unload", path: Some(&module.path), ..Self::default() },
-            What::Enter { callee, resumed: false, arguments, .. } => {
-                Self { kind: "enter", function: Some(&callee.function.name), arguments: arguments.copied(), ..Self::default() }
-            }
+            What::Enter { callee, resumed: false, arguments, .. } => Self {
+                kind: "enter",
+                function: Some(&callee.function.name),
+                arguments: arguments.copied(),
+                ..Self::default()
+            },
             // The calls that a process dies in stay open.
             What::Leave { how: Leaving::Ended, .. } if image.ending.is_sudden() => return None,
             What::Leave { callee, how, result, .. } if how != Leaving::Suspended => {
@@ -103,7 +106,8 @@ impl fmt::Display for Fields<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kind, call, function, arguments, result, address, size, device, error, prot, path, .. } = *self;
         out.write_str(kind)?;
-        function.map_or(Ok(()), |name| write!(out, " {}{}", invocation(name, arguments, usize::MAX), outcome(result)))?;
+        function
+            .map_or(Ok(()), |name| write!(out, " {}{}", invocation(name, arguments, usize::MAX), outcome(result)))?;
         call.map(str::as_bytes).or(path).map_or(Ok(()), |name| write!(out, " {}", printable(name)))?;
         address.map_or(Ok(()), |address| write!(out, " {address:#x}"))?;
         size.map_or(Ok(()), |size| write!(out, " size {size}"))?;

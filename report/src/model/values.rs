@@ -22,7 +22,8 @@ impl fmt::Display for Shown<'_> {
             Value::Double(number) => write!(out, "{number:?}"),
             Value::Address(address) => write!(out, "{address:#x}"),
             Value::Text { ref bytes, is_cut } => {
-                let quoted = bytes.iter().flat_map(|byte| b"\\\"".contains(byte).then_some(b'\\').into_iter().chain([*byte]));
+                let quoted =
+                    bytes.iter().flat_map(|byte| b"\\\"".contains(byte).then_some(b'\\').into_iter().chain([*byte]));
                 write!(out, "\"{}\"{}", printable(Vec::from_iter(quoted)), if is_cut { "..." } else { "" })
             }
         }
@@ -38,7 +39,8 @@ fn without_parameters(name: &str) -> &str {
     };
     let last_list = name.char_indices().rev().find(is_opening).map(|(at, _)| at);
     // Other brackets are followed by more of the name, as in `(anonymous namespace)::f` or Rust's `<(A, B) as T>::f`.
-    let is_at_end = name.rsplit(')').next().is_some_and(|rest| rest.is_empty() || rest.starts_with(' ') && !rest.contains("::"));
+    let is_at_end =
+        name.rsplit(')').next().is_some_and(|rest| rest.is_empty() || rest.starts_with(' ') && !rest.contains("::"));
     last_list.filter(|&at| at > 0 && is_at_end).map_or(name, |at| &name[..at])
 }
 

@@ -19,6 +19,7 @@ use super::history::{Journal, Loss, Whose, Within};
 use super::ledger::{Amount, grow_to};
 use super::ranges::{Piece, Ranges, extent};
 use super::tensors::{self, TensorEvent};
+use super::threads::Threads;
 use super::{Account, Block, Blocks, Failure, Ledger, MAX_FAILURES, Process, Resident, Summary, Weights};
 use super::{GPU, HEAP, MAPPED, PYTHON};
 use crate::stacks::Stack;
@@ -40,6 +41,7 @@ pub struct Holdings {
     objects: Blocks,
     tensors: tensors::Blocks,
     calls: ImageCalls,
+    threads: Threads,
     resident_bytes: u64,
 }
 
@@ -198,6 +200,7 @@ impl Summary {
         self.close_holdings(image, held);
         let process = &mut self.processes[held.process];
         functions.settle(&held.calls, &mut process.usage, &mut process.timing);
+        held.threads.settle(&mut process.threads);
         if image.ending.is_sudden() {
             let mut blocks = Vec::from_iter(held.blocks.all().map(|(_, block)| block));
             blocks.sort_unstable_by_key(|block| (Reverse(block.size), block.stack));
@@ -263,7 +266,7 @@ impl Adder {
             }
         };
         self.latest.insert(key, (index, process));
-        Box::new(Holdings { process, weights, ..Holdings::default() })
+        Box::new(Holdings { process, weights, threads: Threads::new(self.folding.is_some()), ..Holdings::default() })
     }
 
     #[cold]
@@ -319,6 +322,7 @@ impl Adder {
                 summary.heap.gain(held.process, stack, amount, event.time_ns);
                 summary.charge(held.process, stack, |account, stack| account.gain(0, stack, amount, event.time_ns));
                 *grow_to(&mut self.last_blocks, event.track) = address;
+                held.threads.allocated(event.tid, amount);
                 self.functions.allocated(event.track, amount.bytes);
             }
             What::Free { address, .. } => match held.blocks.remove(address) {
@@ -479,6 +483,7 @@ impl Adder {
                 summary.processes[held.process].crash =
                     Some((event.tid, summary.stacks.find(event.image, StackId(crash.stack))))
             }
+            What::ThreadName(named) => held.threads.named(named.tid, &named.name),
             What::OffCpu(nanoseconds) => self.functions.waited(&mut held.calls, event.track, nanoseconds),
             What::CallCost(nanoseconds) => held.calls.call_cost_ns = Some(nanoseconds),
             What::Hooked(_) | What::Unhooked(_) | What::Remark(_) => summary.coverage.observe(image, &event.what),

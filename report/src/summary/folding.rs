@@ -9,7 +9,7 @@ use trace::folder::ImageName;
 use trace::message::{Ending, Info};
 use trace::read::Image;
 
-use super::{Account, Calls, Process, Summary, Totals};
+use super::{Account, Calls, Process, Summary, Totals, pooled};
 
 /// At most this many ended processes are kept apart, with about this many rows of stacks between them.
 const MAX_KEPT: usize = 256;
@@ -55,6 +55,8 @@ impl Process {
             own.peak_bytes = own.peak_bytes.max(reserved.peak_bytes);
         }
         other.usage.into_iter().for_each(|(function, usage)| self.usage.entry(function).or_default().add(&usage));
+        self.timing.add(&other.timing, &self.usage);
+        self.threads = pooled(self.threads.drain(..).chain(other.threads));
         self.peak_resident_bytes = self.peak_resident_bytes.max(other.peak_resident_bytes);
         if let (Some(own), Some(other)) = (&mut self.account, &other.account) {
             own.take_worst_of(other);

@@ -57,7 +57,8 @@ pub struct Timing {
 impl Timing {
     /// Adds slow calls, and keeps those that stand out most from the process's `usage`.
     fn add_slow<'a>(&mut self, others: impl Iterator<Item = &'a SlowCall>, usage: &BTreeMap<Function, Usage>) {
-        let medians: HashMap<_, _> = usage.iter().map(|(function, usage)| (function, usage.durations.median_ns())).collect();
+        let medians: HashMap<_, _> =
+            usage.iter().map(|(function, usage)| (function, usage.durations.median_ns())).collect();
         let mut all = Vec::from_iter(self.slowest.iter());
         others.for_each(|call| all.push(call));
         all.sort_by_cached_key(|call| call.rank_by(medians.get(&*call.own.function).copied().flatten()));

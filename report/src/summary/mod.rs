@@ -1,6 +1,6 @@
 //! A trace's totals. `adder` computes them in one pass, in memory proportional to the live blocks and distinct stacks.
 //!
-//! It tracks each image's `blocks`, `ranges`, `tensors` and `functions`, scales sampled blocks by their `weights`, and counts them
+//! It tracks each image's `blocks`, `ranges`, `tensors`, `threads` and `functions`, scales sampled blocks by their `weights`, and counts them
 //! in a `ledger` for each kind of memory and on a `curve` over time. `stored` is the file that `--aggregate` writes.
 //! Calls also go into a `call_tree`, a histogram of `durations`, and a list of `slow_calls`.
 //! For a long run it also keeps a `history`, and has ended processes go through `folding`.
@@ -9,8 +9,8 @@ mod adder;
 mod blocks;
 mod call_tree;
 mod curve;
-mod folding;
 mod durations;
+mod folding;
 mod functions;
 mod gpu;
 mod history;
@@ -20,6 +20,7 @@ mod resident;
 mod slow_calls;
 mod stored;
 mod tensors;
+mod threads;
 mod weights;
 
 use std::cmp::Reverse;
@@ -42,9 +43,10 @@ pub use self::history::{Activity, History, Part, Selection, Tick};
 use self::history::{Journal, Within};
 pub use self::ledger::{Account, Ledger, StackRow, Totals};
 pub use self::resident::Resident;
-pub use self::stored::lacks_history;
 pub use self::slow_calls::{Invocation, KeptValues, SlowCall};
+pub use self::stored::lacks_history;
 pub use self::tensors::{Reserved, TensorFailure, TensorUse, Tensors};
+pub use self::threads::{Thread, pooled};
 pub use self::weights::Weights;
 use crate::coverage::Coverage;
 use crate::stacks::{Stack, Stacks};
@@ -111,6 +113,9 @@ pub struct Process {
     pub usage: BTreeMap<Function, Usage>,
     #[serde(default)]
     pub timing: Timing,
+    /// Those that have allocated, or have a name.
+    #[serde(default)]
+    pub threads: Vec<Thread>,
     pub peak_resident_bytes: u64,
     /// Its last reading of RSS.
     pub resident: Option<Resident>,
@@ -135,6 +140,7 @@ impl Process {
             crash: None,
             usage: BTreeMap::new(),
             timing: Timing::default(),
+            threads: Vec::new(),
             peak_resident_bytes: 0,
             resident: None,
             most_resident: None,
@@ -156,6 +162,12 @@ impl Process {
     /// Its ID, for a table.
     pub fn pid_text(&self) -> String {
         if self.folded > 0 { "-".into() } else { self.image.info.pid.to_string() }
+    }
+
+    /// One of its threads, with its name if it has one.
+    pub fn describe_thread(&self, tid: u32) -> String {
+        let name = self.threads.iter().find(|thread| thread.tid == tid).and_then(|thread| thread.name.as_ref());
+        format!("thread {tid}{}", name.map(|name| format!(" ({})", words::printable(name))).unwrap_or_default())
     }
 
     /// How it has ended, or that it has not.

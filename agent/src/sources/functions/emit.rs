@@ -56,7 +56,8 @@ fn record_entry(thread: &Local, function: &Traced, frame: Frame, call: Option<&C
             let index = thread.frames.depth().wrapping_sub(1);
             let mut stage = |record: &mut [u64]| {
                 let head = Head::of_call(false, number, record.len() - FIXED_WORDS);
-                [record[0], record[1], record[2]] = [head.0, off_cpu::stamp(thread, recorder, index), operand_of(frame)];
+                [record[0], record[1], record[2]] =
+                    [head.0, off_cpu::stamp(thread, recorder, index), operand_of(frame)];
                 recorder.stage(record);
             };
             match function.plan.zip(call) {

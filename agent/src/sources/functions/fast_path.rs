@@ -92,8 +92,14 @@ unsafe fn try_enter<const STAGES: bool, const VALUES: bool>(call: &Call) -> Opti
     let top = prepared.frames.top(&thread.frames)?;
     (top.innermost().stack_pointer > stack_pointer).then_some(())?;
     let value_words = registers.len() as u16;
-    let frame =
-        Frame { stack_pointer, function: Some(function), is_recorded: true, is_chosen: true, value_words, off_cpu_us: 0 };
+    let frame = Frame {
+        stack_pointer,
+        function: Some(function),
+        is_recorded: true,
+        is_chosen: true,
+        value_words,
+        off_cpu_us: 0,
+    };
     let head = Head::of_call(false, number, registers.len());
     // SAFETY: the recorder is this thread's, and its epoch is the current one.
     unsafe {

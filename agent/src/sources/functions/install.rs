@@ -174,7 +174,13 @@ pub fn exported(held: Held<'_>, name: &[u8]) -> Vec<(LoadedModule, Function)> {
 }
 
 /// Hooks the slots through which a module only calls a function.
-pub fn import(held: Held<'_>, loaded: &LoadedModule, name: &[u8], slots: &Slots<'_>, plan: Option<&'static Plan>) -> Outcome {
+pub fn import(
+    held: Held<'_>,
+    loaded: &LoadedModule,
+    name: &[u8],
+    slots: &Slots<'_>,
+    plan: Option<&'static Plan>,
+) -> Outcome {
     let key = name.as_ptr() as usize;
     if let Some(&traced) = TRACED.borrow(held).get(&key) {
         return Ok(traced);

@@ -69,7 +69,10 @@ pub fn release(recorder: &mut ThreadRecorder, frame: Frame, stamp: u64) {
 fn cpu_ns(is_first: bool) -> Result<u64, &'static str> {
     let read = || {
         let before = if is_first { thread_cpu_ns() } else { 0 };
-        (0..8).map(|_| thread_cpu_ns()).find(|&now| now > before).ok_or("the kernel has no exact CPU clock for a thread")
+        (0..8)
+            .map(|_| thread_cpu_ns())
+            .find(|&now| now > before)
+            .ok_or("the kernel has no exact CPU clock for a thread")
     };
     sandbox::CPU_CLOCK.run(read).unwrap_or(Err("the program's seccomp filter forbids reading a thread's CPU clock"))
 }

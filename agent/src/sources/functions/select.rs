@@ -123,14 +123,20 @@ impl<'a> Selection<'a> {
     }
 
     /// Patches the functions whose address the program takes, to count the calls that come from it.
-    fn hook_taken<'n>(held: Held<'_>, taken: &[(&'n [u8], usize)], plans: &BTreeMap<&[u8], &'static Plan>, threads: Threads) -> BTreeMap<&'n [u8], Outcome> {
+    fn hook_taken<'n>(
+        held: Held<'_>,
+        taken: &[(&'n [u8], usize)],
+        plans: &BTreeMap<&[u8], &'static Plan>,
+        threads: Threads,
+    ) -> BTreeMap<&'n [u8], Outcome> {
         let plans = Plans::from_iter(taken.iter().filter_map(|&(name, address)| Some((address, *plans.get(name)?))));
         let mut outcomes = BTreeMap::new();
         for owner in hookable_modules(held) {
             let own = taken.iter().filter(|(_, address)| owner.module.range().contains(address));
             let wanted = Vec::from_iter(own.map(|&(name, address)| (name, Function { address, size: 0 })));
-            outcomes
-                .extend(wanted.iter().map(|&(name, _)| name).zip(install::functions(held, &owner, &wanted, &plans, threads)));
+            outcomes.extend(
+                wanted.iter().map(|&(name, _)| name).zip(install::functions(held, &owner, &wanted, &plans, threads)),
+            );
         }
         outcomes
     }
@@ -154,7 +160,8 @@ impl<'a> Selection<'a> {
                     Ok(())
                 }
                 failed => {
-                    let by_slot = install::import(held, loaded, name, &slots, plans.get(name).copied()).map(|traced| traced.choose(EVERYWHERE));
+                    let by_slot = install::import(held, loaded, name, &slots, plans.get(name).copied())
+                        .map(|traced| traced.choose(EVERYWHERE));
                     let cause = failed.and_then(Result::err).unwrap_or_else(|| "it is in no module".into());
                     let missed = format!("calls through its address are missed: it cannot be patched, because {cause}");
                     if slots.taken.is_some() { Err(missed) } else { by_slot }

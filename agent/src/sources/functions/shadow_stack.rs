@@ -40,7 +40,14 @@ pub struct Frame {
 impl Frame {
     /// The stack pointer of what is not a call.
     pub const NOWHERE: usize = usize::MAX;
-    pub const BLANK: Self = Self { stack_pointer: Self::NOWHERE, function: None, is_recorded: false, is_chosen: false, value_words: 0, off_cpu_us: 0 };
+    pub const BLANK: Self = Self {
+        stack_pointer: Self::NOWHERE,
+        function: None,
+        is_recorded: false,
+        is_chosen: false,
+        value_words: 0,
+        off_cpu_us: 0,
+    };
 
     pub fn off_cpu_ns(&self) -> u64 {
         u64::from(self.off_cpu_us) * 1000

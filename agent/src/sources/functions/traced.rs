@@ -86,7 +86,13 @@ type ExitHook = fn(*const Traced, Option<&Plan>) -> Hook;
 
 impl Traced {
     /// Makes one. `exit_hook` is given the address that it will have.
-    pub fn leak(address: usize, symbol: &[u8], module: &str, plan: Option<&'static Plan>, exit_hook: ExitHook) -> &'static Self {
+    pub fn leak(
+        address: usize,
+        symbol: &[u8],
+        module: &str,
+        plan: Option<&'static Plan>,
+        exit_hook: ExitHook,
+    ) -> &'static Self {
         let place = Box::leak(Box::new_uninit());
         let exit_listener = Listener::for_returns(exit_hook(place.as_ptr(), plan));
         place.write(Self {
@@ -189,7 +195,10 @@ impl Traced {
                 let number = if last.tag == image { last.number + 1 } else { 1 };
                 *last = Tagged { number, tag: image };
                 let signature = self.plan.map(|plan| plan.signature.clone());
-                record::message(held, Message::Definition(Definition { number, function: self.description(held), signature }));
+                record::message(
+                    held,
+                    Message::Definition(Definition { number, function: self.description(held), signature }),
+                );
                 self.number.store(*last);
                 number
             })

@@ -4,7 +4,7 @@
 
 use hook::{SystemCall, system_call};
 use libc::*;
-use protocol::seccomp::{self, ESSENTIAL, KERNEL_CLOCK, MADE_UNDER_LOCK, OPTIONAL, Use};
+use protocol::seccomp::{self, ANY, ESSENTIAL, KERNEL_CLOCK, MADE_UNDER_LOCK, OPTIONAL, Use};
 use trace::clock;
 
 use crate::record::{self, ProcessRecorder};

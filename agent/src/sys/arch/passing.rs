@@ -12,6 +12,9 @@ pub struct Field {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Passing {
     /// In this many registers of each kind, if that many are left.
-    Registers { integers: u8, floats: u8 },
+    Registers {
+        integers: u8,
+        floats: u8,
+    },
     InMemory,
 }

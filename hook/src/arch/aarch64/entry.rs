@@ -50,7 +50,9 @@ impl Call {
         let mut vector_bytes: usize = 16;
         if HAS_SVE.load(Relaxed) {
             // SAFETY: the CPU has the instruction, which only tells the length of a vector.
-            unsafe { std::arch::asm!(".arch_extension sve", "rdvl {}, 1", out(reg) vector_bytes, options(nomem, nostack)) };
+            unsafe {
+                std::arch::asm!(".arch_extension sve", "rdvl {}, 1", out(reg) vector_bytes, options(nomem, nostack))
+            };
         }
         let saved = std::ptr::from_ref(self) as usize - 64 - 32 * vector_bytes;
         // SAFETY: `call_preserving` has saved the 32 vector registers there, below eight general ones.

@@ -84,7 +84,7 @@ fn warnings(view: &View, new: &Sums<'_>, old_view: &View, old: &Sums<'_>) -> Vec
             "--from and --to also cut {old_path}, whose run may have been at another point of its work by then"
         ));
     }
-    if view.filter.thread.is_some() || !view.filter.pids.is_empty() {
+    if view.filter.thread.as_ref().is_some_and(|threads| threads.is_by_id()) || !view.filter.pids.is_empty() {
         warnings.push(format!("--pid and --thread also narrow {old_path}, where the same ID may mean something else"));
     }
     warnings
@@ -100,7 +100,8 @@ pub fn write(
     let old_summary = old_view.summary(new.options);
     let old = Sums::new(&old_summary, new.options);
     let is_shown = |measure: Measure| {
-        !new.options.by_time && new.options.by.map_or([Measure::Leaked, Measure::Peak].contains(&measure), |by| by == measure)
+        !new.options.by_time
+            && new.options.by.map_or([Measure::Leaked, Measure::Peak].contains(&measure), |by| by == measure)
     };
     let mut changes = Vec::new();
     for ((space, before), (_, after)) in old.spaces().zip(new.spaces()) {
@@ -131,7 +132,10 @@ pub fn write(
     let warnings = warnings(view, new, old_view, &old);
     if as_json {
         let complete = old_summary.is_complete() && new.summary.is_complete();
-        write_json(out, &json!({"complete": complete, "changes": changes, "functions": functions.as_json(), "warnings": warnings}))?;
+        write_json(
+            out,
+            &json!({"complete": complete, "changes": changes, "functions": functions.as_json(), "warnings": warnings}),
+        )?;
         writeln!(out)?;
     }
     Ok(warnings)

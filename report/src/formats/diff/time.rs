@@ -26,7 +26,9 @@ pub struct Changes<'a> {
 /// A name without the suffix of a compiler's copy, which a rebuild may change.
 fn stem(name: &str) -> &str {
     let name = name.split(" [clone").next().unwrap_or(name);
-    [".constprop.", ".isra.", ".lto_priv.", ".llvm."].iter().fold(name, |name, suffix| name.split(suffix).next().unwrap_or(name))
+    [".constprop.", ".isra.", ".lto_priv.", ".llvm."]
+        .iter()
+        .fold(name, |name, suffix| name.split(suffix).next().unwrap_or(name))
 }
 
 fn signed(old: u64, new: u64, show: fn(u64) -> String) -> String {
@@ -63,15 +65,24 @@ impl<'a> Changes<'a> {
         if self.rows.is_empty() {
             return Ok(());
         }
-        let [old_ns, new_ns] = [0, 1].map(|side| self.rows.iter().fold(0, |sum, row| row.usage[side].self_ns.saturating_add(sum)));
-        writeln!(out, "CALLS by time: {}, from {} to {}\n", signed(old_ns, new_ns, duration), duration(old_ns), duration(new_ns))?;
+        let [old_ns, new_ns] =
+            [0, 1].map(|side| self.rows.iter().fold(0, |sum, row| row.usage[side].self_ns.saturating_add(sum)));
+        writeln!(
+            out,
+            "CALLS by time: {}, from {} to {}\n",
+            signed(old_ns, new_ns, duration),
+            duration(old_ns),
+            duration(new_ns)
+        )?;
         let mut line = |[own, total, calls, median, p99, name]: [String; 6]| {
             writeln!(out, "  {own:>11}  {total:>11}  {calls:>12}  {median:>24}  {p99:>24}  {name}")
         };
         line(["self", "total", "calls", "median", "p99", "function"].map(Into::into))?;
         for Row { name, usage: both @ [old, new] } in self.rows.iter().take(most) {
             let percentiles = |percent| {
-                both.each_ref().map(|usage| usage.durations.percentile_ns(percent).map_or("-".into(), duration)).join(" to ")
+                both.each_ref()
+                    .map(|usage| usage.durations.percentile_ns(percent).map_or("-".into(), duration))
+                    .join(" to ")
             };
             line([
                 signed(old.self_ns, new.self_ns, duration),

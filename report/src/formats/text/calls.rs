@@ -44,7 +44,8 @@ impl Page<'_, '_> {
             let sums = format!("{calls:>11}  {total:>10}  {off_cpu:>7}  {own:>10}  {tracer:>6}");
             writeln!(self.out, "  {sums}  {median:>10}  {p99:>10}  {max:>10}  {bytes:>10}  {name}")
         };
-        row(["calls", "total", "off CPU", "self", "tracer", "median", "p99", "max", "allocated", "function"].map(Into::into))?;
+        row(["calls", "total", "off CPU", "self", "tracer", "median", "p99", "max", "allocated", "function"]
+            .map(Into::into))?;
         for (function, usage) in rows.iter().take(most) {
             row([
                 number(usage.calls),
@@ -72,8 +73,15 @@ impl Page<'_, '_> {
             0 => ", all on the CPU".into(),
             off_cpu_ns => format!(", {} of it off the CPU", duration(off_cpu_ns)),
         };
-        let process = if self.summary.processes.len() > 1 { format!(" of process {}", call.pid) } else { String::new() };
-        let place = format!("thread {}{process}, after {:.3} s", call.tid, call.start_ns as f64 / 1e9);
+        let process =
+            if self.summary.processes.len() > 1 { format!(" of process {}", call.pid) } else { String::new() };
+        let owner = self
+            .summary
+            .processes
+            .iter()
+            .find(|one| (one.image.info.pid, one.image.info.rank) == (call.pid, call.rank));
+        let thread = owner.map_or_else(|| format!("thread {}", call.tid), |owner| owner.describe_thread(call.tid));
+        let place = format!("{thread}{process}, after {:.3} s", call.start_ns as f64 / 1e9);
         writeln!(self.out, "\n  {}{waited} (median {}); {place}", duration(call.duration_ns), duration(*median_ns))?;
         let result = outcome(call.result.as_ref().map(KeptValues::get));
         writeln!(self.out, "      {}{result}", calls::describe(&call.own, MAX_WIDTH))?;

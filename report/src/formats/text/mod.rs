@@ -1,6 +1,7 @@
-//! The report for people: totals, then `tables` of processes, the `calls`, and the call `stacks` behind the memory.
+//! The report for people: totals, then `tables`, the `processes`, the `calls`, and the call `stacks` behind the memory.
 
 mod calls;
+mod processes;
 mod stacks;
 mod tables;
 
@@ -70,7 +71,7 @@ impl Page<'_, '_> {
         let whose = format!("process {}, {}", process.image.info.pid, process.state());
         if let Some((tid, stack)) = process.crash {
             writeln!(self.out, "\nCRASH of {whose}")?;
-            self.stack(&format!("thread {tid}"), stack)?;
+            self.stack(&process.describe_thread(tid), stack)?;
         }
         if !process.largest_blocks.is_empty() {
             writeln!(self.out, "\nLARGEST BLOCKS of {whose}")?;
@@ -160,6 +161,7 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     page.resident()?;
     page.ranks()?;
     page.processes()?;
+    page.threads()?;
     for process in processes {
         page.death(process)?;
         page.gpu_failures(process)?;

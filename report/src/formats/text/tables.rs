@@ -1,11 +1,11 @@
-//! The text report's tables: RSS, ranks, processes, and the functions that were not hooked.
+//! The text report's tables: RSS, ranks, open calls, and the functions that were not hooked.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use trace::record::Events;
 
-use super::{Page, command};
+use super::Page;
 use crate::model::prose::{MAX_WIDTH, blame};
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
@@ -16,7 +16,7 @@ use crate::words::{count, duration, number, printable, shortened, size};
 
 impl Page<'_, '_> {
     /// The rows that a table may have. With the default of five, a job of 100 ranks is shown whole.
-    fn most_rows(&self) -> usize {
+    pub(super) fn most_rows(&self) -> usize {
         self.sums.options.top.saturating_mul(20).max(20)
     }
 
@@ -112,41 +112,9 @@ impl Page<'_, '_> {
         row("outlier", &|_, spread| spread.outlier.map_or("-".into(), |rank| format!("rank {rank}")), "")
     }
 
-    pub(super) fn processes(&mut self) -> io::Result<()> {
-        writeln!(self.out, "\nPROCESSES\n")?;
-        let mut shown = Vec::from_iter(self.summary.processes.iter().enumerate());
-        shown.sort_by_key(|(index, process)| {
-            (
-                !process.image.ending.is_sudden() && process.folded == 0,
-                std::cmp::Reverse(self.summary.heap.process(*index).peak_bytes),
-            )
-        });
-        let rest = shown
-            .drain(self.most_rows().min(shown.len())..)
-            .fold(0, |sum, (_, process)| process.folded.max(1).saturating_add(sum));
-        shown.sort_by_key(|&(index, _)| index);
-        let mut row = |[pid, ended, peak, held, allocations, command]: [&str; 6]| {
-            writeln!(self.out, "  {pid:>7}  {ended:<17}  {peak:>10}  {held:>10}  {allocations:>13}  {command}")
-        };
-        row(["pid", "ended", "heap peak", "still held", "allocations", "command"])?;
-        for (index, process) in shown {
-            let image = &process.image;
-            let heap = self.summary.heap.process(index);
-            let figures = [size(heap.peak_bytes), size(heap.leaked_bytes), number(heap.allocations)];
-            let recorded = image.info.has_recorded(Events::HEAP);
-            let [peak, held, allocations] = figures.each_ref().map(|figure| if recorded { figure } else { "-" });
-            let rank = image.info.rank.map(|rank| format!("[rank {rank}] ")).unwrap_or_default();
-            row([&process.pid_text(), &process.state(), peak, held, allocations, &(rank + &command(process))])?;
-        }
-        if rest > 0 {
-            writeln!(self.out, "\n  and {} with less", number(rest))?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn open_calls(&mut self, Process { open_calls, .. }: &Process) -> io::Result<()> {
-        for (tid, calls) in open_calls {
-            writeln!(self.out, "\n  thread {tid}")?;
+    pub(super) fn open_calls(&mut self, process: &Process) -> io::Result<()> {
+        for (tid, calls) in &process.open_calls {
+            writeln!(self.out, "\n  {}", process.describe_thread(*tid))?;
             for run in calls.chunk_by(|(inner, _), (outer, _)| inner == outer) {
                 let (function, elapsed_ns) = &run[run.len() - 1];
                 let times = if run.len() > 1 { format!(", {} deep", number(run.len() as u64)) } else { String::new() };

@@ -36,11 +36,7 @@ fn or_registers(plan: Option<Plan>) -> &'static Plan {
 }
 
 /// The plan for each of a module's own functions, which are given with their symbols by address.
-pub fn plan_functions(
-    held: Held<'_>,
-    loaded: &LoadedModule,
-    functions: &BTreeMap<usize, &[u8]>,
-) -> Plans {
+pub fn plan_functions(held: Held<'_>, loaded: &LoadedModule, functions: &BTreeMap<usize, &[u8]>) -> Plans {
     let mut plans = BTreeMap::new();
     let mut unknown = functions.clone();
     if is_c_library(loaded) {

@@ -23,7 +23,8 @@ pub fn passing(bytes: usize, fields: &[Field]) -> Passing {
     if bytes > 16 {
         return Passing::InMemory;
     }
-    let has = |word: usize, is_float: bool| fields.iter().any(|field| field.offset / 8 == word && field.is_float == is_float);
+    let has =
+        |word: usize, is_float: bool| fields.iter().any(|field| field.offset / 8 == word && field.is_float == is_float);
     Passing::Registers {
         integers: (0..2).filter(|&word| has(word, false)).count() as u8,
         floats: (0..2).filter(|&word| has(word, true) && !has(word, false)).count() as u8,

@@ -7,6 +7,8 @@ use gimli::{AttributeValue, DebuggingInformationEntry, DwAt, DwTag, Unit, UnitHe
 
 pub type Reader<'a> = gimli::EndianSlice<'a, gimli::NativeEndian>;
 pub type Dwarf<'a> = gimli::Dwarf<Reader<'a>>;
+/// A unit once it has been parsed, which is `None` if it is damaged.
+type Parsed<'a> = OnceCell<Option<Unit<Reader<'a>>>>;
 
 /// No chain of references is followed further, so that a cycle in a damaged file ends.
 pub const MAX_STEPS: usize = 16;
@@ -14,7 +16,7 @@ pub const MAX_STEPS: usize = 16;
 /// A file's compilation units. Each is parsed when it is first needed.
 pub struct Units<'a> {
     dwarf: &'a Dwarf<'a>,
-    all: Vec<(UnitHeader<Reader<'a>>, OnceCell<Option<Unit<Reader<'a>>>>)>,
+    all: Vec<(UnitHeader<Reader<'a>>, Parsed<'a>)>,
     /// Those that `dwz` has moved to a file which several modules share.
     shared: Option<Box<Self>>,
 }
@@ -119,8 +121,9 @@ impl<'a> Entry<'_, 'a> {
 
     /// This entry, then the one that it is a compiled copy of, and so on to the declaration.
     pub fn origins(&self) -> impl Iterator<Item = Self> {
-        let next =
-            |entry: &Self| entry.follow(gimli::DW_AT_abstract_origin).or_else(|| entry.follow(gimli::DW_AT_specification));
+        let next = |entry: &Self| {
+            entry.follow(gimli::DW_AT_abstract_origin).or_else(|| entry.follow(gimli::DW_AT_specification))
+        };
         std::iter::successors(Some(self.clone()), next).take(MAX_STEPS)
     }
 

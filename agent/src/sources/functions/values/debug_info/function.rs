@@ -24,8 +24,9 @@ struct Parameter {
 
 /// A function's parameters, with each pack of a variadic template spread out.
 fn parameter_entries<'u, 'a>(function: &Entry<'u, 'a>) -> Vec<Entry<'u, 'a>> {
-    let spread =
-        |child: Entry<'u, 'a>| if child.tag() == DW_TAG_GNU_formal_parameter_pack { child.children() } else { vec![child] };
+    let spread = |child: Entry<'u, 'a>| {
+        if child.tag() == DW_TAG_GNU_formal_parameter_pack { child.children() } else { vec![child] }
+    };
     let all = function.children().into_iter().flat_map(spread);
     let mut all = Vec::from_iter(all.filter(|child| child.tag() == DW_TAG_formal_parameter));
     // A changed copy lists first those that it has kept.
@@ -46,7 +47,8 @@ fn changes(symbol: &str) -> impl Iterator<Item = &str> {
 pub fn plan(function: &Entry<'_, '_>, symbol: &[u8], address: u64, bias: u64) -> Plan {
     let symbol = String::from_utf8_lossy(symbol);
     let root = function.root();
-    let is_by_gcc = root.as_ref().and_then(|root| root.text(DW_AT_producer)).is_some_and(|name| name.starts_with(b"GNU "));
+    let is_by_gcc =
+        root.as_ref().and_then(|root| root.text(DW_AT_producer)).is_some_and(|name| name.starts_with(b"GNU "));
     let is_rust = root.and_then(|root| root.number(DW_AT_language)) == Some(DW_LANG_Rust.0.into());
     let has_rust_convention = is_rust && (symbol.starts_with("_ZN") || symbol.starts_with("_R"));
     let start = Start::of(function, address, bias);
@@ -66,14 +68,20 @@ pub fn plan(function: &Entry<'_, '_>, symbol: &[u8], address: u64, bias: u64) ->
     let mut usual = placement::places(parameters.iter().map(|parameter| &parameter.shape), &result);
 
     // LLVM marks a function whose signature it has changed as one that a debugger must not call.
-    let is_callable = function.origins().filter_map(|entry| entry.number(DW_AT_calling_convention)).all(|convention| convention == DW_CC_normal.0.into());
-    let written = |origin: Entry<'_, '_>| parameter_entries(&origin).iter().filter(|one| !one.has(DW_AT_artificial)).count();
+    let is_callable = function
+        .origins()
+        .filter_map(|entry| entry.number(DW_AT_calling_convention))
+        .all(|convention| convention == DW_CC_normal.0.into());
+    let written =
+        |origin: Entry<'_, '_>| parameter_entries(&origin).iter().filter(|one| !one.has(DW_AT_artificial)).count();
     let is_complete = function.origins().all(|origin| written(origin) <= entries.len());
     // gcc gives a changed function another symbol, and no compiler changes one that other files can call.
     let is_unchanged = is_by_gcc || function.holder_of(DW_AT_external).is_some();
     let is_plain = |shape: &Shape| matches!(shape, Shape::Scalar(..) | Shape::Empty);
     let is_certain = is_unchanged && is_plain(&result) && parameters.iter().all(|one| is_plain(&one.shape));
-    let agrees = |(one, usual): (&Parameter, &Vec<Place>)| usual.is_empty() || one.stated.as_ref().is_none_or(|stated| stated == usual);
+    let agrees = |(one, usual): (&Parameter, &Vec<Place>)| {
+        usual.is_empty() || one.stated.as_ref().is_none_or(|stated| stated == usual)
+    };
     let is_plausible =
         (is_unchanged || parameters.iter().all(|one| one.is_located)) && parameters.iter().zip(&usual).all(agrees);
     if !(is_callable && is_complete && changes(&symbol).next().is_none() && (is_certain || is_plausible)) {

@@ -35,7 +35,8 @@ pub fn is_located(parameter: &Entry<'_, '_>) -> bool {
 
 impl Start {
     pub fn of(function: &Entry<'_, '_>, address: u64, bias: u64) -> Self {
-        let base = function.attribute(gimli::DW_AT_frame_base).and_then(|base| operations(function, base.exprloc_value()?));
+        let base =
+            function.attribute(gimli::DW_AT_frame_base).and_then(|base| operations(function, base.exprloc_value()?));
         Self { address, bias, is_based_on_caller: matches!(base.as_deref(), Some([Operation::CallFrameCFA])) }
     }
 

@@ -85,8 +85,9 @@ fn add_fields(named: &Entry<'_, '_>, offset: usize, depth: usize, fields: &mut V
         return offset.is_multiple_of(bytes).then_some(bytes);
     }
     if named.tag() == DW_TAG_array_type && !named.has(DW_AT_GNU_vector) {
-        let length =
-            |range: &Entry<'_, '_>| range.number(DW_AT_count).or_else(|| range.number(DW_AT_upper_bound)?.checked_add(1));
+        let length = |range: &Entry<'_, '_>| {
+            range.number(DW_AT_count).or_else(|| range.number(DW_AT_upper_bound)?.checked_add(1))
+        };
         let count = named.children().iter().try_fold(1, |count, range| length(range)?.checked_mul(count))?;
         let element = type_of(named).filter(|_| count <= MAX_INSPECTED_BYTES as u64)?;
         return (0..count).try_fold(0, |at, _| add_fields(&element, offset + at, depth + 1, fields)?.checked_add(at));
