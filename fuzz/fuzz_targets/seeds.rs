@@ -8,13 +8,14 @@ use tempfile::TempDir;
 use trace::clock::{Clock, Sample};
 use trace::drain::{self, Scratch};
 use trace::folder::{Folder, Place};
-use trace::gpu::{Memory, Space};
-use trace::message::{Code, Crash, Definition, Exec, Function, Hooked, Info, Message, Module, Unhooked};
+use trace::gpu::{Memory, Space, Vendor};
+use trace::message::{Code, Crash, Definition, Exec, Function, Hooked, Info, Message, Module, ThreadName, Unhooked};
 use trace::python::{Evaluation, Frame, MixedStack};
 use trace::read::Trace;
 use trace::record::{CallId, Events, Head, Kind, Mapping, Owner, StackId};
 use trace::residency::{Area, Residency};
 use trace::tensor::{Device, Storage};
+use trace::values::{Parameter, Signature, Type, text_header};
 
 use crate::layout::{self, EVENTS, SLOT, STATUS_BYTES};
 use crate::{BUDGET, FOLLOW, FORMATS, SEAL, STACKS};
@@ -55,6 +56,8 @@ impl Records {
             device: Some(0),
             stream: Some(7),
             is_handle: false,
+            is_imported: false,
+            vendor: Vendor::Nvidia,
             serial,
         };
         let device = Device::from_bits(1);
@@ -70,6 +73,11 @@ impl Records {
             Kind::Stack => self.push_list(kind, 1, &[CODE + 16, CODE + 32, 5, trace::record::TRUNCATED]),
             Kind::Enter => (1..4).for_each(|depth| self.push(kind, 0, 1, &[0x9000 - 64 * depth])),
             Kind::Exit => self.push(kind, 0, 1, &[0x9000 - 128]),
+            Kind::EnterWithWord => self.push(kind, 0, 1, &[0x8000, 7]),
+            Kind::ExitWithWord => self.push(kind, 0, 1, &[0x8000, 8]),
+            Kind::EnterWithWords => self.push_list(kind, 1, &[0x7000, 7, text_header(2, true), 0x6968]),
+            Kind::ExitWithWords => self.push_list(kind, 1, &[0x7000, text_header(2, false), 0x6b6f]),
+            Kind::OffCpu => self.push(kind, 0, 0, &[5]),
             Kind::GpuAlloc => (1..3).for_each(|serial| self.push_list(kind, 1, &gpu(serial).to_words(0))),
             Kind::GpuFree => self.push_list(kind, 1, &gpu(1).to_words(0)),
             Kind::GpuFailed => self.push_list(kind, 1, &gpu(0).to_words(2)),
@@ -92,19 +100,29 @@ impl Records {
 fn messages() -> impl Iterator<Item = Message> {
     let module = |start| Module { path: b"/app".into(), start, end: start + 0x1000, ..Module::default() };
     let function = || Function { name: "MPI_Wait".into(), module: "app".into(), address: 16 };
+    let parameter = |kind: Type| Parameter { name: "value".into(), kind: kind as i32, bytes: 4 };
+    let signature = move || Signature {
+        parameters: [Type::Signed, Type::Text].map(parameter).into(),
+        result: Some(parameter(Type::Text)),
+    };
     std::iter::successors(Some(Message::Load(module(CODE))), move |previous| {
         Some(match previous {
             Message::Load(_) => Message::Unload(module(2 * CODE)),
             Message::Unload(_) => Message::Exec(Exec { pid: 1, path: b"/next".into(), obstacle: None }),
             Message::Exec(_) => Message::ExecFailed(1),
             Message::ExecFailed(_) => Message::Blind("seeded".into()),
-            Message::Blind(_) => Message::Definition(Definition { number: 1, function: function() }),
+            Message::Blind(_) => {
+                Message::Definition(Definition { number: 1, function: function(), signature: Some(signature()) })
+            }
             Message::Definition(_) => Message::Hooked(Hooked { module: "app".into(), functions: 1, globs: vec![0] }),
             Message::Hooked(_) => Message::Unhooked(Unhooked { function: function(), reason: "short".into() }),
             Message::Unhooked(_) => Message::Crash(Crash { signal: 11, stack: 1 }),
             Message::Crash(_) => Message::Code(Code { number: 1, name: "load".into(), file: b"/app.py".into() }),
             Message::Code(_) => Message::Remark("remarked".into()),
-            Message::Remark(_) => return None,
+            Message::Remark(_) => Message::CallCost(3),
+            Message::CallCost(_) => Message::PerfMap(Module { path: b"/tmp/perf-1.map".into(), ..Module::default() }),
+            Message::PerfMap(_) => Message::ThreadName(ThreadName { tid: 2, name: "worker-1".into() }),
+            Message::ThreadName(_) => return None,
         })
     })
 }

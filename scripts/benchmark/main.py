@@ -77,19 +77,29 @@ def recording(rounds: int) -> None:
     for name in ("objects.py", "queries.sql"):
         beside_heaptrack(name, PROGRAMS[name], {"inject": (inject(), 1 / 4)}, rounds)
 
-    calls = ["./calls", str(STEPS)]
+    commands = {"alone": ["/bin/true"], "inject": inject("/bin/true"), "heaptrack": [*HEAPTRACK, "/bin/true"]}
+    runs = in_turn(commands, rounds * 3, lambda totals: len(totals["processes"]) == 1)
+    show("/bin/true", runs)
+    judge("/bin/true, of heaptrack's added", ratios(added(runs, "inject"), added(runs, "heaptrack")), 1 / 15, ".1%")
+
+
+def calls(rounds: int) -> None:
+    program = ["./calls", str(STEPS)]
     peer = ["uftrace", "record", "-d", "out/uftrace", "-P", "."]
-    commands = {"alone": calls, "inject": inject("-F", "*") + calls, "uftrace": peer + calls}
+    commands = {"alone": program, "inject": inject("-F", "*") + program, "uftrace": peer + program}
+    commands |= {"--args": inject("--args", "*") + program, "uftrace -a": [*peer, "-a", *program]}
     runs = in_turn(commands, rounds, lambda totals: {STEPS, 2 * STEPS} <= {row["calls"] for row in totals["functions"]})
     show(f"calls.c, {3 * STEPS:,} calls", runs)
     judge("calls.c, of uftrace's added", ratios(added(runs, "inject"), added(runs, "uftrace")), 1 / 3, ".1%")
     judge("calls.c, ns added to a call", [seconds / STEPS / 3 * 1e9 for seconds in added(runs, "inject")], None, ".0f")
     judge("calls.c, bytes an event", [one.disk_bytes / STEPS / 6 for one in runs["inject"]], 6, ".1f")
+    judge("calls.c, --args, of uftrace's added", ratios(added(runs, "--args"), added(runs, "uftrace -a")), 1 / 3, ".1%")
 
-    commands = {"alone": ["/bin/true"], "inject": inject("/bin/true"), "heaptrack": [*HEAPTRACK, "/bin/true"]}
-    runs = in_turn(commands, rounds * 3, lambda totals: len(totals["processes"]) == 1)
-    show("/bin/true", runs)
-    judge("/bin/true, of heaptrack's added", ratios(added(runs, "inject"), added(runs, "heaptrack")), 1 / 15, ".1%")
+    commands = {"alone": program, "all": inject("-F", "*") + program}
+    commands["--min-duration"] = inject("-F", "*", "--min-duration", "1ms") + program
+    runs = in_turn(commands, rounds, lambda totals: "main" in {row["name"] for row in totals["functions"]})
+    show("calls.c, only the long calls", runs)
+    judge("calls.c, --min-duration, of all's added", ratios(added(runs, "--min-duration"), added(runs, "all")), 1, ".0%")
 
 
 def sampling(rounds: int) -> None:
@@ -182,7 +192,8 @@ def subscribing(_rounds: int) -> None:
 
 def main() -> int:
     rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 11)
-    parts = {part.__name__: part for part in (recording, sampling, threads, reports, subscribing, attaching, python)}
+    every_part = (recording, calls, sampling, threads, reports, subscribing, attaching, python)
+    parts = {part.__name__: part for part in every_part}
     chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
     if not set(chosen) <= set(parts):
         sys.exit(f"the parts are {', '.join(parts)}")

@@ -141,6 +141,7 @@ impl Local {
                 self.first.set(None);
             }
             let cell = process.assign_thread_recorder(last.is_none())?;
+            drop(process);
             match last {
                 Some(last) => last.next.store(ptr::from_ref(cell).cast_mut(), Relaxed),
                 None => {

@@ -3,6 +3,7 @@
 mod allocators;
 mod attach;
 mod bad_input;
+mod calls;
 mod caveats;
 mod clients;
 mod ctrl_c;
@@ -27,6 +28,7 @@ mod launcher;
 mod live;
 mod long_runs;
 mod mappings;
+mod names;
 mod neighbours;
 mod overwrite;
 mod platforms;
