@@ -107,7 +107,7 @@ pub fn unlike_recordings(old: &Summary, new: &Summary) -> Vec<String> {
     let globs = |summary: &Summary| {
         BTreeSet::from_iter(summary.processes.iter().flat_map(|process| process.image.info.function_globs.clone()))
     };
-    if globs(old) != globs(new) {
+    if globs(old) != globs(new) && !globs(old).is_empty() && !globs(new).is_empty() {
         warnings.push(
             "the traces chose functions by different globs, and a function's own time includes its untraced callees'"
                 .into(),

@@ -160,9 +160,14 @@ impl<'a> Sums<'a> {
         self.symbols.borrow_mut().blamed_frame(&self.summary.stacks, stack)
     }
 
-    /// The text of a Python frame's line, if its file is here and has not changed since the trace began.
+    /// The [source](Self::any_source_line) of a Python frame. A native one's file may have changed since it was compiled.
     pub fn source_line(&self, frame: &Frame) -> Option<String> {
-        let file = frame.file.as_ref().filter(|_| frame.is_python())?;
+        self.any_source_line(Some(frame).filter(|frame| frame.is_python())?)
+    }
+
+    /// The text of a frame's line, if its file is here and has not changed since the trace began.
+    pub fn any_source_line(&self, frame: &Frame) -> Option<String> {
+        let file = frame.file.as_ref()?;
         self.sources.borrow_mut().line(file, frame.line?, self.summary.wall_ns).map(String::from)
     }
 

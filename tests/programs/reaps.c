@@ -1,5 +1,6 @@
 /* Reaps a killed child in each way that libc has, and cancels a thread that waits for one. */
 #include "common.h"
+#include <errno.h>
 #include <sys/resource.h>
 
 static pid_t start(int is_killed)

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#define FRAME __attribute__((noinline))
+#define FRAME __attribute__((noipa))
 
 struct Table {
     int rows = 3;

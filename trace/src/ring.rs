@@ -180,7 +180,7 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
     /// Publishes the record that `make` returns, if it fits without a look at the tail and without wrapping around.
     #[inline(always)]
     #[must_use]
-    pub fn push_quickly<const N: usize>(&mut self, make: impl FnOnce() -> [u64; N]) -> bool {
+    pub fn push_quickly<const N: usize>(&mut self, make: impl Fn() -> [u64; N]) -> bool {
         let Ring { control, words } = self.ring;
         let start = self.head as usize % WORDS;
         let end = self.head + N as u64;

@@ -24,8 +24,6 @@ use crate::sys::settings::settings;
 
 /// What a process spends on modules that will probably still be there. Copying takes about half a millisecond a MiB.
 const CHEAP_BYTES: usize = 2 << 20;
-/// The most for one module that will probably be gone.
-const NEEDED_BYTES: usize = 64 << 20;
 /// Events come first: a copy is made only if this much room is left on the disk.
 const SPARE_DISK_BYTES: u64 = 256 << 20;
 
@@ -39,7 +37,7 @@ static STATE: Guarded<State> = Guarded::new(State { cheap_bytes_left: CHEAP_BYTE
 
 /// Where the trace is to have its copy of a module, unless it has one or wants none.
 pub(super) fn destination(held: Held<'_>, module: &Module) -> Option<PathBuf> {
-    settings().filter(|settings| settings.save_symbols && settings.stack_depth > 0)?;
+    settings().filter(|settings| saved::most_bytes(settings) > 0)?;
     let path = saved::path(saved::trace_folder(ProcessRecorder::get(held)?.folder.path()), module);
     (fs::stat(&path).err() == Some(Errno::NOENT)).then_some(path)
 }
@@ -73,7 +71,7 @@ fn save(path: &Path, file: &MappedFile, dwarf_bytes: usize, symbol_bytes: usize)
     [(Keep::Dwarf, dwarf_bytes), (Keep::Symbols, symbol_bytes)].into_iter().find_map(|(keep, most)| {
         let pieces = elf.without_code(keep)?;
         let size = pieces.iter().map(|piece| piece.len()).sum();
-        (size <= most && write(path, &pieces).is_ok()).then_some(size)
+        (size <= most.min(settings().map_or(0, saved::most_bytes)) && write(path, &pieces).is_ok()).then_some(size)
     })
 }
 
@@ -108,7 +106,7 @@ pub fn on_load(held: Held<'_>, loaded: &LoadedModule) {
         let is_temporary = is_temporary(loaded, start_ns);
         (is_temporary || !saved::is_installed(&loaded.description) && state.cheap_bytes_left > 0).then_some(())?;
         let path = destination(held, &loaded.description)?;
-        let most = if is_temporary { NEEDED_BYTES } else { state.cheap_bytes_left };
+        let most = if is_temporary { usize::MAX } else { state.cheap_bytes_left };
         let size = save(&path, &loaded.module.file()?, most, most)?;
         state.cheap_bytes_left = state.cheap_bytes_left.saturating_sub(size);
         Some(())
@@ -135,7 +133,7 @@ pub fn on_stack(held: Held<'_>, loaded: &LoadedModule) {
         let path = destination(held, &loaded.description)?;
         match loaded.module.file() {
             Some(file) if file.status.st_nlink > 0 && is_provided_for(held, &loaded.description) => {}
-            Some(file) => _ = save(&path, &file, CHEAP_BYTES, NEEDED_BYTES),
+            Some(file) => _ = save(&path, &file, CHEAP_BYTES, usize::MAX),
             None => save_exports(&path, &loaded.module),
         }
         Some(())

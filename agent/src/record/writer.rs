@@ -106,7 +106,7 @@ impl Writer {
 
     /// Pushes what `make` returns, if the producer already knows of room for it. It calls no function.
     #[inline(always)]
-    pub fn push_if_room<const N: usize>(&mut self, make: impl FnOnce() -> [u64; N]) -> bool {
+    pub fn push_if_room<const N: usize>(&mut self, make: impl Fn() -> [u64; N]) -> bool {
         prefetch(self.producer.upcoming());
         self.producer.push_quickly(make)
     }

@@ -5,6 +5,8 @@
 //! 3. That thread is made to `load` the agent, and then to call it.
 //! 4. In the `conversation` that follows, the agent plans its hooks, and `patch` writes them with every thread stopped.
 //!
+//! `symbols` keeps the names of a container's modules.
+//!
 //! **The attacher may be killed between any two of its system calls.** A borrowed thread returns through a signal frame,
 //! and so restores itself. Each write leaves whole instructions. Recording ends with the [`Holder`] of the lease.
 //!
@@ -24,6 +26,7 @@ mod ptrace;
 mod refusal;
 mod safe_point;
 mod seccomp;
+mod symbols;
 mod unwind;
 
 use std::os::unix::ffi::OsStrExt;
@@ -46,6 +49,7 @@ use self::load::{Agent, Libc, Library};
 use self::modules::Modules;
 use self::process::Process;
 use self::safe_point::Purpose;
+pub use self::symbols::HiddenModules;
 
 /// How long to look for a thread that can load the agent.
 const PATIENCE_TO_ATTACH: Duration = Duration::from_secs(10);

@@ -6,6 +6,16 @@ use trace::folder::SAVED_MODULE;
 use trace::message::Module;
 
 use super::debug_files::hex;
+use crate::settings::Settings;
+
+/// The most that a trace keeps of one module. It is 0 if names are not wanted.
+pub fn most_bytes(settings: &Settings) -> usize {
+    match settings.max_trace_bytes {
+        _ if !settings.save_symbols || settings.stack_depth == 0 => 0,
+        0 => 64 << 20,
+        limit => (limit / 64).min(64 << 20) as usize,
+    }
+}
 
 /// The folder of the whole trace, given that of a rank's part or of a launcher that adds events up.
 pub fn trace_folder(part: &Path) -> &Path {

@@ -159,7 +159,7 @@ fn row(sums: &Sums<'_>, stack: Stack, activity: Activity) -> Row {
 }
 
 fn frame_text(sums: &Sums<'_>, frame: &Frame) -> String {
-    let source = Some(frame).filter(|frame| !frame.is_runtime).and_then(|frame| sums.source_line(frame));
+    let source = Some(frame).filter(|frame| !frame.is_runtime).and_then(|frame| sums.any_source_line(frame));
     describe(frame) + &source.map(|line| format!(":  {}", shortened(line, MAX_WIDTH))).unwrap_or_default()
 }
 

@@ -53,7 +53,11 @@ static void confine(int number)
 static void allocate_on_gpu(size_t size)
 {
     int (*allocate)(void **, size_t) = dlsym(RTLD_DEFAULT, "cuMemAlloc_v2");
-    void *block;
+    int (*start)(unsigned) = dlsym(RTLD_DEFAULT, "cuInit");
+    int (*retain)(void **, int) = dlsym(RTLD_DEFAULT, "cuDevicePrimaryCtxRetain");
+    int (*use)(void *) = dlsym(RTLD_DEFAULT, "cuCtxSetCurrent");
+    void *context, *block;
+    CHECK(start && retain && use && !start(0) && !retain(&context, 0) && !use(context), "no context");
     CHECK(allocate && !allocate(&block, size), "no GPU memory");
 }
 #endif

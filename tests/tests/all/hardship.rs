@@ -66,7 +66,9 @@ fn a_disk_that_fills() {
             INJECT_OUTPUT=disk/trace {} ./hardship none; cp -r disk/trace .",
             shell_prefix(mode)
         );
-        assert!(check_recorded_or_counted(&sandbox, sandbox.root_shell(&script).run(), "No space left") > 0);
+        let lost = check_recorded_or_counted(&sandbox, sandbox.root_shell(&script).run(), "No space left");
+        // The launcher may go over to totals in time.
+        assert!(lost > 0 || mode == Mode::Launcher && sandbox.summary()["warnings"].to_string().contains("disk"));
     }
 }
 

@@ -36,6 +36,8 @@ fn the_hot_paths_stay_within_their_instructions() {
         ("churn", "INJECT_STACK_DEPTH=0", [650, 690]),
         ("churn", "INJECT_SAMPLE=512K", [23, 23]),
         ("calls", "INJECT_FUNCTION='*'", [1740, 3650]),
+        ("calls", "INJECT_ARGS='*'", [3250, 6000]),
+        ("calls", "INJECT_FUNCTION='*' INJECT_MIN_DURATION=1s", [1160, 3650]),
     ];
     let has_counter =
         sandbox.command(&["inject-info", "--parsable"]).run().quiet().contains("source:the CPU's counter");
@@ -48,5 +50,5 @@ fn the_hot_paths_stay_within_their_instructions() {
         sandbox.exact_summary();
         added.saturating_sub(most)
     });
-    assert_eq!(excess, [0; 4]);
+    assert_eq!(excess, [0; 6]);
 }

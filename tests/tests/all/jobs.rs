@@ -101,7 +101,7 @@ fn a_thousand_ranks_are_read_with_few_descriptors() {
 #[test]
 fn a_trace_from_elsewhere_gets_its_names_from_a_sysroot_or_by_build_id() {
     let sandbox = Sandbox::with(&["programs/service.c"]);
-    sandbox.record(&["./service"]);
+    sandbox.launch(&["--set", "SAVE_SYMBOLS=no", "./service"]).run().quiet();
     let by_id = "id=$(readelf -n service | awk '/Build ID/ {print $3}'); mkdir -p ids/.build-id/${id::2}; cp service ids/.build-id/${id::2}/${id:2}.debug";
     sandbox.shell(&format!("{by_id}; mkdir -p root$PWD; mv service root$PWD")).run().quiet();
     let is_named = |options: &[&str]| sandbox.report(options).contains("remember_session at");

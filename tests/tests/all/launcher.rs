@@ -65,7 +65,7 @@ fn the_default_folder_is_named_after_the_program() {
     let sandbox = Sandbox::default();
     sandbox.shell("inject-run -q /bin/true; inject-report inject.true.[0-9]*").run().quiet();
     let bare = sandbox
-        .shell("LD_PRELOAD=$(inject-run --agent-path) /bin/echo hello; inject-report inject.echo.[0-9]* -o text")
+        .shell("LD_PRELOAD=$(inject-run --agent-path) /bin/echo hello; inject-report inject.echo.[0-9]* -o text 2>warnings")
         .run();
     assert_eq!(bare.stdout, "hello\n");
     bare.says(0, "recording into \"inject.echo.");

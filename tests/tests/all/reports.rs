@@ -91,7 +91,7 @@ fn a_separate_debug_file_is_found_by_its_link_and_checked() {
         let split = "mkdir .debug; objcopy --only-keep-debug --compress-debug-sections leaks .debug/leaks.debug
             objcopy --strip-all --add-gnu-debuglink=.debug/leaks.debug leaks";
         sandbox.shell(split).run().quiet();
-        sandbox.record(&["./leaks"]);
+        sandbox.launch(&["--set", "SAVE_SYMBOLS=no", "./leaks"]).run().quiet();
         assert!(first_leak(&sandbox)[1].ends_with(&place("leaks.c", "the inlined call")));
         sandbox.build("programs/leaks.c", &[build_id, "-O0", "-o", ".debug/leaks.debug"]);
         assert!(first_leak(&sandbox)[1].starts_with("leaks+0x"));
@@ -108,11 +108,11 @@ fn an_installed_debug_file_is_found_by_build_id() {
 }
 
 #[test]
-fn a_rebuilt_program_gets_a_warning_and_no_names() {
+fn a_rebuilt_program_whose_symbols_were_not_saved_gets_a_warning_and_no_names() {
     for (build_id, why) in [("-Wl,--build-id", "build ID differs"), ("-Wl,--build-id=none", "changed since the run")] {
         let sandbox = Sandbox::default();
         sandbox.build("programs/leaks.c", &[build_id]);
-        sandbox.record(&["./leaks"]);
+        sandbox.launch(&["--set", "SAVE_SYMBOLS=no", "./leaks"]).run().quiet();
         sandbox.build("programs/leaks.c", &[build_id, "-O0"]);
         assert!(first_leak(&sandbox)[1].starts_with("leaks+0x"));
         sandbox.command(&["inject-report", "trace"]).run().says(0, why);

@@ -166,6 +166,8 @@ fn the_library_exports_what_the_header_declares_and_no_name_of_ucms() {
         .filter_map(|line| line.split_once('(')?.0.split(' ').nth(1));
     let mut declared: Vec<_> = declared
         .chain(["__asan_default_options", "__gmon_start__"])
+        // An attacher calls these.
+        .chain(["inject_exchange", "inject_serve", "inject_under_loader_lock"])
         .filter(|&name| name != "agent_subscriber_v1")
         .collect();
     declared.sort_unstable();

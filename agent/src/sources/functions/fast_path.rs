@@ -68,11 +68,17 @@ fn stamp(thread: &Local) -> Option<u64> {
     Some(Clock::Counter.roughly_now()).filter(|&now| now < thread.cpu_reading.due.get())
 }
 
-/// Changes the shadow stack, and then gives the record of that change.
-#[inline(always)]
-fn after<const N: usize>(change: impl FnOnce(), record: [u64; N]) -> [u64; N] {
-    change();
-    record
+/// A closure that changes the shadow stack, and then gives the record of that change. Left to itself, the compiler may not inline it.
+macro_rules! after {
+    ($change:expr, $record:expr) => {
+        std::convert::identity(
+            #[inline(always)]
+            || {
+                $change;
+                $record
+            },
+        )
+    };
 }
 
 /// `STAGES` is for `MIN_DURATION`, and `VALUES` for a function that has a plan.
@@ -108,7 +114,7 @@ unsafe fn try_enter<const STAGES: bool, const VALUES: bool>(call: &Call) -> Opti
             |writer| {
                 let record = [head.0, stamp(thread)?, stack_pointer as u64];
                 if !STAGES && !VALUES {
-                    return writer.push_if_room(|| after(|| top.push(frame), record)).then_some(());
+                    return writer.push_if_room(after!(top.push(frame), record)).then_some(());
                 }
                 writer.producer.has_room(FIXED_WORDS + registers.len()).then_some(())?;
                 top.push(frame);
@@ -145,7 +151,13 @@ unsafe fn try_exit<const STAGES: bool, const VALUES: bool>(call: &Call) -> Optio
                 let now = stamp(thread)?;
                 let since = now.saturating_sub(prepared.min_ticks);
                 let length = FIXED_WORDS + usize::from(frame.value_words);
-                if STAGES && writer.producer.retract(length, |record| is_entry_since(record, number, frame, since)) {
+                if STAGES
+                    && writer.producer.retract(
+                        length,
+                        #[inline(always)]
+                        |record| is_entry_since(record, number, frame, since),
+                    )
+                {
                     top.pop();
                     return Some(());
                 }
@@ -153,9 +165,9 @@ unsafe fn try_exit<const STAGES: bool, const VALUES: bool>(call: &Call) -> Optio
                 let is_pushed = if VALUES {
                     function.plan?.has_integer_result().then_some(())?;
                     let record = [Head::of_call(true, number, 1).0, now, operand, call.result() as u64];
-                    writer.push_if_room(|| after(|| top.pop(), record))
+                    writer.push_if_room(after!(top.pop(), record))
                 } else {
-                    writer.push_if_room(|| after(|| top.pop(), [Head::of_call(true, number, 0).0, now, operand]))
+                    writer.push_if_room(after!(top.pop(), [Head::of_call(true, number, 0).0, now, operand]))
                 };
                 is_pushed.then_some(())
             },

@@ -34,7 +34,8 @@ const FUNCTIONS: [(&str, Handler, usize); 7] = [
     ("pthread_setname_np", thread_name::on_pthread_setname, 0),
 ];
 
-/// The functions of libc to patch where their system call has no site. Every other way to wait passes one of them.
+/// The functions of libc to patch where `wait4` has no site. Every other way to wait passes one of them. `waitid` may still
+/// have a site then, but only for libc's own use.
 const WAITS: [(&str, i64); 2] = [("wait4", libc::SYS_wait4), ("waitid", libc::SYS_waitid)];
 
 pub struct Process;
@@ -72,7 +73,7 @@ impl Source for Process {
         }
         exec::find_agent(held);
         let exports = Exports::of(&loaded.module);
-        let waits = WAITS.into_iter().filter(|&(_, number)| !system_calls::libc_has_site(held, number));
+        let waits = WAITS.into_iter().filter(|_| !system_calls::libc_has_site(held, libc::SYS_wait4));
         let wanted = FUNCTIONS
             .into_iter()
             .chain(waits.map(|(name, number)| (name, wait::on_function as Handler, number as usize)));

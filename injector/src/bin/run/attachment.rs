@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use inject_run::attach::{HasLeft, Holder, Order, Target};
+use inject_run::attach::{HasLeft, HiddenModules, Holder, Order, Target};
 use inject_run::launch::drainer::{Activity, Drainer, PARENTS_GRACE};
 use inject_run::launch::library;
 use inject_run::launch::watch::Watch;
@@ -153,6 +153,8 @@ pub fn record(
         watch.step();
         !interrupts.is_pending()
     };
+    let mut hidden = HiddenModules::default();
+    hidden.look_at(&target);
     let attached = target.attach(order, &agent, &mut idle);
     if attached.is_ok() {
         let until = if options.quiet || settings.duration_ns > 0 { "" } else { "; Ctrl-C lets go" };
@@ -161,7 +163,8 @@ pub fn record(
             say(&format!("process {pid} has ended"));
         }
     }
-    let warnings = let_go(target, order, &mut watch);
+    hidden.look_at(&target);
+    let mut warnings = let_go(target, order, &mut watch);
     drop(lease);
     watch.drainer().let_go();
     let finished = watch.finish();
@@ -172,6 +175,8 @@ pub fn record(
         return Err(error.context(cannot_attach(pid)));
     }
     finished.context("cannot write the totals")?;
+    let saved = hidden.save(settings, folder.path());
+    warnings.extend(saved.err().map(|error| format!("cannot keep the process's symbols in the trace: {error}")));
     warn(settings, &warnings);
     let exit = Exit { ending: Ending::Exit(0), is_by_ctrl_c: false };
     Ok(Recording { exit, is_traced: true, writer_pid: None, folder: folder.clone(), _locks: locks })

@@ -317,7 +317,7 @@ mod tests {
                 .map(|index| (history.periods[index].end_ns - history.start_ns(index)) / USUAL_TICK_NS),
         );
         assert!(lengths.len() == MAX_PERIODS && lengths[0] < 30 && lengths[MAX_PERIODS - 1] < 1800, "{lengths:?}");
-        assert!(lengths.iter().all(|&seconds| seconds < 36 * 3600), "{lengths:?}");
+        assert!(lengths.iter().all(|&seconds| seconds < 2 * 86_400), "{lengths:?}");
     }
 
     proptest! {

@@ -107,7 +107,7 @@ fn proc_file(pid: u32, name: &str) -> String {
 #[derive(Debug, PartialEq)]
 struct Belongings {
     threads_and_descriptors: [usize; 2],
-    /// The mapped files, other than the agent's.
+    /// The mapped files, other than the agent's, and those parts of glibc that a build for old versions links.
     files: Vec<String>,
 }
 
@@ -116,7 +116,11 @@ impl Belongings {
         let count = |folder| fs::read_dir(format!("/proc/{pid}/{folder}")).unwrap().count();
         let maps = proc_file(pid, "maps");
         let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
-        let mut files = Vec::from_iter(paths.filter(|path| !path.contains("libagent.so")).map(String::from));
+        let mut files = Vec::from_iter(
+            paths
+                .filter(|path| !["libagent.so", "libdl.so", "libpthread.so"].iter().any(|name| path.contains(name)))
+                .map(String::from),
+        );
         files.dedup();
         Self { threads_and_descriptors: ["task", "fd"].map(count), files }
     }

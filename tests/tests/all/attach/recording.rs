@@ -73,7 +73,12 @@ fn as_many_functions_are_hooked_as_in_a_new_process() {
     let running: serde_json::Value =
         serde_json::from_str(&sandbox.report(&["--format", "json", "--pid", &service.pid().to_string()])).unwrap();
     assert!(integer(&new["hooked_functions"]) > 50, "{new}");
-    assert_eq!(running["unhooked_functions"], new["unhooked_functions"]);
+    // What is found only when a function is called depends on what each process has done.
+    let refused = |summary: &serde_json::Value| {
+        let all = items(&summary["unhooked_functions"]).iter();
+        Vec::from_iter(all.filter(|row| !row["reason"].to_string().contains("no duration")).cloned())
+    };
+    assert_eq!(refused(&running), refused(&new));
     assert!(integer(&running["hooked_functions"]) >= integer(&new["hooked_functions"]));
 }
 

@@ -17,7 +17,7 @@ fn attach_as_root(sandbox: &Sandbox, start: &str) {
         ({start}) <commands >answers & pid=$!
         exec 3>commands 4<answers; read -t 60 line <&4
         pid=$(pgrep -P $pid asked || echo $pid)
-        ask() {{ echo \"$@\" >&3; read -t 60 line <&4; [ $line = ok ]; }}
+        ask() {{ echo \"$@\" >&3; read -t 60 line <&4; [ \"$line\" = ok ]; }}
         before=$(ls /proc/$pid/fd)
         for size in 7001 7002; do
             rm -rf trace; : >log; inject-run -q -o trace --pid $pid 2>log & attacher=$!
@@ -26,7 +26,7 @@ fn attach_as_root(sandbox: &Sandbox, start: &str) {
             kill $attacher; wait $attacher; sed 1d log >&2
             [ \"$before\" = \"$(ls /proc/$pid/fd)\" ]; if grep trace/ /proc/$pid/maps; then exit 1; fi
         done
-        ask exit 0 || true"
+        echo exit 0 >&3; wait; [ ! -d root ] || umount root"
     );
     sandbox.root_shell(&script).run().quiet();
     assert_eq!([7001, 7002, 7003, 7004].map(|size| blocks(sandbox, size)), [0, 100_000, 1000, 1000]);
@@ -47,7 +47,7 @@ fn root_records_another_users_process() {
 fn the_host_records_a_process_in_a_container_whose_root_is_read_only() {
     let sandbox = Sandbox::with(&["programs/attach/asked.c"]);
     let enter = "mkdir root; mount -t tmpfs none root; mkdir root/proc root/app; cp asked root/app
-        for library in $(ldd asked | grep -o '/[^ ]*'); do cp --parents -L $library root; done
+        for library in $(ldd asked $(inject-run --agent-path) | grep -o '[[:space:]]/[^ ]*'); do cp --parents -L $library root; done
         mount -o remount,ro root
         exec unshare --mount --pid --net --fork --root root --mount-proc --setuid 60001 --setgid 60001 /app/asked";
     attach_as_root(&sandbox, enter);

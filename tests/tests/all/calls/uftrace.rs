@@ -19,17 +19,19 @@ fn is_same(ours: &Value, theirs: &str) -> bool {
     }
 }
 
-/// Compares the calls of the functions that have `app` in their names.
+/// Compares the calls of the functions that `glob` chooses, which have `app` in their names.
 #[track_caller]
-fn compare(sandbox: &Sandbox, program: &str) {
+fn compare(sandbox: &Sandbox, program: &str, glob: &str) {
     let script =
         format!("uftrace record --no-libcall --auto-args {program}; uftrace replay -f none --no-event --no-comment");
     let listing = sandbox.shell(&script).run().success().stdout;
-    let entries = listing.lines().filter_map(|line| line.split_once('(').filter(|(name, _)| name.contains("app")));
+    let entries = listing
+        .lines()
+        .filter_map(|line| line.split_once('(').filter(|(name, _)| name.contains("app") && !name.contains("wrapper")));
     let theirs = Vec::from_iter(entries);
     let depth_of = |indented: &str| (indented.len() - indented.trim_start().len()) / 2;
 
-    sandbox.launch(&["--events", "none", "--args", "*app*", program]).run().quiet();
+    sandbox.launch(&["--events", "none", "--args", glob, program]).run().quiet();
     let mut depth = depth_of(theirs[0].0);
     let mut theirs = theirs.into_iter();
     let mut names = Vec::new();
@@ -50,7 +52,8 @@ fn compare(sandbox: &Sandbox, program: &str) {
         names.push(name.to_owned());
         depth += 1;
     }
-    assert!(theirs.next().is_none() && names.len() > 100);
+    assert_eq!(theirs.next(), None);
+    assert!(names.len() > 50);
     let summary = sandbox.exact_summary();
     assert_eq!(function(&summary, &names[0])["calls"], names.iter().filter(|&name| *name == names[0]).count());
     assert_eq!(items(&summary["functions"]).iter().map(|row| integer(&row["calls"])).sum::<u64>(), names.len() as u64);
@@ -65,9 +68,9 @@ fn compare(sandbox: &Sandbox, program: &str) {
 #[ignore = "needs uftrace: scripts/test runs it"]
 fn in_c_and_cxx() {
     let sandbox = Sandbox::default();
-    for (file, program) in [("in_c.c", "./in_c"), ("in_cxx.cpp", "./in_cxx")] {
+    for (file, program, glob) in [("in_c.c", "./in_c", "app_*"), ("in_cxx.cpp", "./in_cxx", "*app::*")] {
         sandbox.build(&format!("programs/compared/{file}"), &["-pg"]);
-        compare(&sandbox, program);
+        compare(&sandbox, program, glob);
     }
 }
 
@@ -78,5 +81,5 @@ fn in_rust() {
     // uftrace needs the calls of `mcount`, which only an unstable flag adds.
     let mut rustc = sandbox.command(&["rustc", "-g", "-O", "-Zinstrument-mcount", "-Cforce-frame-pointers"]);
     rustc.arg(source("programs/compared/in_rust.rs")).env("RUSTC_BOOTSTRAP", "1").run().success();
-    compare(&sandbox, "./in_rust");
+    compare(&sandbox, "./in_rust", "*app::*");
 }

@@ -123,8 +123,13 @@ fn rusts_strings_have_their_lengths() {
             .run()
             .success();
         let lines = replay(&sandbox, &[]).join("\n");
-        for wanted in ["take_text(text=\"hello world\", after=6)", "ratio=1.5, last=700) = 716"] {
+        for wanted in ["take_text(text=\"hello world\", after=6)", "ratio=1.5, maybe=?, "] {
             assert!(lines.contains(wanted), "{level}: {wanted} in {lines}");
         }
+        // Rust does not say which registers an enum takes, so only an optimised build's locations lead past one.
+        assert!(
+            lines.ends_with("last=700) = 716") || level.ends_with('0') && lines.ends_with("last=?) = 716"),
+            "{lines}"
+        );
     }
 }

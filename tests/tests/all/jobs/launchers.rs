@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 /// Runs a script on the first node of a new cluster.
 fn on_cluster(sandbox: &Sandbox, script: &str) -> Outcome {
-    let open_mpi = "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_osc=^ucx \
+    let open_mpi = "export UCX_TLS=self,tcp OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_osc=^ucx \
                     OMPI_MCA_btl=self,tcp OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_hwloc_base_binding_policy=none";
     std::fs::write(sandbox.path("script"), format!("{open_mpi}\n{script}")).unwrap();
     sandbox.root_shell(&format!("{:?} bash -e script", source("cluster/slurm"))).run().success()
@@ -56,7 +56,7 @@ fn a_job_on_two_nodes_is_one_trace_whether_srun_or_mpirun_starts_it() {
 fn each_launch_of_a_batch_script_is_a_run_of_its_own() {
     let sandbox = Sandbox::default();
     let batch = r#"#!/bin/bash -e
-        inject-run -q -o script true
+        inject-run -q -o of_script true
         for launcher in srun mpirun.openmpi mpiexec.hydra; do
             mkdir $launcher.d
             cd $launcher.d
@@ -72,7 +72,7 @@ fn each_launch_of_a_batch_script_is_a_run_of_its_own() {
     // `sbatch --wait` looks only every few seconds.
     on_cluster(&sandbox, "sbatch -Q -N2 -n4 -o log batch; while [ -n \"$(squeue -h)\" ]; do sleep 0.1; done");
     assert!(sandbox.path("finished").exists(), "{:?}", std::fs::read_to_string(sandbox.path("log")));
-    assert_eq!(ranks_in(&sandbox, "script"), json!([]));
+    assert_eq!(ranks_in(&sandbox, "of_script"), json!([]));
     for launcher in ["srun", "mpirun.openmpi", "mpiexec.hydra"] {
         let traces = sandbox.shell(&format!("ls -d {launcher}.d/*")).run().quiet();
         assert_eq!(
@@ -90,7 +90,7 @@ fn commands_in_an_interactive_shell_are_separate_runs_and_its_steps_are_jobs() {
     for tasks in [1, 4] {
         let sandbox = Sandbox::default();
         let typed = "inject-run -o alone true\ninject-run -o alone true 2>refusal\n\
-                     srun --overlap sh -c 'inject-run -q -o step true; exit'\nexit\n";
+                     srun --overlap sh -c 'inject-run -q -o step true; exit' </dev/null\nexit\n";
         std::fs::write(sandbox.path("typed"), typed).unwrap();
         let said =
             on_cluster(&sandbox, &format!("script -qec 'srun -n{tasks} --pty bash --norc' /dev/null <typed")).stdout;

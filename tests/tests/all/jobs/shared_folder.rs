@@ -26,7 +26,7 @@ fn overwriting_loses_no_rank_where_locks_do_nothing() {
         let command = format!("./no_locks inject-run -q -o trace --overwrite true {number}");
         sandbox.shell(&job(number, ranks, &command)).run().quiet();
         assert_eq!(arguments(&sandbox), vec![number.to_string(); ranks as usize]);
-        assert_eq!(fs::read_dir(sandbox.path("trace")).unwrap().count(), 2);
+        assert_eq!(sandbox.shell("ls -d trace/ranks-* | wc -l").run().quiet(), "1\n");
     }
 }
 
@@ -35,7 +35,8 @@ fn a_job_that_is_running_is_not_overwritten_even_without_locks() {
     let sandbox = Sandbox::with(&["programs/patient.c", "programs/no_locks.c"]);
     let mut first = sandbox.shell(&job(1, 1, "./no_locks inject-run -q -o trace ./patient")).start();
     first.wait_for("ready");
-    sandbox.shell(&job(2, 2, "./no_locks inject-run -q -o trace --overwrite true")).run().says(0, "still recording");
+    let refused = sandbox.shell(&job(2, 2, "./no_locks inject-run -q -o trace --overwrite true")).run();
+    assert_eq!(refused.stderr.matches("still recording").count(), 2);
     fs::write(sandbox.path("go"), "").unwrap();
     first.finish().quiet();
     assert_eq!(sandbox.marked("alloc", 7702).len(), 1);
@@ -126,7 +127,7 @@ fn a_rank_that_runs_twice_in_one_launch_makes_two_runs() {
     let sandbox = Sandbox::default();
     let run = |command: &str| sandbox.shell(&job(1, 2, &format!("inject-run -q {command}"))).run();
     run("-o trace true first").quiet();
-    run("-o trace true second").says(0, "--overwrite replaces it");
+    assert_eq!(run("-o trace true second").stderr.matches("--overwrite replaces it").count(), 2);
     run("-o trace --overwrite true third").quiet();
     assert_eq!(arguments(&sandbox), ["third"; 2]);
     run("true").quiet();

@@ -22,7 +22,8 @@ fn near_max_trace_the_events_give_way_to_exact_totals() {
     assert_eq!(summary["heap"]["allocations"], 3_002_101);
     assert_eq!(summary["heap"]["bytes_allocated"], 3 * service.printed("bytes") + 1_107_001);
     assert_eq!(still_held(&summary), [("fill_cache", 1_000_000), ("open_session", 100_000), ("load_settings", 7001)]);
-    service.sandbox.command(&["inject-report", "trace", "--format", "jsonl"]).run().says(2, "grew too large");
+    let refused = service.sandbox.command(&["inject-report", "trace", "--format", "jsonl"]).run();
+    assert!(refused.status == 2 && refused.stderr.contains("grew too large"), "{refused:?}");
 }
 
 #[test]

@@ -71,5 +71,6 @@ fn totals_can_be_narrowed_to_a_time() {
     assert_eq!(still_held(&after), [("open_session", 100_000)]);
     assert!(after["heap"]["allocations"] == 2000 && after["heap"]["frees"] == 0, "{after}");
     assert!(after["warnings"].to_string().contains("these are from"), "{after}");
-    sandbox.command(&["inject-report", "trace", "--thread", "1"]).run().says(2, "only by time and process");
+    let refused = sandbox.command(&["inject-report", "trace", "--thread", "1"]).run();
+    assert!(refused.status == 2 && refused.stderr.contains("only by time and process"), "{refused:?}");
 }

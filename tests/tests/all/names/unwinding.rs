@@ -92,7 +92,7 @@ fn real_programs_have_whole_stacks() {
         "node grow.js".into(),
         format!("java {JAVA_FLAGS} Grow.java"),
         format!("rustc -O {}", source("programs/leaks.rs").display()),
-        "luajit grow.lua".into(),
+        "luajit -joff grow.lua".into(),
     ] {
         let whole = share(&folded(&command).0, |line| !line.starts_with("[truncated]"));
         println!("{command}: {:.2}% of bytes have a whole stack", 100.0 * whole);
@@ -115,10 +115,18 @@ fn generated_code_has_names_or_the_report_says_which_flags_give_them() {
 }
 
 #[test]
+#[ignore = "needs LuaJIT: scripts/test runs it"]
+fn luajits_compiled_code_has_no_frame_pointer_and_its_stacks_say_so() {
+    let (stacks, warnings) = folded("luajit grow.lua");
+    assert!(share(&stacks, |line| line.starts_with("[truncated];0x")) > 0.9, "{stacks}");
+    assert!(warnings.contains("run it with -joff"), "{warnings}");
+}
+
+#[test]
 #[ignore = "needs Python 3.12: scripts/test runs it"]
 fn pythons_perf_trampolines_are_passed_and_named() {
     let sandbox = Sandbox::default();
-    let python = toolchain("python-3.12").join("bin/python3").display().to_string();
+    let python = format!("{}/bin/python3", toolchain("python-3.12"));
     sandbox.record(&[&python, "-X", "perf", "-c", "def grow(): return bytearray(700000)\nkept = grow()"]);
     fs::remove_file(format!("/tmp/perf-{}.map", sandbox.exact_summary()["processes"][0]["pid"])).unwrap();
     let native = allocation(&sandbox, 700_001, &["--frames", "native"]);

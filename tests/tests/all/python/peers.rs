@@ -12,12 +12,13 @@ fn five_largest(lines: &HashMap<String, u64>) -> Vec<(&String, u64)> {
     all
 }
 
-/// What each line holds at the heap's peak, by its innermost Python frame.
+/// What each line holds at the heap's peak, by its innermost Python frame. Imports are left out, since memray
+/// makes many of them itself before it begins to track.
 fn by_inject(sandbox: &Sandbox) -> HashMap<String, u64> {
     let options = ["--format", "json", "--frames", "python", "--space", "heap", "--by", "peak", "--top", "100000"];
     let summary: Value = serde_json::from_str(&sandbox.report(&options)).unwrap();
     let mut lines = HashMap::new();
-    for row in items(&summary["stacks"]) {
+    for row in items(&summary["stacks"]).iter().filter(|row| row["during_import"] == false) {
         if let Some(file) = row["stack"][0]["file"].as_str() {
             *lines.entry(format!("{file}:{}", row["stack"][0]["line"])).or_default() += integer(&row["peak_bytes"]);
         }
@@ -41,8 +42,10 @@ fn the_five_largest_lines_are_memrays() {
         let ours = by_inject(&sandbox);
         let both = format!("{:?}\n{:?}", five_largest(&ours), five_largest(&theirs));
         println!("{both}");
+        assert!(five_largest(&ours)[2].1 > 1_000_000, "{both}");
         for (one, other) in [(&ours, &theirs), (&theirs, &ours)] {
-            for (line, bytes) in five_largest(one) {
+            // Only three lines of objects.py hold more than a few kilobytes, and memray's own start-up holds as much.
+            for (line, bytes) in five_largest(one).into_iter().filter(|&(_, bytes)| bytes > 10_000) {
                 assert!(other.get(line).is_some_and(|other| other.abs_diff(bytes) <= bytes / 20), "{line} in {both}");
             }
         }
