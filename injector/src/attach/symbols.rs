@@ -26,7 +26,10 @@ fn open_hidden(target: &Target, mapping: &Mapping) -> Option<(Module, Mmap)> {
     // Only root may follow the first.
     let by_name = target.process.path("root").join(mapping.name.trim_start_matches('/'));
     let path = [exact.into(), by_name].into_iter().find(|path: &PathBuf| path.is_file())?;
-    let file = File::open(Some(path).filter(|path| !is_same_file(path, mapping.name.as_ref()))?).ok()?;
+    // After a `chroot` the kernel gives this process another path than the one that the agent records.
+    let is_visible =
+        is_same_file(&path, mapping.name.as_ref()) && is_same_file(&target.process.path("root"), "/".as_ref());
+    let file = File::open(Some(path).filter(|_| !is_visible)?).ok()?;
     let status = file.metadata().ok()?;
     // SAFETY: the mapped bytes do not change, because nobody writes into the file of code that is running.
     let bytes = unsafe { Mmap::map(&file) }.ok()?;
