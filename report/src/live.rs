@@ -169,7 +169,7 @@ pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Pa
         let mut own = Summary::default();
         let gaps = view.trace.check(|event| {
             own.coverage.observe(&view.images()[event.image], &event.what);
-            own.stacks.observe(event);
+            own.stacks.observe_addresses(event);
         });
         keep(&own.stacks);
         return Epilogue {

@@ -77,6 +77,19 @@ impl ImageView {
             .unwrap_or_default()
     }
 
+    /// The call site at an address, which is added to `addresses` if it is new.
+    #[inline(always)]
+    fn site(&mut self, address: u64, addresses: &mut IndexSet<Address, RandomState>) -> CallSite {
+        *self.sites.entry(address).or_insert_with(|| {
+            let loaded = self.by_start.range(..=address).next_back().map(|(_, loaded)| loaded);
+            let loaded = loaded.filter(|loaded| address < loaded.end);
+            let offset = address.wrapping_sub(loaded.map_or(0, |loaded| loaded.bias));
+            let module = loaded.map(|loaded| loaded.module).or(self.generated);
+            let address = if address == TRUNCATED { NATIVE_CUT } else { Address { module, offset, code: None } };
+            CallSite(addresses.insert_full(address).0 as u32)
+        })
+    }
+
     fn define(&mut self, id: StackId, stack: Stack) {
         if id.0 as usize == self.stacks.len() + 1 {
             self.stacks.push(stack);
@@ -166,6 +179,17 @@ impl Stacks {
         all.map(|(&start, loaded)| (start..loaded.end, self.module(loaded.module)))
     }
 
+    /// [`Self::observe`], for a reader that needs only the native [addresses](Self::addresses), and no stack.
+    pub fn observe_addresses(&mut self, event: &Event<'_>) {
+        match (event.what, self.images.get_mut(event.image)) {
+            (What::Stack { frames, .. }, Some(view)) => {
+                frames.iter().for_each(|&address| _ = view.site(address, &mut self.addresses));
+            }
+            (What::Code(_) | What::PythonStack { .. } | What::MixedStack { .. }, _) => {}
+            _ => self.observe(event),
+        }
+    }
+
     /// Updates the modules and stacks, if the event is about one.
     pub fn observe(&mut self, event: &Event<'_>) {
         self.images.resize_with(self.images.len().max(event.image + 1), ImageView::default);
@@ -185,16 +209,7 @@ impl Stacks {
                 view.sites.clear();
             }
             What::Stack { id, frames } => {
-                let mut locate = |address: u64| {
-                    let loaded = view.by_start.range(..=address).next_back().map(|(_, loaded)| loaded);
-                    let loaded = loaded.filter(|loaded| address < loaded.end);
-                    let offset = address.wrapping_sub(loaded.map_or(0, |loaded| loaded.bias));
-                    let module = loaded.map(|loaded| loaded.module).or(view.generated);
-                    let address =
-                        if address == TRUNCATED { NATIVE_CUT } else { Address { module, offset, code: None } };
-                    CallSite(self.addresses.insert_full(address).0 as u32)
-                };
-                let sites = frames.iter().map(|&address| *view.sites.entry(address).or_insert_with(|| locate(address)));
+                let sites = frames.iter().map(|&address| view.site(address, &mut self.addresses));
                 let stack = Stack(self.stacks.insert_full(sites.collect()).0 as u32);
                 view.define(id, stack);
             }

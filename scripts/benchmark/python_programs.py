@@ -12,23 +12,19 @@ def has_python_frames(totals: Summary) -> bool:
     return totals["imports"] is not None
 
 
+def beside_memray(name: str, allocator: str, ours: Command, theirs: Command, rounds: int) -> None:
+    script = f"{SOURCES}/{name}"
+    commands = {"alone": [PYTHON, script], "inject": inject(*ours, PYTHON, script), "memray": [*MEMRAY, *theirs, script]}
+    before, os.environ["PYTHONMALLOC"] = os.environ["PYTHONMALLOC"], allocator
+    runs = in_turn(commands, rounds, has_python_frames)
+    os.environ["PYTHONMALLOC"] = before
+    title = " ".join([name, *ours, f"with {allocator}"])
+    show(title, runs)
+    judge(f"{title}, of memray's added", ratios(added(runs, "inject"), added(runs, "memray")), 1 / 5, ".1%")
+
+
 def python(rounds: int) -> None:
-    for name in ("orders.py", "objects.py"):
-        script = f"{SOURCES}/{name}"
-        command = [PYTHON, script]
-        ways: dict[str, tuple[Command, Command]] = {
-            "by default": ([], []),
-            "with objects": (["--python-objects"], ["--trace-python-allocators"]),
-        }
-        commands = {"alone": command}
-        for way, (ours, theirs) in ways.items():
-            commands[f"inject, {way}"] = inject(*ours, *command)
-            commands[f"memray, {way}"] = [*MEMRAY, *theirs, script]
-        # The other parts have Python use malloc for everything, which users do not.
-        before, os.environ["PYTHONMALLOC"] = os.environ["PYTHONMALLOC"], "pymalloc"
-        runs = in_turn(commands, rounds, has_python_frames)
-        os.environ["PYTHONMALLOC"] = before
-        show(name, runs)
-        for way in ways:
-            shares = ratios(added(runs, f"inject, {way}"), added(runs, f"memray, {way}"))
-            judge(f"{name}, {way}, of memray's added", shares, 1 / 5, ".1%")
+    # With Python's own allocator, objects.py makes so few heap calls that neither tool adds a time that can be measured.
+    for name, allocator in (("orders.py", "pymalloc"), ("objects.py", "malloc")):
+        beside_memray(name, allocator, [], [], rounds)
+        beside_memray(name, "pymalloc", ["--python-objects"], ["--trace-python-allocators"], rounds)

@@ -11,6 +11,8 @@ use crate::record::{Head, Shape};
 
 const COLUMNS: usize = 5;
 const COLUMN_HEADER_BYTES: usize = 11;
+/// This much of a plane is tried, to see whether compressing it is worth the time.
+const SAMPLE_BYTES: usize = 256;
 /// Room for any payload: the words, at worst a little longer after LZ4, and the planes' lengths.
 pub const MAX_ENCODED_BYTES: usize = MAX_WORDS * 12;
 
@@ -38,6 +40,25 @@ fn unfold_address(value: u64) -> u64 {
     unzigzag(value & u64::MAX >> 4) << 4 | value >> 60
 }
 
+/// Whether a plane looks like random bytes, as those of hashes and of many arguments do. LZ4 is at its slowest on them.
+fn is_noise(plane: &[u8], scratch: &mut [u8]) -> bool {
+    let Some(start) = plane.get(..SAMPLE_BYTES).filter(|_| plane.len() > 4 * SAMPLE_BYTES) else { return false };
+    let seen = start[..32].iter().fold(0u64, |seen, &byte| seen | 1 << (byte % 64));
+    seen.count_ones() > 12
+        && lz4_flex::block::compress_into(start, scratch).is_ok_and(|packed| packed > SAMPLE_BYTES * 7 / 8)
+}
+
+/// Writes an LZ4 block that is one run of literals, of which there are at least 15, and returns its length.
+fn store(plane: &[u8], mut out: &mut [u8]) -> usize {
+    let room = out.len();
+    let more = plane.len() - 15;
+    out.put_u8(15 << 4);
+    out.put_bytes(255, more / 255);
+    out.put_u8((more % 255) as u8);
+    out.put_slice(plane);
+    room - out.len()
+}
+
 /// Writes a column: its length and first value, a bit for each plane of the other values that is not
 /// all zeros, and those planes. The first value is kept apart because it is no difference, and would fill every plane.
 fn pack(column: &[u64], plane: &mut [u8], out: &mut [u8]) -> usize {
@@ -52,7 +73,11 @@ fn pack(column: &[u64], plane: &mut [u8], out: &mut [u8]) -> usize {
     for byte in (0..8).filter(|&byte| used[byte] != 0) {
         crate::arch::byte_plane(rest, byte, plane);
         let (length, body) = out[written..].split_at_mut(2);
-        let packed = lz4_flex::block::compress_into(plane, body).expect("`out` has room");
+        let packed = if is_noise(plane, body) {
+            store(plane, body)
+        } else {
+            lz4_flex::block::compress_into(plane, body).expect("`out` has room")
+        };
         length.copy_from_slice(&(packed as u16).to_le_bytes());
         written += 2 + packed;
     }

@@ -11,6 +11,7 @@ pub mod lock;
 pub mod log;
 pub mod maps;
 pub mod memory;
+pub mod number_table;
 pub mod own_pages;
 pub mod program_memory;
 pub mod queue;

@@ -1,6 +1,8 @@
 //! Walks the calling thread's Python frames, and finds the native call that runs each.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
 
 use trace::python::{Evaluation, Frame};
 
@@ -71,10 +73,43 @@ pub fn walk<'a>(
     (count > 0).then_some((&frames[..count], hash))
 }
 
-impl RawFrame {
-    /// The frame as the trace has it. Like `traceback`, this leaves out one that is still being set up.
+/// Frames that were resolved lately, each with the hash of what it was made from. A new stack mostly has old frames.
+/// All zeros is an empty one.
+#[repr(C)]
+pub struct Resolved([(u64, u64); 1024]);
+
+impl Resolved {
+    /// The frame as the trace has it. Like `traceback`, this leaves out one that is still being set up. `generations` must
+    /// change whenever an address may have come to mean other code, and in a new image.
     #[inline(always)]
-    pub fn resolve(self, reader: &mut Reader<'_>) -> Option<Frame> {
+    pub fn word(&mut self, frame: RawFrame, generations: u64, reader: &mut Reader<'_>) -> Option<u64> {
+        let hash = mix(generations.wrapping_add(frame.code as u64), frame.position as u64);
+        let slot = &mut self.0[hash as usize % 1024];
+        if slot.0 == hash {
+            return Some(slot.1);
+        }
+        let (resolved, has_begun) = frame.resolve(reader)?;
+        if has_begun {
+            store(slot, hash, resolved.to_word());
+        }
+        let owner = frame.address + reader.layout.frame_owner;
+        (has_begun || reader.memory.read(owner) == Some(OWNED_BY_GENERATOR)).then(|| resolved.to_word())
+    }
+}
+
+/// Fills a slot of a cache. A signal handler may leave by `longjmp` between any two stores.
+#[inline(always)]
+pub fn store<T>(slot: &mut (u64, T), hash: u64, value: T) {
+    slot.0 = 0;
+    compiler_fence(SeqCst);
+    slot.1 = value;
+    compiler_fence(SeqCst);
+    slot.0 = hash;
+}
+
+impl RawFrame {
+    /// Its code and line, and whether it has come to its first traceable instruction.
+    fn resolve(self, reader: &mut Reader<'_>) -> Option<(Frame, bool)> {
         let code = reader.code(Some(self.code).filter(|&code| code != 0)?)?;
         let Reader { layout, memory } = reader;
         let offset = match layout.position {
@@ -92,9 +127,7 @@ impl RawFrame {
                 self.position.wrapping_sub(start) as i64
             }
         };
-        let is_whole = offset >= code.first_traceable
-            || memory.read(self.address + layout.frame_owner) == Some(OWNED_BY_GENERATOR);
-        is_whole.then(|| Frame { code: code.number, line: code.lines.at(offset) })
+        Some((Frame { code: code.number, line: code.lines.at(offset) }, offset >= code.first_traceable))
     }
 }
 

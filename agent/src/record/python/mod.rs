@@ -11,15 +11,12 @@ mod layout;
 mod lines;
 mod memory;
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::compiler_fence;
-
 use trace::python::MixedStack;
 use trace::record::{Kind, MAX_STACK_DEPTH, StackId, TRUNCATED};
 
 use self::code::Reader;
 pub use self::frames::NativeFrame;
-use self::frames::{Placer, RawFrame};
+use self::frames::{Placer, RawFrame, Resolved};
 pub(super) use self::interpreter::after_fork;
 pub use self::interpreter::{
     Getter, Interpreter, Subinterpreters, before_unmap, is_asking, is_present, loaded_module, unload,
@@ -46,6 +43,7 @@ pub struct PythonUnwinder {
     memory: Memory,
     /// Recent stacks, each with the 64-bit hash of all that it was made from.
     cache: [(u64, StackId); CACHE_SLOTS],
+    resolved: Resolved,
     raw_frames: [RawFrame; 2 * (MAX_STACK_DEPTH + SPARE_FRAMES)],
     /// The operands of the two records that define a stack.
     python_words: [u64; MAX_STACK_DEPTH + 1],
@@ -61,7 +59,7 @@ impl PythonUnwinder {
         depth: usize,
         native_frames: impl FnOnce() -> I,
     ) -> StackId {
-        let Self { memory, cache, raw_frames, python_words, mixed_words } = self;
+        let Self { memory, cache, resolved, raw_frames, python_words, mixed_words } = self;
         let capture = |interpreter: &Interpreter| {
             if !interpreter.hears_of_unmaps {
                 memory.forget_pages();
@@ -74,13 +72,9 @@ impl PythonUnwinder {
             if slot.0 != hash {
                 let placer = Placer::new(interpreter, memory, state, native_frames());
                 let reader = Reader { layout: &interpreter.layout, memory };
-                let id = define(reader, placer, frames, native, &mut python_words[..=depth], mixed_words)?;
-                // A signal handler may leave by `longjmp` between the two stores.
-                slot.0 = 0;
-                compiler_fence(SeqCst);
-                slot.1 = id;
-                compiler_fence(SeqCst);
-                slot.0 = hash;
+                let resolve = |frame, reader: &mut Reader<'_>| resolved.word(frame, generations, reader);
+                let id = define(reader, resolve, placer, frames, native, &mut python_words[..=depth], mixed_words)?;
+                frames::store(slot, hash, id);
             }
             Some(slot.1)
         };
@@ -93,6 +87,7 @@ impl PythonUnwinder {
 #[inline(never)]
 fn define(
     mut reader: Reader<'_>,
+    mut resolve: impl FnMut(RawFrame, &mut Reader<'_>) -> Option<u64>,
     mut placer: Placer<'_, impl Iterator<Item = NativeFrame>>,
     frames: &[RawFrame],
     native: StackId,
@@ -104,9 +99,9 @@ fn define(
     let mut mixed_count = 1;
     for &frame in frames {
         if count <= depth
-            && let Some(resolved) = frame.resolve(&mut reader)
+            && let Some(word) = resolve(frame, &mut reader)
         {
-            python_words[count] = if count < depth { resolved.to_word() } else { TRUNCATED };
+            python_words[count] = if count < depth { word } else { TRUNCATED };
             count += 1;
         }
         if let Some(evaluation) = placer.after(reader.memory, frame, count.min(depth)) {
