@@ -62,7 +62,7 @@ impl<'a, const WORDS: usize> Ring<'a, WORDS> {
     pub fn peek(self, into: &mut [u64]) -> (u64, &[u64]) {
         loop {
             let tail = self.tail();
-            let count = self.head().wrapping_sub(tail).min(into.len().min(WORDS) as u64) as usize;
+            let count = self.head().saturating_sub(tail).min(into.len().min(WORDS) as u64) as usize;
             let (wrapped, oldest) = self.words.split_at(tail as usize % WORDS);
             let (first, second) = into[..count].split_at_mut(count.min(oldest.len()));
             for (copy, words) in [(first, oldest), (second, wrapped)] {
@@ -70,7 +70,8 @@ impl<'a, const WORDS: usize> Ring<'a, WORDS> {
             }
             // Pairs with the fence in `has_room`: whoever saw an overwritten word also sees the moved tail.
             fence(Acquire);
-            if self.control.tail.load(Relaxed) == tail {
+            // The head goes back only when a process is let go, and zeros take the place of its ring under a drainer.
+            if self.control.tail.load(Relaxed) == tail && (count == 0 || self.head() >= tail + count as u64) {
                 return (tail, &into[..count]);
             }
         }

@@ -109,3 +109,12 @@ fn one_of_two_recovers_the_token_and_its_old_holder_cannot_free_it() {
         assert_eq!(ring.take_token(4, None).err(), Some(if won { 3 } else { 2 }));
     });
 }
+
+#[test]
+fn a_ring_that_has_become_zeros_under_a_drainer_has_no_words_to_store() {
+    with_ring(3, |ring| {
+        // The drainer gives back the room of what it had copied before.
+        ring.release(2);
+        assert_eq!(ring.peek(&mut [0; 4]), (2, &[][..]));
+    });
+}
