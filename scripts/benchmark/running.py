@@ -52,6 +52,8 @@ def pauses_ms(program: Program, *options: str) -> tuple[float, float]:
             sys.exit("inject-run has not attached")
         attaching_ms = program.read().longest_pause_ms
         attacher.send_signal(signal.SIGINT)
+        if warning := attacher.stderr.read():
+            sys.exit(warning.decode())
     letting_go_ms = program.read().longest_pause_ms
     if attacher.returncode != 0 or summary()["heap"]["allocations"] == 0:
         sys.exit("the attachment has recorded nothing")

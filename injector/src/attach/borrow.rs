@@ -25,6 +25,10 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The functions that run on the thread's own stack need less of it than this.
 const CALL_STACK_BYTES: u64 = 2 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+/// A stop costs a running thread little, and one that allocates without end may be at a safe point a hundredth of the time.
+/// So it gets this many tries in a row, with this long to run between them.
+const TRIES_WHILE_RUNNING: u32 = 32;
+const TIME_TO_RUN: Duration = Duration::from_micros(50);
 
 /// A stopped thread, with what it takes to put it back.
 pub struct Borrowed<'a> {
@@ -114,6 +118,8 @@ enum Passed {
     /// The mappings must be read again, and then the module at this address if there is one.
     LacksMaps(Option<u64>),
     OtherStack,
+    /// It was not waiting, and not at a safe point.
+    Running,
     Busy,
 }
 
@@ -142,6 +148,7 @@ impl<'a> Search<'a> {
         while start.elapsed() < self.patience {
             let least = if start.elapsed() < STRICT_TIME { Safety::Certain } else { Safety::Likely };
             for tid in self.threads()? {
+                let mut tries = 0;
                 while start.elapsed() < self.patience {
                     let attempt = || match self.try_thread(tid, modules, least)? {
                         Ok(thread) => work(thread).map(Ok),
@@ -156,7 +163,12 @@ impl<'a> Search<'a> {
                             }
                         }
                         Err(Passed::OtherStack) => is_on_other_stack = true,
-                        Err(Passed::Busy) => {}
+                        Err(Passed::Running) if tries < TRIES_WHILE_RUNNING => {
+                            tries += 1;
+                            std::thread::sleep(TIME_TO_RUN);
+                            continue;
+                        }
+                        Err(Passed::Running | Passed::Busy) => {}
                     }
                     break;
                 }
@@ -222,7 +234,7 @@ impl<'a> Search<'a> {
         if judge(&stack, call, self.purpose) < least
             || blocked.is_some_and(|call| call.number == libc::SYS_restart_syscall)
         {
-            return Ok(Err(Passed::Busy));
+            return Ok(Err(if blocked.is_none() { Passed::Running } else { Passed::Busy }));
         }
         if thread.is_in_restartable_sequence(process, &registers) {
             return Ok(Err(Passed::Busy));

@@ -114,3 +114,18 @@ fn threads_that_allocate_load_libraries_and_fork_survive_many_attachments() {
     let outcome = Sandbox::default().command(&[script.to_str().unwrap(), "20"]).run().success();
     assert!(outcome.stdout.contains("20 attachments"), "{outcome:?}");
 }
+
+#[test]
+fn a_thread_that_is_nearly_always_in_a_hook_is_let_go_all_the_same() {
+    let sandbox = Sandbox::with(&["workloads/pauses.c"]);
+    let mut program = sandbox.command(&["./pauses"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    program.stdin.as_ref().unwrap().write_all(b"?").unwrap();
+    BufReader::new(program.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    for _ in 0..8 {
+        let_go(attach(&sandbox, program.id(), &["-F", "*"]));
+        sandbox.exact_summary();
+    }
+    assert_eq!(patched_bytes(program.id()), 0);
+    // It exits at the end of its input, which waiting closes.
+    assert!(program.wait().unwrap().success());
+}
