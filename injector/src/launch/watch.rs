@@ -170,6 +170,10 @@ impl<'a> Watch<'a> {
         if was_asked || has_drained || self.tail.is_behind() || records > DRAIN_THRESHOLD_WORDS as usize / 16 {
             self.last_busy = Instant::now();
         }
+        // A ring may have filled up again meanwhile. During a sleep its thread would drain it, and not run the program.
+        if has_drained {
+            return Duration::ZERO;
+        }
         // If a thread fills its ring during a long sleep, it drains the ring itself, or waits.
         (self.last_busy.elapsed() / 4).clamp(SHORTEST_SLEEP, interval)
     }
