@@ -99,7 +99,9 @@ def calls(rounds: int) -> None:
     commands["--min-duration"] = inject("-F", "*", "--min-duration", "1ms") + program
     runs = in_turn(commands, rounds, lambda totals: "main" in {row["name"] for row in totals["functions"]})
     show("calls.c, only the long calls", runs)
-    judge("calls.c, --min-duration, of all's added", ratios(added(runs, "--min-duration"), added(runs, "all")), 1, ".0%")
+    judge(
+        "calls.c, --min-duration, of all's added", ratios(added(runs, "--min-duration"), added(runs, "all")), 1, ".0%"
+    )
 
 
 def sampling(rounds: int) -> None:

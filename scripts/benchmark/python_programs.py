@@ -14,7 +14,11 @@ def has_python_frames(totals: Summary) -> bool:
 
 def beside_memray(name: str, allocator: str, ours: Command, theirs: Command, rounds: int) -> None:
     script = f"{SOURCES}/{name}"
-    commands = {"alone": [PYTHON, script], "inject": inject(*ours, PYTHON, script), "memray": [*MEMRAY, *theirs, script]}
+    commands = {
+        "alone": [PYTHON, script],
+        "inject": inject(*ours, PYTHON, script),
+        "memray": [*MEMRAY, *theirs, script],
+    }
     before, os.environ["PYTHONMALLOC"] = os.environ["PYTHONMALLOC"], allocator
     runs = in_turn(commands, rounds, has_python_frames)
     os.environ["PYTHONMALLOC"] = before

@@ -61,12 +61,12 @@ def generated():
     """Code that is freed, so that other code comes to lie at its address."""
     for number in range(100):
         scope = {"here": here}
-        exec(compile("\n" * number + f"def f{number}():\n here()", f"file{number}.py", "exec"), scope)
+        exec(compile("\n" * number + f"def f{number}():\n here()", f"file{number}.py", "exec"), scope)  # noqa: S102
         scope[f"f{number}"]()
         scope.clear()
     # Its table of lines has long steps in both directions, and is longer than a record.
     far = "for _ in 1, 2:\n" + " x = str(1)\n" * 4000 + "\n" * 70_000 + " here()\nhere()"
-    exec(compile(far, "far.py", "exec"))
+    exec(compile(far, "far.py", "exec"))  # noqa: S102
 
 
 def after_main():

@@ -13,6 +13,6 @@ def handle(request):
     kept.append(json.loads(request))  # <b>kept</b>
 
 
-for _ in range(int(os.environ.get("REQUESTS", 20))):
+for _ in range(int(os.environ.get("REQUESTS", "20"))):
     handle('"' + "x" * 1_000_000 + '"')
 os._exit(0)

@@ -51,6 +51,16 @@ fn format_1_keeps_its_summaries() {
     }
 }
 
+/// The summaries have Python's frames, which need no other file.
+#[test]
+fn format_2_keeps_its_summaries() {
+    for name in ["python", "values", "job"] {
+        let sandbox = with_saved("format-2.tar.gz", name);
+        let saved = serde_json::from_slice(&fs::read(sandbox.path(name).with_extension("json")).unwrap()).unwrap();
+        assert_keeps(&sandbox.exact_summary_with(&["--frames", "python"]), &saved, name);
+    }
+}
+
 /// A trace's heap events, and whether the reader finds it complete.
 fn read(folder: &Path) -> (Vec<(usize, u64, u64)>, bool) {
     let mut events = Vec::new();

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -14,6 +16,7 @@ use protocol::claim::claim_and_lock;
 use protocol::job::Job;
 use protocol::processes::ProcessTable;
 use protocol::settings::Settings;
+use report::Filter;
 use trace::folder::Folder;
 use trace::message::Ending;
 
@@ -58,8 +61,11 @@ fn cannot_attach(pid: u32) -> String {
 }
 
 /// Changes nothing in the process.
-pub fn open(pid: u32, settings: &Settings) -> anyhow::Result<Target> {
+pub fn open(pid: u32, options: &Options, settings: &Settings) -> anyhow::Result<Target> {
     check_settings(settings)?;
+    if options.live {
+        report::terminal::check()?;
+    }
     Target::open(pid).with_context(|| cannot_attach(pid))
 }
 
@@ -70,13 +76,13 @@ fn interrupts() -> SignalSet {
 }
 
 /// Drains the rings until it is time to let go, and returns whether that is because the process has ended.
-fn follow(watch: &mut Watch<'_>, pid: u32, settings: &Settings) -> bool {
+fn follow(watch: &mut Watch<'_>, pid: u32, settings: &Settings, is_wanted: impl Fn() -> bool) -> bool {
     let processes = ProcessTable::default();
     let interrupts = interrupts();
     let start = Instant::now();
     let duration = if settings.duration_ns == 0 { Duration::MAX } else { Duration::from_nanos(settings.duration_ns) };
     let mut last_look = start;
-    while start.elapsed() < duration && interrupts.take(watch.step().min(LONGEST_SLEEP)).is_none() {
+    while start.elapsed() < duration && is_wanted() && interrupts.take(watch.step().min(LONGEST_SLEEP)).is_none() {
         if last_look.elapsed() >= LOOK_INTERVAL {
             if processes.ending(pid).is_some() {
                 return true;
@@ -85,6 +91,27 @@ fn follow(watch: &mut Watch<'_>, pid: u32, settings: &Settings) -> bool {
         }
     }
     false
+}
+
+/// [`follow`], while another thread shows the trace in the terminal. Each ends the other.
+fn follow_with_view(
+    watch: &mut Watch<'_>,
+    pid: u32,
+    settings: &Settings,
+    trace: &Path,
+    report_options: &report::formats::Options,
+) -> bool {
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let show = || report::terminal::show(trace, Filter::default(), report_options, &|| is_over.load(Relaxed));
+        let view = scope.spawn(show);
+        let has_ended = follow(watch, pid, settings, || !view.is_finished());
+        is_over.store(true, Relaxed);
+        if let Ok(Err(error)) = view.join() {
+            warn(settings, &[format!("the live view has failed: {error}")]);
+        }
+        has_ended
+    })
 }
 
 /// Takes the hooks out of one process, and seals its image. Returns a warning if the hooks have had to stay.
@@ -133,6 +160,7 @@ fn let_go(target: Target, order: Order<'_>, watch: &mut Watch<'_>) -> Vec<String
 pub fn record(
     options: &Options,
     settings: &Settings,
+    report_options: &report::formats::Options,
     mut target: Target,
     path: &Path,
     folder: &Folder,
@@ -157,9 +185,14 @@ pub fn record(
     hidden.look_at(&target);
     let attached = target.attach(order, &agent, &mut idle);
     if attached.is_ok() {
-        let until = if options.quiet || settings.duration_ns > 0 { "" } else { "; Ctrl-C lets go" };
+        let until = if options.quiet || options.live || settings.duration_ns > 0 { "" } else { "; Ctrl-C lets go" };
         say(&format!("attached to process {pid} ({name}){until}"));
-        if follow(&mut watch, pid, settings) && !options.quiet {
+        let has_ended = if options.live {
+            follow_with_view(&mut watch, pid, settings, folder.path(), report_options)
+        } else {
+            follow(&mut watch, pid, settings, || true)
+        };
+        if has_ended && !options.quiet {
             say(&format!("process {pid} has ended"));
         }
     }

@@ -95,14 +95,14 @@ fn run(options: &Options) -> anyhow::Result<u8> {
         warn(&settings, &[environment.unknown_settings(), settings.remarks()].concat());
     }
     settings.listing(job.rank).iter().for_each(|line| say(line));
-    let target = options.pid.map(|pid| attachment::open(pid, &settings)).transpose()?;
+    let target = options.pid.map(|pid| attachment::open(pid, options, &settings)).transpose()?;
     let program = target.as_ref().map_or_else(|| options.command[0].clone(), |target| target.name().into());
     let path = settings.output.clone().unwrap_or_else(|| default_name(&program, job));
     let folder = Folder::new(&path).context("cannot find the working directory")?;
     report_options.search.debug_folders = settings.debug_folders.clone();
     report_options.search.traces = vec![folder.path().into()];
     let recording = match target {
-        Some(target) => attachment::record(options, &settings, target, &path, &folder)?,
+        Some(target) => attachment::record(options, &settings, &report_options, target, &path, &folder)?,
         None => recording::record(options, &settings, job, &path, &folder)?,
     };
 

@@ -21,6 +21,9 @@ pub struct Options {
     #[arg(short, long, value_parser = process_id, allow_negative_numbers = true)]
     #[arg(conflicts_with_all = ["command", "agent_path", "bind", "maximize_rlimits"])]
     pub pid: Option<u32>,
+    /// With --pid, watch the process in the terminal; leaving that view lets go
+    #[arg(long, requires = "pid", conflicts_with_all = ["command", "print"])]
+    pub live: bool,
     #[command(flatten)]
     flags: Flags,
     /// No summary; warnings stay

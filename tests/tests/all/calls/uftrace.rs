@@ -11,7 +11,7 @@ fn is_same(ours: &Value, theirs: &str) -> bool {
     match ours {
         // The two runs have different addresses.
         Value::String(text) if text.starts_with("0x") => bits.is_some(),
-        Value::String(_) => ours.to_string() == theirs,
+        Value::String(text) => text == theirs.trim_matches('"'),
         _ if ours.is_f64() => {
             bits.map(f64::from_bits).or(theirs.parse().ok()) == ours.as_f64() || theirs == "0" && *ours == 0.0
         }

@@ -161,3 +161,22 @@ fn without_a_terminal_the_view_is_refused() {
     let refused = service.sandbox.command(&["inject-report", "trace", "--live"]).run();
     assert!(refused.status == 2 && refused.stderr.contains("needs a terminal"), "{refused:?}");
 }
+
+#[test]
+#[ignore = "needs tmux: scripts/test runs it"]
+fn an_attacher_shows_the_view_and_lets_go_when_that_is_left() {
+    let sandbox = Sandbox::with(&["workloads/pauses.c"]);
+    for options in [&[][..], &["--aggregate"]] {
+        let program = sandbox.shell("exec ./pauses < <(echo; sleep 600)").start();
+        program.wait_for("\n");
+        let pid = program.pid().as_raw_pid();
+        let _ = std::fs::remove_file(sandbox.path("tmux"));
+        let command = format!("inject-run -o trace --overwrite {} --pid {pid} --live", options.concat());
+        let terminal = Terminal::open(&sandbox, &command);
+        terminal.wait_for("main pauses.c:");
+        terminal.press(&["q"]);
+        assert!(terminal.wait_for("status 0, and the terminal is as it was").contains("still held"));
+        assert_eq!(sandbox.exact_summary()["processes"][0]["ending"], "let go");
+        sandbox.launch(&["--pid", &pid.to_string(), "--live"]).run().says(125, "needs a terminal");
+    }
+}
