@@ -154,18 +154,15 @@ impl Summary {
             summary.charge(process, stack, |account, stack| account.close(0, stack, amount, leaked_from(call)))
         };
         let loss = Loss::at_end(image.ending != Ending::Exec);
-        let mut weights = held.weights;
-        for (_, Block { size, stack, call, born }) in held.blocks.all() {
-            let amount = weights.amount(size);
+        held.weights.weigh_all(&held.blocks, |Block { stack, call, born, .. }, amount| {
             self.journal.lose(Whose::new(process, HEAP, stack), born, amount, loss);
             self.heap.close(process, stack, amount, leaked_from(call));
             close_account(self, stack, amount, call);
-        }
-        for (_, Block { size, stack, call, born }) in held.objects.all() {
-            let amount = weights.amount(size);
+        });
+        held.weights.weigh_all(&held.objects, |Block { stack, call, born, .. }, amount| {
             self.journal.lose(Whose::new(process, PYTHON, stack), born, amount, loss);
             self.python.close(process, stack, amount, leaked_from(call));
-        }
+        });
         self.tensors.close(process, &held.tensors, &mut self.journal, leaked_from);
         let mut last = None;
         for (range, piece) in held.ranges.own() {

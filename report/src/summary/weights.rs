@@ -1,5 +1,6 @@
 //! Scales a sampled block up to the blocks that it stands for, by dividing by its chance of being sampled.
 
+use super::blocks::{Block, Blocks};
 use super::ledger::Amount;
 
 /// The scaling for one image's sampling interval.
@@ -28,6 +29,17 @@ impl Weights {
     #[inline(always)]
     pub fn bytes(self, size: u64) -> u64 {
         if self.interval_bytes == 0 { size } else { (size as f64 * self.factor(size)).round() as u64 }
+    }
+
+    /// Shows `visit` each block with what it stands for. Rounding carries over from one to the next, so they go by address:
+    /// a trace then always gives the same report.
+    pub fn weigh_all(mut self, blocks: &Blocks, mut visit: impl FnMut(Block, Amount)) {
+        if self.is_exact() {
+            return blocks.all().for_each(|(_, block)| visit(block, Amount::one(block.size)));
+        }
+        let mut sampled = Vec::from_iter(blocks.all());
+        sampled.sort_unstable_by_key(|&(address, _)| address);
+        sampled.into_iter().for_each(|(_, block)| visit(block, self.amount(block.size)));
     }
 
     #[inline(always)]

@@ -24,8 +24,9 @@ fn per_round(sandbox: &Sandbox, program: &str, variables: &str) -> u64 {
 fn the_hot_paths_stay_within_their_instructions() {
     let sandbox = Sandbox::with(&["workloads/churn.c", "workloads/calls.c"]);
     // Valgrind's launcher is recorded too, so the program must overwrite that trace.
+    // Readings of RSS and of the CPU clock come by time, so under Valgrind they would come many times too often.
     let agent = format!(
-        "LD_PRELOAD={:?} INJECT_OUTPUT=trace INJECT_OVERWRITE=yes INJECT_RESIDENCY=no INJECT_SAMPLE_SEED=1",
+        "LD_PRELOAD={:?} INJECT_OUTPUT=trace INJECT_OVERWRITE=yes INJECT_RESIDENCY=no INJECT_OFF_CPU=no INJECT_SAMPLE_SEED=1",
         release("libagent.so")
     );
     // Each bound is about a tenth above the count on x86-64: first with the cycle counter, then with the system clock.
