@@ -14,7 +14,7 @@ use std::path::Path;
 use protocol::settings::Glob;
 use report::formats::{FORMATS, Options};
 use report::live::{Aggregator, epilogue};
-use report::{Budget, Direction, Filter, Measure, View};
+use report::{Budget, Direction, Filter, Limits, Measure, ThreadFilter, View};
 use tempfile::TempDir;
 use trace::drain::{self, Scratch};
 use trace::folder::Folder;
@@ -50,10 +50,12 @@ impl Choices {
         match self.view & 15 {
             1 => Filter { pids: vec![1], ..all },
             2 => Filter { ranks: vec![0], ..all },
-            3 => Filter { thread: Some(1), ..all },
+            3 => Filter { thread: ThreadFilter::parse("1"), ..all },
             4 => Filter { from_ns: Some(100), ..all },
             5 => Filter { to_ns: Some(300), ..all },
             6 => Filter { functions: Glob::parse("*a*").into_iter().collect(), ..all },
+            7 => Filter { thread: ThreadFilter::parse("worker*"), ..all },
+            8 => Filter { limits: Limits { call_depth: 2, min_duration_ns: 20, ..Limits::default() }, ..all },
             _ => all,
         }
     }

@@ -97,16 +97,23 @@ unsafe extern "C-unwind" fn on_system_call(call: &mut SystemCall) -> bool {
     call.finish(result)
 }
 
+/// Runs `register` under the lock, unless an attacher has let go during this `dlopen`. The module's unloading would not be
+/// noticed then, and the next attachment would read its memory.
+fn while_followed(register: impl FnOnce(Held<'_>) -> Vec<CString>) -> Option<Vec<CString>> {
+    let is_followed = |held: Held<'_>| modules(held).iter().any(|loaded| loaded.owner == Owner::Loader);
+    lock::with(|held| is_followed(held).then(|| register(held))).flatten()
+}
+
 /// The loader has made this range read-only, which is the last step in relocating a module.
 fn after_relocation(range: Range<usize>) {
     let overlaps = |module: &Module| module.range().start < range.end && range.start < module.range().end;
     // SAFETY: this thread is in `dlopen` and holds the loader's lock, and the module with that range is relocated.
-    let mut paths = lock::with(|held| unsafe { discover_modules(held, Threads::Absent, overlaps) });
+    let mut paths = while_followed(|held| unsafe { discover_modules(held, Threads::Absent, overlaps) });
     if paths.as_ref().is_some_and(|paths| paths.capacity() == 0)
         // SAFETY: this thread holds the loader's lock, so the module stays while it is looked at.
         && let Some(module) = unsafe { hook::unlisted_module_at(range.start) }
     {
-        paths = lock::with(|held| register_modules(held, Threads::Absent, vec![module]));
+        paths = while_followed(|held| register_modules(held, Threads::Absent, vec![module]));
     }
     publish(abi::LOAD, paths);
 }
@@ -128,9 +135,7 @@ pub fn before_constructors() {
         // A module could be left from an earlier `dlopen`, and be running, so threads count here.
         // SAFETY: this thread is in `dlopen`, which relocates every module before it runs a constructor.
         let discover = |held: Held<'_>| unsafe { discover_modules(held, threads(), |_| true) };
-        // An attacher may have let go during this `dlopen`, and no unloading would be noticed then.
-        let is_followed = |held: Held<'_>| modules(held).iter().any(|loaded| loaded.owner == Owner::Loader);
-        publish(abi::LOAD, lock::with(|held| is_followed(held).then(|| discover(held))).flatten());
+        publish(abi::LOAD, while_followed(discover));
     }
 }
 

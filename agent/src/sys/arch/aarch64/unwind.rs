@@ -1,6 +1,6 @@
 //! Reduces a row of an unwind table to one word, a [`Step`], and applies that to a frame.
 
-use gimli::{AArch64, CfaRule, Register, RegisterRule};
+use gimli::{AArch64, CfaRule, Encoding, Format, Operation, Register, RegisterRule, UnwindExpression};
 use hook::frames::Row;
 use hook::{Registers, Thunk};
 
@@ -16,6 +16,13 @@ const MAX_FRAME_BYTES: usize = 8 << 20;
 #[inline(always)]
 pub fn strip_signature(word: usize) -> usize {
     word & usize::MAX >> 16
+}
+
+fn uses_vector_length(row: &Row<'_>, expression: &UnwindExpression<usize>) -> bool {
+    let encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 4 };
+    let mut operations =
+        row.expression(expression).into_iter().flat_map(|all| all.operations(encoding).map_while(Result::ok));
+    operations.any(|operation| matches!(operation, Operation::RegisterOffset { register: AArch64::VG, .. }))
 }
 
 /// How to find the caller's stack pointer.
@@ -84,7 +91,9 @@ impl Step {
             CfaRule::RegisterAndOffset { register: AArch64::SP, offset } => (Base::Stack, words(offset)?),
             CfaRule::RegisterAndOffset { register: AArch64::X29, offset } => (Base::Frame, words(offset)?),
             // A frame with scalable vectors in it. Those lie below the frame record, which `x29` points to.
-            CfaRule::Expression(_) if frame != 0 => (Base::Frame, frame),
+            CfaRule::Expression(ref expression) if frame != 0 && uses_vector_length(row, expression) => {
+                (Base::Frame, frame)
+            }
             _ => return None,
         };
         Some(Self::new(base, offset, link, if frame == 0 { 0 } else { i8::try_from(link as i64 - frame as i64).ok()? }))
