@@ -144,6 +144,11 @@ impl Heap {
     }
 }
 
+/// Runs `fork`, which must not allocate, with no thread inside the heap. One that serves an attacher allocates without the agent's lock.
+pub fn with_heap_at_rest<T>(fork: impl FnOnce() -> T) -> T {
+    HEAP.with(|_| fork())
+}
+
 /// Begins a new heap if the holder of the agent's lock has died inside this one, or a fork has left it behind there. The caller must be the next holder.
 pub(super) fn recover() {
     // A thread that allocates without the agent's lock may be inside for a moment.

@@ -8,7 +8,7 @@ use crate::record::{self, ProcessRecorder};
 use crate::subscribe::shared_lock;
 use crate::sys::arch::{CLONE_TLS_ARGUMENT, FORKS, thread_pointer_set_by};
 use crate::sys::program_memory::read_value;
-use crate::sys::{foreign, lock, sandbox};
+use crate::sys::{foreign, lock, memory, sandbox};
 
 /// What kind of child a call asks for.
 struct Child {
@@ -84,7 +84,7 @@ pub unsafe fn on_fork(call: &SystemCall) -> Option<isize> {
     let result = lock::with(|held| {
         ProcessRecorder::get(held).iter_mut().for_each(|recorder| recorder.before_fork());
         // SAFETY: the program was about to make this call. The child returns through a copy of these frames.
-        let result = unsafe { system_call(call.number(), call.arguments) };
+        let result = memory::with_heap_at_rest(|| unsafe { system_call(call.number(), call.arguments) });
         if result == 0 {
             lock::begin_child(held);
         }
