@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use report::live::Overflow;
+use trace::clock::thread_cpu_ns;
 use trace::folder::Folder;
 
 /// Going over to totals begins this share of the trace's size short of the limit. Events keep coming while the launcher
@@ -14,6 +15,8 @@ const LARGEST_RESERVE: u64 = 1 << 30;
 /// Measuring takes at most this share of the launcher's time.
 const MEASURING_SHARE: u32 = 50;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
+/// This near to `--max-trace`, a few drains could use up the headroom, so each is measured.
+const NEAR_BYTES: u64 = 32 << 20;
 
 /// A file system's size and free space, in bytes.
 #[derive(Clone, Copy)]
@@ -64,7 +67,9 @@ impl Limit {
 
     /// Why the trace must give up its events now, if it must. It measures only when that is due.
     pub fn check(&mut self) -> Option<Overflow> {
-        let start = Some(Instant::now()).filter(|&now| now >= self.due)?;
+        (Instant::now() >= self.due).then_some(())?;
+        // By the wall clock, a launcher that has had to wait for a core would not look again for a long time.
+        let start_ns = thread_cpu_ns();
         // No trace is larger than what is used of its disk, so a disk with room saves adding up the files.
         let disk = Disk::of(&self.folder).filter(|disk| disk.is_nearly_full(disk.total.saturating_sub(disk.free)));
         let bytes = if self.max_bytes > 0 || disk.is_some() { self.folder.bytes_on_disk() } else { 0 };
@@ -73,7 +78,10 @@ impl Limit {
             self.ranks = (self.trace.parts().len() as u64).saturating_sub(1).max(1);
             self.counted_at_bytes = bytes;
         }
-        self.due = Instant::now() + SHORTEST_INTERVAL.max(start.elapsed() * MEASURING_SHARE);
+        let cost = Duration::from_nanos(thread_cpu_ns().saturating_sub(start_ns));
+        let is_near = bytes.saturating_add(NEAR_BYTES) > self.own_bytes(HEADROOM_SHARE);
+        self.due =
+            Instant::now() + if is_near { Duration::ZERO } else { SHORTEST_INTERVAL.max(cost * MEASURING_SHARE) };
         if bytes > self.own_bytes(HEADROOM_SHARE) {
             return Some(Overflow::MaxTrace(self.max_bytes));
         }
