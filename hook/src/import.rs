@@ -86,6 +86,17 @@ impl Import<'_> {
         // SAFETY: a relocation names the slot, so it is a word of mapped memory.
         unsafe { (self.slot() as *const usize).read_unaligned() }
     }
+
+    /// Fills in the slot for good, as the loader would have if something had defined the function at `address`.
+    ///
+    /// # Safety
+    ///
+    /// The loader must be done relocating the module, and the code at `address` must suit its callers.
+    pub unsafe fn bind(&self, address: usize) -> Result<(), Refusal> {
+        let slot = Some(self.slot()).filter(|slot| slot.is_multiple_of(8)).ok_or(Refusal::Unmovable)?;
+        // SAFETY: a relocation names the slot, so it is a word of mapped memory, and it is aligned.
+        unsafe { store(self.module, AtomicUsize::from_ptr(slot as *mut usize), address) }
+    }
 }
 
 impl Patcher {

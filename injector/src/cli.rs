@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use report::formats::Options;
-use report::{Budget, Suppressions};
+use report::{Budget, Pattern, Suppressions};
 
 /// The exit status when a budget is exceeded, or cannot be judged.
 pub const OVER_BUDGET: u8 = 23;
@@ -91,14 +91,40 @@ fn size(text: &str) -> Result<u64, &'static str> {
     protocol::settings::size(text.as_bytes()).ok_or("it takes a size such as 512K, 1.5 GB, 4MiB or 0x1000")
 }
 
+pub fn time(text: &str) -> Result<u64, &'static str> {
+    protocol::settings::duration_ns(text.as_bytes()).ok_or("it takes a time with its unit, such as 250ms or 1.5s")
+}
+
+fn program(text: &str) -> Result<Pattern, &'static str> {
+    match text.trim() {
+        path if path.contains('/') => Err("it matches a program's file name, without its folder"),
+        name => Pattern::new(name).ok().filter(|_| !name.is_empty()).ok_or("it is not a glob"),
+    }
+}
+
 #[derive(clap::Args)]
 pub struct BudgetFlags {
     /// Exit 23 if a process holds more than this at once, in its heap, its accessible mappings and on GPUs
     #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
     max_peak: Option<u64>,
-    /// Exit 23 if a process leaks more than this
+    /// Exit 23 if a process still holds more than this at its end
     #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
     max_leaked: Option<u64>,
+    /// Exit 23 if a scan for leaks finds that a process has lost more than this, or cannot be made
+    #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
+    pub max_lost: Option<u64>,
+    /// Exit 23 if a process's RSS, without the agent's own, is ever more than this
+    #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
+    max_rss: Option<u64>,
+    /// Exit 23 if a process holds this much more at its end than after its warm-up
+    #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
+    max_growth: Option<u64>,
+    /// The time in a process's life from which --max-growth counts [default: half of it]
+    #[arg(long, value_name = "TIME", value_parser = time, requires = "max_growth")]
+    warm_up: Option<u64>,
+    /// Judge and show only the processes whose program has this file name; repeatable
+    #[arg(long, value_name = "GLOB", value_parser = program)]
+    pub process: Vec<Pattern>,
     /// Ignore the leaks that this file's leak:PATTERN lines match; repeatable
     #[arg(long, value_name = "FILE")]
     suppressions: Vec<PathBuf>,
@@ -119,8 +145,15 @@ fn read_into(suppressions: &mut Suppressions, path: &Path) -> anyhow::Result<()>
 
 impl BudgetFlags {
     pub fn options(&self) -> anyhow::Result<Options> {
-        let mut options =
-            Options { budget: Budget { peak: self.max_peak, leaked: self.max_leaked }, ..Options::default() };
+        let budget = Budget {
+            peak: self.max_peak,
+            leaked: self.max_leaked,
+            lost: self.max_lost,
+            resident: self.max_rss,
+            growth: self.max_growth,
+            warm_up_ns: self.warm_up,
+        };
+        let mut options = Options { budget, ..Options::default() };
         for path in &self.suppressions {
             read_into(&mut options.suppressions, path)
                 .with_context(|| format!("cannot read the suppressions in {path:?}"))?;

@@ -14,6 +14,7 @@ mod command;
 pub mod launch;
 mod records;
 mod run;
+mod scan;
 mod stacks;
 
 pub use agent::{Event, Events, Frame, GpuMemory, Record, Space, Vendor};

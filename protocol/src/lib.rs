@@ -8,6 +8,7 @@
 //! - [`spares`] are rings files for processes that can no longer create their own.
 //! - To [`attach`] is to start the agent in a process that is running, if its [`seccomp`] filter allows that.
 //! - [`residency`] asks the kernel how much of a process is in memory.
+//! - A process that exits asks for a [`scan`] of its memory.
 //! - [`symbols`] are found and demangled in the same way by the agent and the reports.
 //! - A [`notice`] is a backtrace on its way from a signal handler to the launcher.
 
@@ -19,6 +20,7 @@ pub mod notice;
 pub mod processes;
 pub mod program;
 pub mod residency;
+pub mod scan;
 pub mod seccomp;
 pub mod settings;
 mod signal;

@@ -17,6 +17,11 @@ fn words(line: &[u8]) -> impl Iterator<Item = &str> {
     line.split(|&byte| byte == b' ').filter(|word| !word.is_empty()).map(|word| str::from_utf8(word).unwrap_or("?"))
 }
 
+/// The bytes that a text such as `12 kB` stands for.
+fn kibibytes(text: &[u8]) -> u64 {
+    words(text).next().and_then(|count| count.parse::<u64>().ok()).unwrap_or(0) * 1024
+}
+
 /// Parses the line of `smaps` that begins an area.
 fn parse_heading(line: &[u8]) -> Option<Area> {
     let mut words = words(line);
@@ -57,16 +62,16 @@ fn runs(pagemap: &File, pages: Range<u64>, most: usize) -> Option<Vec<u64>> {
 pub fn total(process: &str, page_size: u64) -> Option<Residency> {
     let mut buffer = [0; 128];
     let pages: u64 = words(read_small(format!("/proc/{process}/statm"), &mut buffer).ok()?).nth(1)?.parse().ok()?;
-    (pages > 0).then(|| Residency { resident_bytes: pages * page_size, areas: Vec::new() })
+    (pages > 0).then(|| Residency { resident_bytes: pages * page_size, ..Residency::default() })
 }
 
-/// Reads the RSS and each area's share of it. `process` is a name in `/proc`.
-pub fn detailed(process: &str, page_size: u64) -> Option<Residency> {
+/// The areas that have resident pages, by address and without their runs. `process` is a name in `/proc`.
+pub fn areas(process: &str) -> Option<Vec<Area>> {
     let mut areas = Vec::new();
     let mut current = Area::default();
     let read = |line: &[u8]| {
         if let Some(rest) = line.strip_prefix(b"Rss:") {
-            current.resident_bytes = words(rest).next().and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024;
+            current.resident_bytes = kibibytes(rest);
         } else if line.starts_with(b"VmFlags:") && current.resident_bytes > 0 {
             // The agent marks its own memory with both MADV_RANDOM and MADV_DONTDUMP, which programs rarely combine.
             if current.backing() == Backing::Anonymous
@@ -80,6 +85,12 @@ pub fn detailed(process: &str, page_size: u64) -> Option<Residency> {
         }
     };
     each_line(format!("/proc/{process}/smaps"), read).ok()?;
+    Some(areas)
+}
+
+/// Reads the RSS and each area's share of it. `process` is a name in `/proc`.
+pub fn detailed(process: &str, page_size: u64) -> Option<Residency> {
+    let mut areas = areas(process)?;
     let resident_bytes = areas.iter().map(|area| area.resident_bytes).sum();
     areas.sort_by_key(|area| std::cmp::Reverse(area.resident_bytes));
     areas.truncate(MAX_AREAS);
@@ -93,7 +104,13 @@ pub fn detailed(process: &str, page_size: u64) -> Option<Residency> {
         }
     }
     areas.sort_by_key(|area| area.start);
-    (resident_bytes > 0).then_some(Residency { resident_bytes, areas })
+    let mut highest_bytes = 0;
+    let _ = each_line(format!("/proc/{process}/status"), |line| {
+        if let Some(rest) = line.strip_prefix(b"VmHWM:") {
+            highest_bytes = kibibytes(rest.trim_ascii());
+        }
+    });
+    (resident_bytes > 0).then_some(Residency { resident_bytes, areas, highest_bytes })
 }
 
 /// Decides when to take which reading, so that their cost stays small and their number grows only with the

@@ -37,13 +37,15 @@ mod tree;
 mod view;
 pub mod words;
 
+pub use glob::Pattern;
+
 pub use self::budget::{Budget, Verdict};
 pub use self::call_filter::Limits;
 pub use self::pack::pack;
 pub use self::summary::SPACES;
 pub use self::sums::Measure;
 pub use self::suppressions::Suppressions;
-pub use self::symbols::{Debuginfod, Frames, Search, Symbols};
+pub use self::symbols::{Debuginfod, Frames, Search, Symbols, Variables};
 pub use self::thread_filter::ThreadFilter;
 pub use self::tree::Direction;
 pub use self::view::{Filter, View};

@@ -164,7 +164,8 @@ pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Pa
     let keep = |stacks: &crate::stacks::Stacks| {
         keep_in.map(|folder| crate::symbols::kept::keep(stacks, &options.search, folder))
     };
-    if quiet && !options.budget.is_set() && view.trace.totals().is_empty() {
+    let wants_scan = view.images().iter().any(|image| image.info.wants_scan);
+    if quiet && !options.budget.is_set() && !wants_scan && view.trace.totals().is_empty() {
         // No totals are needed, so read only the first ring of each image, which has the stacks and messages.
         let mut own = Summary::default();
         let gaps = view.trace.check(|event| {

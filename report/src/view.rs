@@ -1,19 +1,22 @@
 //! Narrows a trace to some processes, a thread, a time or a function.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
+use glob::Pattern;
 use protocol::processes::ProcessTable;
 use protocol::settings::Glob;
-use trace::message::Info;
+use trace::folder::ImageName;
+use trace::message::{Ending, Info};
 use trace::read::{Event, Image, OpenError, Trace, What};
 use trace::record::{Kind, StackId};
 
 use crate::call_filter::Limits;
 use crate::options::Options;
 use crate::stacks::{Stack, Stacks};
-use crate::summary::{Adder, Part, Summary, lacks_history, running_remark};
+use crate::summary::{Adder, Part, Summary, lacks_history, running_remark, runs_any_of};
 use crate::symbols::{Frames, Search, Symbols};
 use crate::thread_filter::ThreadFilter;
 
@@ -25,6 +28,8 @@ use crate::thread_filter::ThreadFilter;
 pub struct Filter {
     pub pids: Vec<u32>,
     pub ranks: Vec<u32>,
+    /// One of these must match the file name of the last program that a process ran.
+    pub programs: Vec<Pattern>,
     pub thread: Option<ThreadFilter>,
     pub from_ns: Option<u64>,
     /// The trace is treated as if it ended at this time.
@@ -48,6 +53,26 @@ impl Filter {
     pub(crate) fn has_process(&self, info: &Info) -> bool {
         (self.pids.is_empty() || self.pids.contains(&info.pid))
             && (self.ranks.is_empty() || info.rank.is_some_and(|rank| self.ranks.contains(&rank)))
+            && runs_any_of(info, &self.programs)
+    }
+
+    fn selects_processes(&self) -> bool {
+        !(self.pids.is_empty() && self.ranks.is_empty() && self.programs.is_empty())
+    }
+
+    /// Those of the `images` that are of its processes. One that ends in an exec goes with the one after it.
+    fn images_among(&self, images: &[Image]) -> BTreeSet<ImageName> {
+        let mut in_order = Vec::from_iter(images);
+        in_order.sort_by_key(|image| image.start_ns);
+        let mut successors = HashMap::default();
+        let has = |image: &&Image| {
+            let process = (image.name.space, image.name.pid);
+            let inherited = successors.remove(&process).filter(|_| image.ending == Ending::Exec);
+            let is_wanted = inherited.unwrap_or_else(|| self.has_process(&image.info));
+            successors.extend((!image.info.forked).then_some((process, is_wanted)));
+            is_wanted
+        };
+        in_order.into_iter().rev().filter(has).map(|image| image.name).collect()
     }
 
     /// Whether an event is of the filter's thread, and not before its start.
@@ -114,8 +139,8 @@ impl EventFilter<'_> {
             What::Leave { .. } => self.calls.get_mut(&event.track).and_then(Vec::pop) == Some(true),
             What::OffCpu(1..) => self.calls.get(&event.track).and_then(|open| open.last()) == Some(&true),
             What::End | What::OffCpu(0) => true,
-            // A reading of RSS is of the whole process, so it says nothing about a part.
-            What::Residency(_) => {
+            // A reading of RSS, or a scan, is of the whole process, so it says nothing about a part.
+            What::Residency(_) | What::Scan(_) => {
                 !is_over
                     && self.filter.thread.is_none()
                     && self.filter.functions.is_empty()
@@ -171,7 +196,8 @@ impl View {
 
     /// Narrows a trace that has been opened from the folder `path`.
     pub fn of(mut trace: Trace, path: &Path, mut filter: Filter) -> Self {
-        trace.retain(|image| filter.has_process(&image.info));
+        let wanted = filter.images_among(trace.images());
+        trace.retain(|image| wanted.contains(&image.name));
         trace.restrict(filter.limits.families());
         if trace.images().iter().any(|image| !image.sealed) {
             let mut processes = ProcessTable::default();
@@ -189,7 +215,7 @@ impl View {
     /// Why the view cannot be shown: the trace has only totals, and the format (`needs_events`), the filter or the budget
     /// needs more.
     pub fn obstacle(&self, needs_events: bool, options: &Options) -> Option<String> {
-        let Filter { pids, thread, from_ns, to_ns, functions, .. } = &self.filter;
+        let Filter { pids, programs, thread, from_ns, to_ns, functions, .. } = &self.filter;
         let is_timed = from_ns.or(*to_ns).is_some();
         let totals = self.trace.totals();
         let lack = if needs_events {
@@ -198,7 +224,9 @@ impl View {
             "can be narrowed only by time and process"
         } else if is_timed && options.budget.is_set() {
             "a budget can be checked only for the whole time"
-        } else if (is_timed || !pids.is_empty()) && totals.iter().any(|path| lacks_history(path)) {
+        } else if (is_timed || !pids.is_empty() || !programs.is_empty())
+            && totals.iter().any(|path| lacks_history(path))
+        {
             "those of an earlier release cannot be narrowed"
         } else {
             return None;
@@ -266,8 +294,8 @@ impl View {
     }
 
     fn missed_remark(&self) -> Option<String> {
-        (!(self.filter.pids.is_empty() && self.filter.ranks.is_empty()))
-            .then(|| "no process has that ID and rank".into())
+        let what = if self.filter.programs.is_empty() { "has that ID and rank" } else { "ran a program of that name" };
+        self.filter.selects_processes().then(|| format!("no process {what}"))
     }
 
     pub(crate) fn remarks(&self) -> Vec<String> {
@@ -298,12 +326,15 @@ impl View {
                 .map(|gaps| Warnings { gaps, remarks: self.remarks() })
         };
         let mut summary = adder.finish(images, gaps, remarks);
+        for process in summary.processes.iter_mut().filter(|_| self.filter.selects_events()) {
+            process.image.info.wants_scan &= process.scan.is_some();
+        }
         if !self.trace.totals().is_empty() {
-            let Filter { pids, ranks, from_ns, to_ns, .. } = &self.filter;
+            let Filter { pids, ranks, programs, from_ns, to_ns, .. } = &self.filter;
             summary.histories.retain(|_| !images.is_empty());
-            summary.add_files(self.trace.totals(), &Part { pids, ranks, from_ns: *from_ns, to_ns: *to_ns });
+            summary.add_files(self.trace.totals(), &Part { pids, ranks, programs, from_ns: *from_ns, to_ns: *to_ns });
             summary.remarks.extend(self.missed_remark().filter(|_| summary.processes.is_empty()));
-            if pids.is_empty() && ranks.is_empty() {
+            if !self.filter.selects_processes() {
                 summary
                     .remarks
                     .extend(self.trace.missing_ranks(summary.processes.iter().map(|process| &process.image)));

@@ -18,6 +18,7 @@ pub enum Content {
     Records = 2,
     Seal = 3,
     Residency = 4,
+    Scan = 5,
 }
 
 /// Which records a chunk holds. All zeros for other content.
@@ -91,7 +92,7 @@ impl Header {
             return Err(Flaw::Newer(version));
         }
         let content = fields.get_u16_le();
-        let content = [Content::Info, Content::Records, Content::Seal, Content::Residency]
+        let content = [Content::Info, Content::Records, Content::Seal, Content::Residency, Content::Scan]
             .into_iter()
             .find(|&known| known as u16 == content)
             .ok_or(Flaw::Damaged)?;

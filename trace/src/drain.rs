@@ -8,7 +8,7 @@ use std::ffi::CStr;
 use rustix::fs::{self, OFlags};
 use rustix::io::{self, Errno};
 
-use crate::chunk::{self, Content, HEADER_BYTES, MAX_WORDS, Span};
+use crate::chunk::{self, Content, HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_WORDS, Span};
 use crate::clock::Clock;
 use crate::codec::{self, Columns, MAX_ENCODED_BYTES};
 use crate::file::{File, check_size_limit};
@@ -17,6 +17,7 @@ use crate::live::{MappedSlot, RING_WORDS, Ring};
 use crate::message::{Ending, Info, Seal};
 use crate::record::Head;
 use crate::residency::Residency;
+use crate::scan::Scan;
 
 /// A drainer's working memory. Any bytes will do as its first value.
 #[repr(C)]
@@ -99,6 +100,15 @@ fn drain_until(
 /// Stores a reading that has just been taken.
 pub fn store_residency(events: &CStr, reading: &Residency, clock: Clock) -> io::Result<()> {
     append(&open_to_append(events)?, &chunk::of_message(Content::Residency, reading, clock.sample()))
+}
+
+/// Stores the result of a scan, while its process still waits.
+pub fn store_scan(events: &CStr, scan: &Scan, clock: Clock) -> io::Result<()> {
+    let chunk = chunk::of_message(Content::Scan, scan, clock.sample());
+    if chunk.len() > HEADER_BYTES + MAX_PAYLOAD_BYTES {
+        return Err(Errno::MSGSIZE);
+    }
+    append(&open_to_append(events)?, &chunk)
 }
 
 /// Makes the events file of a new image. An earlier image of the same process ID has ended, by exec

@@ -26,6 +26,7 @@ pub mod read;
 pub mod record;
 pub mod residency;
 pub mod ring;
+pub mod scan;
 pub mod tensor;
 pub mod values;
 

@@ -3,6 +3,7 @@
 //! It is an array of slots, one for each ring. Only the first slot's [`Status`] is used.
 
 mod anchor;
+mod turnstile;
 
 use std::ffi::CStr;
 use std::mem::offset_of;
@@ -17,6 +18,7 @@ use rustix::io::{self, Errno};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 pub use self::anchor::Anchor;
+pub use self::turnstile::Turnstile;
 use crate::clock::Clock;
 use crate::file::{File, check_size_limit};
 use crate::message::{Ending, Seal};
@@ -50,6 +52,7 @@ pub struct Status {
     drain_reserved: AtomicU32,
     /// The stamp of the moment at which the process was let go, or 0.
     last_stamp: AtomicU64,
+    turnstile: Turnstile,
 }
 
 impl Status {
@@ -83,6 +86,11 @@ impl Status {
     pub fn lose(&self, cause: Errno) {
         self.lost_events.fetch_add(1, Relaxed);
         self.loss_errno.store(cause.raw_os_error(), Relaxed);
+    }
+
+    /// How many events could not be recorded.
+    pub fn lost_events(&self) -> u64 {
+        self.lost_events.load(Relaxed)
     }
 
     /// How the image has ended, or is about to.
@@ -128,6 +136,11 @@ impl Status {
     /// Asks the threads to leave the draining to the launcher, or no longer.
     pub fn reserve_drain(&self, reserved: bool) {
         self.drain_reserved.store(reserved.into(), Relaxed);
+    }
+
+    /// Where the image and its launcher arrange a scan.
+    pub fn turnstile(&self) -> &Turnstile {
+        &self.turnstile
     }
 
     pub(crate) fn seal(&self, ends: Vec<u64>) -> Seal {

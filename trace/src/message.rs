@@ -7,6 +7,7 @@ use prost::Message as _;
 use crate::clock::{self, Clock, Sample};
 use crate::folder::Place;
 use crate::record::{Events, MAX_RECORD_WORDS};
+use crate::scan::Hint;
 use crate::values::Signature;
 
 /// A command line is kept up to this many bytes.
@@ -76,6 +77,12 @@ pub struct Info {
     /// Whether it began in a process that was running already, holding blocks that it did not allocate.
     #[prost(bool, tag = "20")]
     pub attached: bool,
+    /// Whether its memory was to be scanned for leaks.
+    #[prost(bool, tag = "21")]
+    pub wants_scan: bool,
+    /// The file name that the exec was given. It differs from the command's first word for a script, or a login shell.
+    #[prost(bytes = "vec", tag = "22")]
+    pub program: Vec<u8>,
     /// How many ranks the job has, if its launcher says.
     #[prost(uint32, optional, tag = "50")]
     pub job_size: Option<u32>,
@@ -110,6 +117,12 @@ impl Info {
         self.parent_pid = rustix::process::Pid::as_raw(rustix::process::getppid()) as u32;
         self.start = self.clock().sample();
         self.wall_ns = clock::wall_ns();
+    }
+
+    /// The file names that its program goes by.
+    pub fn program_names(&self) -> impl Iterator<Item = &[u8]> {
+        let paths = self.command.first().into_iter().chain([&self.program]);
+        paths.filter_map(|path| path.rsplit(|&byte| byte == b'/').next()).filter(|name| !name.is_empty())
     }
 
     /// Whether the image recorded this family of events.
@@ -370,11 +383,14 @@ pub enum Message {
     /// A thread has a name.
     #[prost(message, tag = "71")]
     ThreadName(ThreadName),
+    /// Something that a scan for leaks needs to know.
+    #[prost(message, tag = "80")]
+    Hint(Hint),
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct Envelope {
-    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 40, 41, 60, 70, 71")]
+    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 40, 41, 60, 70, 71, 80")]
     message: Option<Message>,
 }
 

@@ -25,7 +25,7 @@ pub enum Kind {
     Thread = 1 << 2,
     /// A block is about to be freed.
     Free = 2 << 2 | 1,
-    /// A block was allocated.
+    /// A block was allocated. In an image that wants a scan, the detail is how many more words the program may use.
     Alloc = 3 << 2 | 2,
     /// An allocation failed; the address is 0.
     AllocFailed = 4 << 2 | 2,

@@ -56,4 +56,7 @@ pub struct Residency {
     /// The mappings that it is in, by address. Most readings have none.
     #[prost(message, repeated, tag = "2")]
     pub areas: Vec<Area>,
+    /// The highest RSS that the process has had since its exec or fork. Only a reading with areas has it.
+    #[prost(uint64, tag = "3")]
+    pub highest_bytes: u64,
 }

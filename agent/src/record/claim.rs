@@ -114,6 +114,11 @@ impl Local {
         self.first().is_some_and(|cell| !cell.is_shared.load(Relaxed))
     }
 
+    /// Whether a hook of the thread's is in the middle of an event.
+    pub(super) fn is_recording(&self) -> bool {
+        self.first().is_some_and(RecorderCell::is_held)
+    }
+
     /// The last words in the thread's first ring.
     pub fn recent_words(&self, most: usize) -> Vec<u64> {
         // SAFETY: this reads only the writer's reference to its ring, which never changes, whoever holds the recorder.

@@ -18,6 +18,7 @@ mod process_recorder;
 pub mod python;
 pub mod sample;
 pub mod saved_modules;
+pub mod scan;
 pub mod stack;
 mod stack_ids;
 pub mod thread_names;

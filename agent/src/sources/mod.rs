@@ -3,6 +3,7 @@
 pub mod functions;
 pub mod gpu;
 pub mod heap;
+pub mod leaks;
 pub mod mapping;
 pub mod process;
 pub mod python;

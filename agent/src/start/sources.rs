@@ -13,23 +13,27 @@ use crate::record;
 use crate::sources::functions::Functions;
 use crate::sources::gpu::Gpu;
 use crate::sources::heap::Heap;
+use crate::sources::leaks::Leaks;
 use crate::sources::mapping::Mappings;
 use crate::sources::process::Process;
-use crate::sources::python::{PythonFrames, PythonObjects};
+use crate::sources::python::{PythonFrames, PythonHolders, PythonObjects};
 use crate::sources::tensors::Tensors;
 use crate::subscribe::abi::Table;
 use crate::sys::lock::{self, Callbacks, Held};
 
 /// Each module is patched in this order, and calls are numbered in it. The loader comes first, because it decodes whole
-/// functions to find their system calls, which a patch at a function's start would upset.
+/// functions to find their system calls, which a patch at a function's start would upset. `Leaks` comes before `Process`,
+/// so that its hook of `_exit` is the first, and sees the program's own registers.
 static SOURCES: &[&dyn Source] = &[
     &DynamicLoader,
     &Mappings,
+    &Leaks,
     &Process,
     &Heap,
     &Gpu,
     &PythonFrames,
     &PythonObjects,
+    &PythonHolders,
     &Tensors,
     &Functions,
     &Ucx,

@@ -62,6 +62,8 @@ pub struct Permit {
 pub static CPU_CLOCK: Permit = Permit::new();
 /// For `process_vm_readv`.
 pub static KERNEL_COPY: Permit = Permit::new();
+/// For `mincore`.
+pub static RESIDENT_PAGES: Permit = Permit::new();
 
 impl Permit {
     const fn new() -> Self {

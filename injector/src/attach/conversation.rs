@@ -14,7 +14,7 @@ use trace::file::File;
 use trace::folder::Folder;
 
 use super::Idle;
-use super::patch::Stopped;
+use super::patch::Patcher;
 use super::process::Process;
 use super::ptrace::as_tracer;
 
@@ -100,7 +100,7 @@ impl Conversation<'_> {
         let answer =
             |value: u64| self.process.write(self.exchange + offset_of!(Exchange, answer) as u64, &value.to_ne_bytes());
         let attempt = || {
-            let stopped = Stopped::all_of(self.process, patches)?;
+            let stopped = Patcher::stop(self.process, patches)?;
             // The agent cannot give up between this look and the answer, since its thread is stopped too.
             self.turn().is_ok_and(|now| now == turn).then_some(())?;
             let outcome = stopped.patch(self.frame);

@@ -3,7 +3,7 @@
 //! 1. [`Target`] opens the process, or gives the `refusal`. Its `seccomp` filter must allow the agent's calls.
 //! 2. `borrow` stops one thread at a time, until it has one at a `safe_point`. That takes the process's `modules`, to `unwind`.
 //! 3. That thread is made to `load` the agent, and then to call it.
-//! 4. In the `conversation` that follows, the agent plans its hooks, and `patch` writes them with every thread stopped.
+//! 4. In the `conversation` that follows, the agent plans its hooks, and `patch` writes them while all threads `stop`.
 //!
 //! `symbols` keeps the names of a container's modules.
 //!
@@ -14,18 +14,19 @@
 
 #![allow(missing_docs)]
 
-mod arch;
+pub(crate) mod arch;
 mod borrow;
 mod conversation;
 mod lease;
 mod load;
 mod modules;
 mod patch;
-mod process;
-mod ptrace;
+pub(crate) mod process;
+pub(crate) mod ptrace;
 mod refusal;
 mod safe_point;
 mod seccomp;
+pub(crate) mod stop;
 mod symbols;
 mod unwind;
 

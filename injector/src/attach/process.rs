@@ -54,8 +54,10 @@ impl Status {
 /// A line of the `maps` file.
 pub struct Mapping {
     pub range: Range<u64>,
+    pub is_readable: bool,
     pub is_writable: bool,
     pub is_executable: bool,
+    pub is_shared: bool,
     pub offset: u64,
     pub inode: u64,
     pub name: String,
@@ -69,8 +71,10 @@ impl Mapping {
         let rights = fields.next()?;
         Some(Self {
             range: hexadecimal(start)?..hexadecimal(end)?,
+            is_readable: rights.contains('r'),
             is_writable: rights.contains('w'),
             is_executable: rights.contains('x'),
+            is_shared: rights.contains('s'),
             offset: hexadecimal(fields.next()?)?,
             inode: fields.nth(1)?.parse().ok()?,
             name: fields.next().unwrap_or_default().trim().trim_end_matches(" (deleted)").into(),
@@ -102,7 +106,7 @@ pub fn threads_of(pid: u32) -> Vec<u32> {
 pub struct Process {
     pub pid: u32,
     /// A thread that was alive when this was opened. The first one may have ended before the others.
-    tid: u32,
+    pub tid: u32,
     /// It stays with the address space that it was opened for, so nothing is ever written after an exec or into a
     /// process that has inherited the ID.
     memory: File,

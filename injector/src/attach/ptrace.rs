@@ -17,7 +17,7 @@ const PTRACE_GETSIGMASK: c_uint = 0x420a;
 const PTRACE_SETSIGMASK: c_uint = 0x420b;
 const PTRACE_SECCOMP_GET_FILTER: c_uint = 0x420c;
 const PTRACE_GET_RSEQ_CONFIGURATION: c_uint = 0x420f;
-const NT_PRSTATUS: usize = 1;
+pub const NT_PRSTATUS: usize = 1;
 /// Another thread's stop may have taken the SIGCHLD that this one's has sent.
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 

@@ -13,7 +13,7 @@ use anyhow::{Context, bail};
 use clap::builder::PossibleValue;
 use clap::{CommandFactory, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
-use inject_run::cli::{BudgetFlags, Manuals, OVER_BUDGET, OneOf};
+use inject_run::cli::{BudgetFlags, Manuals, OVER_BUDGET, OneOf, time};
 use protocol::settings::Glob;
 use report::formats::{FORMATS, Options, Out};
 use report::serve::{Address, Server};
@@ -41,12 +41,8 @@ fn events(text: &str) -> Result<Events, &'static str> {
         .ok_or("it takes a list of heap, map, module and gpu; or all or none")
 }
 
-fn time(text: &str) -> Result<u64, &'static str> {
-    protocol::settings::duration_ns(text.as_bytes()).ok_or("it takes a time with its unit, such as 250ms or 1.5s")
-}
-
 /// The options that neither `--live` nor `--serve` has a use for.
-const NOT_WHILE_FOLLOWING: [&str; 17] = [
+const NOT_WHILE_FOLLOWING: [&str; 20] = [
     "pack",
     "not_function",
     "call_depth",
@@ -64,6 +60,9 @@ const NOT_WHILE_FOLLOWING: [&str; 17] = [
     "function",
     "max_peak",
     "max_leaked",
+    "max_lost",
+    "max_rss",
+    "max_growth",
 ];
 
 /// Tells where the memory went in a trace that inject-run or libagent.so recorded.
@@ -107,7 +106,7 @@ struct Arguments {
     #[arg(long)]
     full_stacks: bool,
     /// Add functions and lines to the trace, so that it needs no other file; with -o, to a copy in that folder
-    #[arg(long, conflicts_with_all = ["format", "diff", "pid", "rank", "thread", "from", "to", "function", "not_function", "call_depth", "min_duration", "events", "max_peak", "max_leaked"])]
+    #[arg(long, conflicts_with_all = ["format", "diff", "pid", "rank", "thread", "from", "to", "function", "not_function", "call_depth", "min_duration", "events", "max_peak", "max_leaked", "max_lost", "max_rss", "max_growth", "process"])]
     pack: bool,
     /// Show what has grown since this trace, and how the time of calls has changed, as text or json
     #[arg(long, value_name = "OLD")]
@@ -293,7 +292,16 @@ impl Arguments {
             min_duration_ns: self.min_duration.unwrap_or(0),
             events: self.events,
         };
-        Filter { pids, ranks, thread: self.thread.clone(), from_ns: self.from, to_ns: self.to, functions, limits }
+        Filter {
+            pids,
+            ranks,
+            programs: self.budgets.process.clone(),
+            thread: self.thread.clone(),
+            from_ns: self.from,
+            to_ns: self.to,
+            functions,
+            limits,
+        }
     }
 
     fn open(&self, path: &PathBuf, options: &Options) -> anyhow::Result<View> {

@@ -18,6 +18,7 @@ use trace::message::Ending;
 
 use super::changes::Changes;
 use super::descendants::Descendants;
+use crate::scan::Subject;
 
 /// A ring is drained when it holds this many words. Less makes small chunks, which compress badly.
 pub const DRAIN_THRESHOLD_WORDS: u64 = RING_WORDS as u64 / 4;
@@ -292,6 +293,22 @@ impl Drainer {
     /// The processes that the last survey found to be recorded.
     pub fn recorded_pids(&self) -> Vec<u32> {
         self.images.values().flat_map(|image| image.pids.iter().flatten()).copied().collect()
+    }
+
+    /// Shows the recorded processes that the launcher is there.
+    pub fn beat(&self) {
+        self.images.values().for_each(|image| image.status().turnstile().beat());
+    }
+
+    /// The images whose process is running, each with the request for a scan that it is waiting on.
+    pub(crate) fn subjects(&self, only_asking: bool) -> Vec<(Subject, Option<u64>)> {
+        let subject = |(&name, image): (&ImageName, &LiveImage)| {
+            let request = image.status().turnstile().request();
+            let pid = if let Some(&[pid]) = image.pids.as_deref() { Some(pid) } else { None };
+            let is_wanted = image.ended.is_none() && (request.is_some() || !only_asking);
+            is_wanted.then(|| (Subject { name, files: self.folder.image(name), pid }, request))
+        };
+        self.images.iter().filter_map(subject).collect()
     }
 
     /// Ends the image of one of those, though the process goes on.

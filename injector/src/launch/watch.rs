@@ -1,5 +1,5 @@
 //! What a launcher does while a run goes on: it has the [`Drainer`] empty the rings, passes the events to a viewer or
-//! an aggregator, goes over to totals if the trace grows too large, and prints backtraces.
+//! an aggregator, goes over to totals if the trace grows too large, prints backtraces, and has processes scanned.
 
 use std::io::{self, Write};
 use std::thread;
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use protocol::notice::Notice;
 use protocol::settings::Settings;
+use report::Search;
 use report::live::{Aggregator, Overflow, Printer};
 use trace::folder::{Folder, ImageName};
 use trace::message::Ending;
@@ -14,12 +15,17 @@ use trace::read::{Event, Image, Tail};
 
 use super::drainer::{Activity, DRAIN_THRESHOLD_WORDS, Drainer, PARENTS_GRACE};
 use super::limit::Limit;
+use crate::scan::{self, Host, Scanner};
 
 /// A busy thread fills its ring in about a millisecond.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
 /// New and dead processes are looked for this often at first, and less often as the run goes on.
 const SHORTEST_SURVEY_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_SURVEY_INTERVAL: Duration = Duration::from_millis(50);
+/// A process that exits waits for its scan, so new ones are then looked for this often.
+const SCANNERS_SURVEY_INTERVAL: Duration = Duration::from_millis(2);
+/// A scanner needs no event until there is a scan, and is otherwise shown them this often.
+const SCANNERS_DELIVERY_INTERVAL: Duration = Duration::from_millis(50);
 /// After the program has exited, the launcher waits this long for a descendant to begin its image.
 const LAUNCHERS_PATIENCE: Duration = Duration::from_millis(200);
 /// The background writer waits this long for one. Some never do, such as a program that cannot reach the trace.
@@ -53,6 +59,8 @@ pub struct Watch<'a> {
     tail: Tail,
     viewer: Option<Box<Viewer<'a>>>,
     aggregator: Option<Aggregator>,
+    scanner: Option<Scanner>,
+    last_delivery: Instant,
     keeping: Keeping,
     /// Whether the drainer's folder is only one that events pass through, and not the trace.
     is_spool: bool,
@@ -78,6 +86,10 @@ impl<'a> Watch<'a> {
             printer: (settings.backtrace || settings.backtrace_signal.is_some()).then(Printer::default),
             tail,
             viewer: None,
+            scanner: settings
+                .leaks
+                .then(|| Scanner::new(Search { debug_folders: settings.debug_folders.clone(), ..Search::default() })),
+            last_delivery: Instant::now(),
             keeping: if aggregator.is_some() { Keeping::Totals } else { Keeping::Events },
             is_spool: aggregator.is_some(),
             aggregator,
@@ -95,6 +107,14 @@ impl<'a> Watch<'a> {
     }
 
     fn go_over_to_totals(&mut self, overflow: Overflow) {
+        if self.aggregator.is_none()
+            && let Some(scanner) = &mut self.scanner
+        {
+            // The aggregator needs the events from the start, and the scanner goes back there with it.
+            scanner.start_again();
+            self.tail = Tail::new(self.folder.clone(), false);
+            self.tail.follow_all_namespaces();
+        }
         let aggregator = self.aggregator.get_or_insert_with(|| Aggregator::new(self.folder.for_late_totals()));
         // Readers must know of the totals before any event goes. A disk that is full already has no room for them yet.
         aggregator.replace_events(overflow, self.start.elapsed());
@@ -119,7 +139,7 @@ impl<'a> Watch<'a> {
     /// Has `viewer` see each event, in time order. Any [limit](Self::limit_trace) must have been set before.
     pub fn set_viewer(&mut self, viewer: impl FnMut(&Image, &Event<'_>) + 'a) {
         self.viewer = Some(Box::new(viewer));
-        // The tail cannot go back for an aggregator that comes later, so one adds up from the start, in case it is needed.
+        // A viewer cannot go back with an aggregator that comes later, so one adds up from the start, in case it is needed.
         if self.limit.is_some() {
             self.aggregator.get_or_insert_with(|| Aggregator::new(self.folder.for_late_totals()));
         }
@@ -137,9 +157,13 @@ impl<'a> Watch<'a> {
     /// Does what is due, and says how long to sleep.
     pub fn step(&mut self) -> Duration {
         if self.deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
+            self.scan_all();
             self.drainer.let_go();
         }
-        let interval = (self.start.elapsed() / 32).clamp(SHORTEST_SURVEY_INTERVAL, LONGEST_SURVEY_INTERVAL);
+        let interval = match self.scanner {
+            Some(_) => SCANNERS_SURVEY_INTERVAL,
+            None => (self.start.elapsed() / 32).clamp(SHORTEST_SURVEY_INTERVAL, LONGEST_SURVEY_INTERVAL),
+        };
         let was_asked = self.drainer.serve_spares();
         if was_asked || self.last_survey.is_none_or(|time| time.elapsed() >= interval) {
             let has_changed = self.drainer.survey_changes(PARENTS_GRACE);
@@ -162,7 +186,10 @@ impl<'a> Watch<'a> {
             self.check_limit();
         }
         let was_level = !self.tail.is_behind();
-        let records = self.deliver(false);
+        let was_asked = self.scan(true) || was_asked;
+        let can_wait = self.keeping == Keeping::Events && self.viewer.is_none() && was_level && !has_drained;
+        let is_due = !can_wait || self.last_delivery.elapsed() >= SCANNERS_DELIVERY_INTERVAL;
+        let records = if is_due { self.deliver(false) } else { 0 };
         if self.keeping == Keeping::CatchingUp && was_level && !self.tail.is_behind() {
             self.keeping = Keeping::Totals;
             self.aggregator.iter_mut().for_each(Aggregator::finish_catching_up);
@@ -178,6 +205,27 @@ impl<'a> Watch<'a> {
         (self.last_busy.elapsed() / 4).clamp(SHORTEST_SLEEP, interval)
     }
 
+    /// Scans the processes that have asked for it, or all. Returns whether there was one.
+    fn scan(&mut self, only_asking: bool) -> bool {
+        if self.scanner.is_none() {
+            return false;
+        }
+        self.drainer.beat();
+        let subjects = self.drainer.subjects(only_asking);
+        for (subject, request) in &subjects {
+            scan::scan(self, subject, request.filter(|_| only_asking));
+        }
+        !subjects.is_empty()
+    }
+
+    /// Scans every process, if the settings ask for that. They must be about to be let go.
+    pub fn scan_all(&mut self) {
+        if self.scanner.is_some() {
+            self.drainer.survey(PARENTS_GRACE);
+            self.scan(false);
+        }
+    }
+
     fn print_backtraces(&mut self) {
         let Some(mut printer) = self.printer.take() else { return };
         let folder = self.folder.clone();
@@ -189,12 +237,14 @@ impl<'a> Watch<'a> {
         self.printer = Some(printer);
     }
 
-    /// Passes some of the new events, or `all`, to the viewer and the aggregator. Returns how many records that was.
+    /// Passes some of the new events, or `all`, to those that want them. Returns how many records that was.
     fn deliver(&mut self, all: bool) -> usize {
-        let Self { tail, viewer, aggregator, .. } = self;
-        let is_wanted = viewer.is_some() || aggregator.is_some();
+        self.last_delivery = Instant::now();
+        let Self { tail, viewer, aggregator, scanner, .. } = self;
+        let is_wanted = viewer.is_some() || aggregator.is_some() || scanner.is_some();
         let visit = |images: &[Image], event: &Event<'_>| {
             aggregator.iter_mut().for_each(|aggregator| aggregator.add(images, event));
+            scanner.iter_mut().for_each(|scanner| scanner.observe(images, event));
             viewer.iter_mut().for_each(|viewer| viewer(&images[event.image], event));
         };
         if is_wanted { tail.poll(all, visit) } else { 0 }
@@ -263,5 +313,37 @@ impl<'a> Watch<'a> {
             }
         }
         Ok(())
+    }
+}
+
+impl Host for Watch<'_> {
+    fn scanner(&mut self) -> &mut Scanner {
+        self.scanner.as_mut().expect("only a watch that has one makes scans")
+    }
+
+    fn catch_up(&mut self, image: ImageName) -> Option<String> {
+        // The tail may be in a round that began before the image did.
+        let mut rounds = 0;
+        while rounds < 2 && self.tail.now_ns(image).is_none() {
+            self.deliver(false);
+            self.drainer.beat();
+            rounds += u32::from(!self.tail.is_behind());
+        }
+        let now_ns = self.tail.now_ns(image)?;
+        while self.tail.shown_ns() <= now_ns && self.tail.now_ns(image).is_some() {
+            self.deliver(false);
+            self.drainer.beat();
+        }
+        let own = self.tail.open_images().find(|open| open.name == image)?.to_string();
+        self.tail.gaps().iter().find_map(|gap| Some(gap.strip_prefix(&own)?.strip_prefix(": ")?.to_owned()))
+    }
+
+    fn idle(&mut self) {
+        if self.last_survey.is_none_or(|time| time.elapsed() >= LONGEST_SURVEY_INTERVAL) {
+            self.drainer.survey_changes(PARENTS_GRACE);
+            self.last_survey = Some(Instant::now());
+        }
+        self.drainer.serve_spares();
+        self.drainer.beat();
     }
 }

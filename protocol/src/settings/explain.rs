@@ -1,6 +1,8 @@
 //! Puts settings into words: the table, their values, and what is wrong with them.
 
-use super::{Given, PREFIX, Setting, Settings, TABLE};
+use trace::record::Events;
+
+use super::{Given, MmapHookMode, PREFIX, Setting, Settings, TABLE};
 
 /// The table, for people.
 pub fn describe() -> String {
@@ -62,6 +64,24 @@ impl Settings {
     pub fn listing(&self, rank: Option<u32>) -> Vec<String> {
         let rows = self.current().filter(|_| self.verbose_env && rank.unwrap_or(0) == 0);
         rows.map(|(row, value, origin)| format!("{PREFIX}{}={} ({origin})", row.name, value.escape_debug())).collect()
+    }
+
+    /// Why `LEAKS` cannot work with the other settings, if it is set and cannot.
+    pub fn obstacle_to_scan(&self) -> Option<&'static str> {
+        let caught = self.caught_events();
+        let obstacles = [
+            (self.sample_bytes != 0, "it cannot follow pointers through the blocks that --sample leaves out"),
+            (
+                !caught.contains(Events::HEAP) || !self.malloc_hooks,
+                "it needs every heap event, and those are turned off",
+            ),
+            (
+                !caught.contains(Events::MAP) || self.mmap_hook_mode != MmapHookMode::Patch,
+                "it needs every map event to tell the allocator's memory from the program's, and those are turned off",
+            ),
+            (self.stack_depth == 0, "it needs call stacks to know the loader's blocks, and --stack-depth is 0"),
+        ];
+        obstacles.into_iter().find(|&(applies, _)| applies && self.leaks).map(|(_, obstacle)| obstacle)
     }
 
     /// Warnings about values that are accepted, but deprecated or without effect.

@@ -54,6 +54,7 @@ pub struct Values {
     pub sample_bytes: u64,
     pub sample_seed: usize,
     pub aggregate: bool,
+    pub leaks: bool,
     /// 0 if there is no limit.
     pub max_trace_bytes: u64,
     pub residency: bool,
@@ -176,6 +177,7 @@ impl Settings {
             python_frames: false,
             python_objects: false,
             tensors: false,
+            leaks: false,
             subscribers: Vec::new(),
             vt_hooks: None,
             toggle_signal: None,

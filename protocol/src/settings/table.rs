@@ -136,6 +136,13 @@ pub const TABLE: &[Setting] = &[
         ..SWITCH
     },
     Setting {
+        name: "LEAKS",
+        help: "When each process exits or is let go, find the blocks that are lost, and what holds the rest. It needs the launcher.",
+        flag: Flag::Switch,
+        apply: |to, value| set(&mut to.leaks, yes_or_no(value)),
+        ..SWITCH
+    },
+    Setting {
         name: "MAX_TRACE",
         default: "0",
         allowed: "a size of 4M or more, such as 500M or 2G; or 0 for no limit",

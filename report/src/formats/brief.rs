@@ -2,18 +2,54 @@
 
 use trace::message::Ending;
 
-use crate::model::calls;
+use crate::model::leaks::Leaks;
 use crate::model::prose::{
     MAX_WIDTH, attachment_note, blame, blamed_source, function_totals, gpu_failure, gpu_places, sampling_note,
     space_total,
 };
 use crate::model::python::{suggestions, tensor_devices, tensor_failure};
+use crate::model::{calls, growth, holders};
+use crate::stacks::Stack;
 use crate::summary::Summary;
 use crate::sums::{Measure, Sums};
 use crate::words::{self, count, duration, printable, shortened, size};
 
 /// How many call sites are named for each measure, and how many functions. Mappings get one call site.
 const MAX_LISTED: usize = 3;
+
+/// A line that puts an amount down to a stack, and one with its source.
+fn blamed(sums: &Sums<'_>, amount: &str, how: &str, stack: Stack) -> impl Iterator<Item = String> + use<> {
+    let culprit = blame(sums, stack).map(|culprit| format!("  {amount:>10} {how}: {culprit}"));
+    culprit.into_iter().chain(blamed_source(sums, stack).map(|source| format!("{:17}{source}", "")))
+}
+
+/// What keeps growing, what is lost, and what holds the rest.
+fn findings(sums: &Sums<'_>) -> Vec<String> {
+    let mut lines = Vec::new();
+    let growing = growth::groups(sums, 1);
+    lines.extend(growing.first().map(|_| "growing all through the run:".into()));
+    for one in growing.iter().take(MAX_LISTED) {
+        let own = Vec::from_iter(blamed(sums, &growth::rate(one), &growth::extent(one), one.stack));
+        lines.extend(if own.is_empty() {
+            vec![format!("  {:>10} {}", growth::rate(one), growth::extent(one))]
+        } else {
+            own
+        });
+    }
+    let Some(leaks) = Leaks::of(sums, &sums.summary.processes) else { return lines };
+    lines.push(leaks.total());
+    for row in leaks.culprits().take(MAX_LISTED) {
+        lines.extend(blamed(sums, &size(row.blamed_bytes()), "lost", row.stack));
+    }
+    let largest = holders::largest(sums, MAX_LISTED, |_| true);
+    for (index, holder) in largest.iter().enumerate() {
+        if index == 0 || holder.holder.retained.bytes > largest[0].holder.retained.bytes / 20 {
+            lines.push(format!("holder: {}", holder.sentence(sums)));
+            lines.extend(holder.part_lines(sums).into_iter().take(if index == 0 { MAX_LISTED + 1 } else { 0 }));
+        }
+    }
+    lines
+}
 
 /// The totals of each kind of memory, with the functions to blame.
 pub fn memory(sums: &Sums<'_>) -> Vec<String> {
@@ -29,9 +65,7 @@ pub fn memory(sums: &Sums<'_>) -> Vec<String> {
         {
             let most = if space == "mapped" { 1 } else { MAX_LISTED };
             for group in sums.groups(sums.rows(ledger, measure), measure, 1).into_iter().take(most) {
-                let amount = size(measure.of(&group.totals));
-                lines.extend(blame(sums, group.example).map(|culprit| format!("  {amount:>10} {when}: {culprit}")));
-                lines.extend(blamed_source(sums, group.example).map(|source| format!("{:17}{source}", "")));
+                lines.extend(blamed(sums, &size(measure.of(&group.totals)), when, group.example));
             }
         }
         match space {
@@ -63,7 +97,7 @@ fn slowest_call(summary: &Summary) -> Option<String> {
     })
 }
 
-/// The whole summary: how the program ended, its memory, and its slowest functions.
+/// The whole summary: how the program ended, the findings, its memory, and its slowest functions.
 pub fn lines(sums: &Sums<'_>) -> Vec<String> {
     let summary = sums.summary;
     let mut lines = Vec::new();
@@ -75,6 +109,7 @@ pub fn lines(sums: &Sums<'_>) -> Vec<String> {
     if summary.process_count() > 1 {
         lines.push(format!("{} processes", summary.process_count()));
     }
+    lines.extend(findings(sums));
     lines.extend(memory(sums));
     lines.extend(sums.caveats.iter().map(|warning| format!("warning: {warning}")));
     let last_failure =

@@ -83,7 +83,7 @@ impl Numbers {
             block.map_or(Ok(()), |block| writeln!(out, "- {:x}", block.stack.0))
         };
         match event.what {
-            What::Alloc { call, address, size, stack } => {
+            What::Alloc { call, address, size, stack, .. } => {
                 let kind = self.kind(
                     Weights::new(image.info.sample_bytes).bytes(size),
                     names.stacks.find(event.image, stack),

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use trace::message::{Ending, Function, Unhooked};
 use trace::record::Events;
 
-use super::{calls, python};
+use super::leaks::{self, Leaks};
+use super::{calls, growth, python};
 use crate::caveats::MEMORY_FAMILIES;
 use crate::ranks::{self, FIGURES};
 use crate::stacks::Stack;
@@ -189,6 +190,8 @@ fn process(sums: &Sums<'_>, index: usize) -> Value {
         "python": objects(summary, Some(index)),
         "tensor": tensors(summary, Some(index)),
         "tensor_failures": Value::from_iter(process.tensors.failures.iter().map(|one| tensor_failure(sums, one))),
+        "leaks": Leaks::of(sums, std::slice::from_ref(process)).map(|leaks| leaks.totals_as_json()),
+        "scan_ns": process.scan.as_ref().map(|scan| scan.pause_ns),
         "rss_peak_bytes": process.peak_resident_bytes,
         "rss": process.resident.as_ref().map(|last| resident(sums, last)),
         "rss_highest": process.most_resident.as_ref().map(|most| resident(sums, most)),
@@ -252,6 +255,8 @@ pub fn of(sums: &Sums<'_>) -> Value {
         "gpu": gpu(summary, None),
         "python": objects(summary, None),
         "tensor": tensors(summary, None),
+        "growing": growth::as_json(sums),
+        "leaks": leaks::as_json(sums),
         "imports": python::imports_as_json(sums),
         "suppressed_bytes": sums.suppressed_bytes(),
         "processes": Value::from_iter((0..summary.processes.len()).map(|index| process(sums, index))),

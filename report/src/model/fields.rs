@@ -44,7 +44,7 @@ impl<'a> Fields<'a> {
         let space = Some("heap");
         let modules = image.info.has_recorded(Events::MODULE);
         Some(match *what {
-            What::Alloc { call, address, size, stack } => {
+            What::Alloc { call, address, size, stack, .. } => {
                 Self { space, stack, ..call_on("alloc", call, Some(address), Some(size)) }
             }
             What::Free { call, address } => Self { space, ..call_on("free", call, Some(address), None) },

@@ -4,6 +4,7 @@
 //! - `document` is the summary as a JSON value.
 //! - `prose` puts totals and call stacks into lines for people.
 //! - `calls` is what both say about calls, `call_tree` has their trees, and `values` their arguments and results.
+//! - `growth`, `leaks` and `holders` are what both say about those.
 //! - `python` is what both say about Python's objects and imports, and about tensors.
 
 pub mod call_tree;
@@ -11,6 +12,9 @@ pub mod calls;
 pub mod document;
 pub mod events;
 pub mod fields;
+pub mod growth;
+pub mod holders;
+pub mod leaks;
 pub mod prose;
 pub mod python;
 pub mod values;

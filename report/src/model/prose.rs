@@ -5,7 +5,7 @@ use std::rc::Rc;
 use trace::record::Events;
 
 use crate::stacks::Stack;
-use crate::summary::{Failure, Ledger, Summary};
+use crate::summary::{Failure, Ledger, Resident, Summary};
 use crate::sums::Sums;
 use crate::symbols::{Frame, Outline};
 use crate::words::{count, number, printable, shortened, size};
@@ -34,7 +34,14 @@ pub fn space_total(summary: &Summary, space: &str, ledger: &Ledger) -> Option<St
     let held = size(totals.leaked_bytes);
     let pieces = count(totals.leaked_blocks, piece);
     let calls = count(totals.allocations, call);
-    Some(format!("{name} peak {peak}, still held {held} in {pieces}, {calls}"))
+    let line = format!("{name} peak {peak}, still held {held} in {pieces}, {calls}");
+    if family != Events::MAP || totals.allocations == 0 {
+        return Some(line);
+    }
+    let readings = summary.processes.iter().filter_map(|process| process.resident.as_ref());
+    let resident = readings.map(Resident::mapped_bytes).reduce(u64::saturating_add);
+    let resident = resident.map(|bytes| format!("; {} resident at the end", size(bytes))).unwrap_or_default();
+    Some(format!("{name} address space, not use: peak {peak}, still held {held} in {pieces}, {calls}{resident}"))
 }
 
 pub fn sampling_note(summary: &Summary) -> Option<String> {

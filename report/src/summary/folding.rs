@@ -1,6 +1,6 @@
 //! Keeps a summary small while processes come and go: most ended ones are folded into one entry for each program.
 //!
-//! Those that are kept apart are the first, the last, the largest, those that leaked most, and those that were killed.
+//! Those that are kept apart are the first, the last, the largest, those that held or lost most, and those that were killed.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,7 +15,7 @@ use super::{Account, Calls, Process, Summary, Totals, pooled};
 const MAX_KEPT: usize = 256;
 const MAX_KEPT_ROWS: usize = 30_000;
 /// These are kept whatever their rows: the foremost by each of the rules.
-const MIN_KEPT: usize = 5;
+const MIN_KEPT: usize = 6;
 /// The processes of further programs are folded all together.
 const MAX_PROGRAMS: usize = 100;
 const OTHER_PROGRAMS: &[u8] = b"(others)";
@@ -39,12 +39,13 @@ impl Process {
     /// An entry for processes of a program that were recorded as this one was. It counts none yet.
     fn for_program(&self, program: &[u8]) -> Self {
         let Image { name, info, .. } = &self.image;
-        let info = Info { pid: 0, parent_pid: 0, command: vec![program.into()], ..info.clone() };
+        let info = Info { pid: 0, parent_pid: 0, command: vec![program.into()], program: Vec::new(), ..info.clone() };
         let image = Image { name: ImageName { pid: 0, ..*name }, info, ending: Ending::Exit(0), ..self.image };
         Self::new(image, self.account.as_ref().map(|_| Account::default()))
     }
 
     fn take_in(&mut self, other: Self) {
+        self.take_in_scan_of(&other);
         self.folded += other.folded.max(1);
         self.calls = Calls::sum([self.calls, other.calls]);
         self.gpu_calls = Calls::sum([self.gpu_calls, other.gpu_calls]);
@@ -76,6 +77,7 @@ fn choose(summary: &Summary, ended: &[usize]) -> BTreeSet<usize> {
         ranked(&|index| (index == 0).into()),
         ranked(&|index| whole(index).peak_bytes),
         ranked(&|index| whole(index).leaked_bytes),
+        ranked(&|index| summary.processes[index].lost_bytes()),
         ranked(&|index| summary.processes[index].image.ending.is_sudden().into()),
         ranked(&|_| 1),
     ];

@@ -3,11 +3,10 @@
 //! Copying every stack's share at each new peak would be too slow. Instead a stack saves its share when it first changes
 //! after a new peak; until then, its share is what it holds.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use super::curve::Level;
+use super::trend::{Span, Trend};
 use crate::stacks::Stack;
 
 /// The sums for a call stack, a process or a trace. They saturate, whatever sizes a trace claims.
@@ -70,6 +69,9 @@ pub struct StackRow<'a> {
 struct Row {
     totals: Totals,
     held: u64,
+    /// Of a stack: the least that it has held after a gain in the trend's current step, inverted. So 0 means no change.
+    #[serde(skip)]
+    inverted_floor: u64,
 }
 
 impl Row {
@@ -92,8 +94,13 @@ pub struct Ledger {
     /// By stack.
     leaks_by_call: Vec<Vec<CallLeak>>,
     pub peak_time_ns: u64,
-    /// The most that has been held since [`Ledger::take_level`].
+    /// The most that has been held since [`Ledger::advance`].
     high: u64,
+    #[serde(skip)]
+    trend: Trend,
+    /// The stacks that have changed in the trend's current step, with what they held before it.
+    #[serde(skip)]
+    changed: Vec<(Stack, u64)>,
 }
 
 /// The item at an index, after growing the list with defaults if it is too short.
@@ -117,6 +124,10 @@ impl Ledger {
             row.totals.peak_bytes = row.held;
             *part_of = self.peak_bytes;
         }
+        if row.inverted_floor == 0 {
+            row.inverted_floor = 1;
+            self.changed.push((stack, row.held));
+        }
         [row, grow_to(&mut self.processes, process)]
     }
 
@@ -124,6 +135,7 @@ impl Ledger {
     pub fn gain(&mut self, process: usize, stack: Stack, amount: Amount, time_ns: u64) {
         let [own, process] = self.rows_to_change(process, stack);
         own.gain(amount);
+        own.inverted_floor = own.inverted_floor.max(!own.held);
         process.gain(amount);
         process.totals.peak_bytes = process.totals.peak_bytes.max(process.held);
         self.held = self.held.saturating_add(amount.bytes);
@@ -167,9 +179,22 @@ impl Ledger {
         }
     }
 
-    /// The most that has been held since the last call, and what is held now.
-    pub fn take_level(&mut self) -> Level {
-        Level { high: std::mem::replace(&mut self.high, self.held), held: self.held }
+    /// Brings the trend up to a time. Returns the most that has been held since the last call, and what is held now.
+    #[cold]
+    pub fn advance(&mut self, time_ns: u64) -> Level {
+        let level = Level { high: std::mem::replace(&mut self.high, self.held), held: self.held };
+        let end_step = |(stack, before): (Stack, u64)| {
+            let (row, _) = &mut self.stacks[stack.index()];
+            let span = Span { floor: row.held.min(!std::mem::take(&mut row.inverted_floor)), close: row.held };
+            (span.floor != before || span.close != before).then_some((stack, span))
+        };
+        self.trend.advance(level, time_ns, || self.changed.drain(..).filter_map(end_step).collect());
+        level
+    }
+
+    #[inline(always)]
+    pub fn trend(&self) -> &Trend {
+        &self.trend
     }
 
     /// The totals of all processes. Their peak is the most that all processes held at one time.
@@ -243,6 +268,7 @@ impl Ledger {
         self.processes.extend(&other.processes);
         self.peak_bytes = self.peak_bytes.saturating_add(other.peak_bytes);
         self.stacks = Vec::new();
+        self.changed = Vec::new();
         self.peak_time_ns = self.peak_time_ns.max(other.peak_time_ns);
         for (stack, totals) in rows {
             let (row, part_of) = grow_to(&mut self.stacks, stack.index());
@@ -254,54 +280,6 @@ impl Ledger {
                 self.add_leak(renumbered(stack), call, Amount { blocks: *blocks, bytes: *bytes });
             }
         }
-    }
-}
-
-/// All that one process holds, of every kind that a budget covers.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Account {
-    pub ledger: Ledger,
-    /// The ledger numbers stacks by their index here, so that it does not grow with the stacks of a whole job.
-    stacks: indexmap::IndexSet<Stack, foldhash::fast::RandomState>,
-}
-
-impl Account {
-    /// The account's own number for a stack.
-    pub fn number(&mut self, stack: Stack) -> Stack {
-        Stack(self.stacks.insert_full(stack).0 as u32)
-    }
-
-    pub fn whole(&self) -> Totals {
-        self.ledger.whole()
-    }
-
-    pub fn rows(&self) -> impl Iterator<Item = StackRow<'_>> {
-        self.ledger.rows().filter_map(|row| Some(StackRow { stack: *self.stacks.get_index(row.stack.index())?, ..row }))
-    }
-
-    /// Makes this account, of ended processes, stand for one more. It keeps the stacks of the highest peak, and for each
-    /// stack the largest leak. So it is over any budget that one of them is over.
-    pub fn take_worst_of(&mut self, other: &Self) {
-        let is_higher = other.whole().peak_bytes > self.whole().peak_bytes;
-        let mut worst = BTreeMap::<Stack, StackRow<'_>>::new();
-        for (account, has_peak) in [(&*self, !is_higher), (other, is_higher)] {
-            for row in account.rows() {
-                let kept = worst.entry(row.stack).or_insert(StackRow { totals: Totals::default(), ..row });
-                let peak_bytes = if has_peak { row.totals.peak_bytes } else { kept.totals.peak_bytes };
-                if row.totals.leaked_bytes >= kept.totals.leaked_bytes {
-                    *kept = row;
-                }
-                kept.totals.peak_bytes = peak_bytes;
-            }
-        }
-        worst.retain(|_, row| row.totals.peak_bytes > 0 || row.totals.leaked_bytes > 0);
-        let ledger =
-            Ledger::of((0..).zip(worst.values()).map(|(own, &row)| (0, StackRow { stack: Stack(own), ..row })));
-        *self = Self { ledger, stacks: worst.into_keys().collect() };
-    }
-
-    pub fn renumber(&mut self, renumbered: impl Fn(Stack) -> Stack) {
-        self.stacks = self.stacks.iter().copied().map(renumbered).collect();
     }
 }
 

@@ -1,10 +1,12 @@
 //! A trace's totals. `adder` computes them in one pass, in memory proportional to the live blocks and distinct stacks.
 //!
-//! It tracks each image's `blocks`, `ranges`, `tensors`, `threads` and `functions`, scales sampled blocks by their `weights`, and counts them
-//! in a `ledger` for each kind of memory and on a `curve` over time. `stored` is the file that `--aggregate` writes.
+//! An image's `holdings` are its `blocks`, `ranges`, `tensors`, `threads` and `functions`. They are scaled by their `weights` if
+//! sampled, and counted in a `ledger` for each kind of memory, in the process's `account`, and on a `curve` over time.
+//! A ledger's `trend` shows `growth`. `scans` is about what `--leaks` has found. `stored` is the file that `--aggregate` writes.
 //! Calls also go into a `call_tree`, a histogram of `durations`, and a list of `slow_calls`.
 //! For a long run it also keeps a `history`, and has ended processes go through `folding`.
 
+mod account;
 mod adder;
 mod blocks;
 mod call_tree;
@@ -13,24 +15,30 @@ mod durations;
 mod folding;
 mod functions;
 mod gpu;
+mod growth;
 mod history;
+mod holdings;
 mod ledger;
 mod ranges;
 mod resident;
+mod scans;
 mod slow_calls;
 mod stored;
 mod tensors;
 mod threads;
+mod trend;
 mod weights;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
-use trace::message::Function;
+use trace::message::{Function, Info};
 use trace::read::Image;
 use trace::record::Events;
+use trace::scan::Scan;
 
+pub use self::account::Account;
 pub use self::adder::Adder;
 pub use self::blocks::{Block, Blocks};
 #[cfg(test)]
@@ -39,9 +47,10 @@ pub use self::call_tree::{CallTree, Node, ROOT};
 pub use self::curve::{Curve, SERIES};
 pub use self::functions::{Timing, Usage};
 pub use self::gpu::{Failure, Gpu};
+pub use self::growth::Growing;
 pub use self::history::{Activity, History, Part, Selection, Tick};
 use self::history::{Journal, Within};
-pub use self::ledger::{Account, Ledger, StackRow, Totals};
+pub use self::ledger::{Ledger, StackRow, Totals};
 pub use self::resident::Resident;
 pub use self::slow_calls::{Invocation, KeptValues, SlowCall};
 pub use self::stored::lacks_history;
@@ -123,6 +132,9 @@ pub struct Process {
     pub most_resident: Option<Resident>,
     /// Its memory of all kinds together. It is kept only if a budget may need it.
     pub account: Option<Account>,
+    /// Its stacks have the summary's numbers.
+    #[serde(default)]
+    pub scan: Option<Scan>,
 }
 
 impl Process {
@@ -145,6 +157,7 @@ impl Process {
             resident: None,
             most_resident: None,
             account,
+            scan: None,
         }
     }
 
@@ -211,6 +224,8 @@ pub struct Summary {
     pub python: Ledger,
     pub tensors: Tensors,
     pub curve: Curve,
+    /// Fastest first.
+    pub growing: Vec<Growing>,
     pub stacks: Stacks,
     pub coverage: Coverage,
     /// Why events may be missing.
@@ -229,6 +244,12 @@ pub struct Summary {
     pub histories: Vec<History>,
     #[serde(skip)]
     journal: Journal,
+}
+
+/// Whether an image's program has a name that one of these patterns matches, or there is no pattern.
+pub fn runs_any_of(info: &Info, programs: &[glob::Pattern]) -> bool {
+    let matches = |name| programs.iter().any(|pattern| pattern.matches(&String::from_utf8_lossy(name)));
+    programs.is_empty() || info.program_names().any(matches)
 }
 
 /// The warning that a run goes on, with the images that are running.
@@ -320,7 +341,7 @@ impl Summary {
 
     /// All that a reader must know to read it rightly.
     pub fn warnings(&self) -> Vec<String> {
-        [&self.gaps[..], self.running_remark().as_slice(), &self.remarks].concat()
+        [&self.gaps[..], self.running_remark().as_slice(), &self.remarks, &self.scan_warnings()].concat()
     }
 
     /// Whether any process recorded this family of events.

@@ -10,7 +10,7 @@ use trace::message::{Info, Module};
 use trace::record::Owner;
 use trace::residency::{Backing, Residency};
 
-use super::adder::Holdings;
+use super::holdings::Holdings;
 use crate::stacks::Stack;
 
 /// Where a process's RSS was at one time. The parts add up to it.
@@ -169,16 +169,17 @@ impl Resident {
         }
     }
 
+    /// The part that is in the program's own mappings.
+    pub fn mapped_bytes(&self) -> u64 {
+        self.mappings.iter().fold(0, |sum, (_, bytes)| bytes.saturating_add(sum))
+    }
+
     /// Its parts, each with a heading and a key for JSON.
     pub fn parts(&self) -> [(&'static str, &'static str, u64); 8] {
         [
             ("live heap", "live_heap_bytes", self.live_heap),
             ("held free by the allocator", "free_heap_bytes", self.free_heap),
-            (
-                "the program's own mappings",
-                "mapped_bytes",
-                self.mappings.iter().fold(0, |sum, (_, bytes)| bytes.saturating_add(sum)),
-            ),
+            ("the program's own mappings", "mapped_bytes", self.mapped_bytes()),
             ("files, with code and static data", "file_bytes", self.files),
             ("thread stacks", "stack_bytes", self.stacks),
             (

@@ -14,7 +14,7 @@ use flate2::read::DeflateDecoder;
 use flate2::write::DeflateEncoder;
 use trace::read::keep_innermost_ranks;
 
-use super::{Curve, Part, Summary};
+use super::{Curve, Growing, Part, Summary};
 use crate::stacks::Stack;
 
 const SIGNATURE: &[u8] = b"inject totals 2\n";
@@ -123,7 +123,9 @@ impl Summary {
                 .chain(process.crash.iter_mut().map(|(_, stack)| stack));
             resident.chain(failed).chain(failed_tensors).chain(others).for_each(|stack| *stack = renumbered(*stack));
             process.account.iter_mut().for_each(|account| account.renumber(renumbered));
+            process.scan.iter_mut().for_each(|scan| scan.renumber(|stack| renumbered(Stack(stack)).0));
         }
+        self.add_growth(other.growing.into_iter().map(|one| Growing { stack: renumbered(one.stack), ..one }));
         keep_innermost_ranks(other.processes.iter_mut().map(|process| &mut process.image));
         self.processes.append(&mut other.processes);
         for history in &mut other.histories {

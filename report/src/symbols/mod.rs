@@ -3,9 +3,11 @@
 //! `files` finds the files that have the names, with the help of `debuginfod`. `module` reads their DWARF, and `table` their
 //! symbols. `kept` saves names in the trace, and `advice` says how to obtain missing ones. `runtime` tells the user's
 //! code from the language's. `shown` chooses among a stack's frames, and `source` reads their lines.
+//! `variables` names the variable at an address, and `declarations` its line and its fields.
 
 mod advice;
 mod debuginfod;
+mod declarations;
 mod files;
 pub mod kept;
 mod module;
@@ -13,6 +15,7 @@ mod runtime;
 mod shown;
 mod source;
 mod table;
+mod variables;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -24,12 +27,14 @@ use serde::Serialize;
 use trace::message::Module;
 
 pub use self::debuginfod::Debuginfod;
+pub use self::declarations::{Declaration, declarations};
 pub use self::files::Search;
 use self::kept::Kept;
 use self::module::{ModuleNames, RawFrame};
 pub use self::runtime::is_kept_by_runtime;
 pub use self::shown::{Frames, Outline, Purpose};
 pub use self::source::SourceFiles;
+pub use self::variables::Variables;
 use crate::python::{self, Code, Origin};
 use crate::stacks::{Address, CallSite, Stacks};
 

@@ -5,6 +5,7 @@ use crate::message::{Code, Crash, Function, Hooked, Message, Module, ThreadName,
 use crate::python::MixedStack;
 use crate::record::{CallId, Head, Kind, Mapping, StackId};
 use crate::residency::Residency;
+use crate::scan::{Clue, Scan};
 use crate::values::Values;
 
 /// Something that happened.
@@ -31,6 +32,8 @@ pub enum What<'a> {
         address: u64,
         size: u64,
         stack: StackId,
+        /// How many more words than `size` the program may use, in an image that wants a scan.
+        slack_words: u16,
     },
     Free {
         call: CallId,
@@ -130,6 +133,8 @@ pub enum What<'a> {
     Crash(&'a Crash),
     /// A reading of the process's RSS.
     Residency(&'a Residency),
+    Clue(&'a Clue),
+    Scan(&'a Scan),
     /// The image has no more events.
     End,
 }
@@ -194,7 +199,7 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
     let call = head.call();
     let stack = StackId(head.reference());
     Some(Parsed::Event(match (head.kind()?, operands) {
-        (Kind::Alloc, &[address, size]) => What::Alloc { call, address, size, stack },
+        (Kind::Alloc, &[address, size]) => What::Alloc { call, address, size, stack, slack_words: head.detail() },
         (Kind::Free, &[address]) => What::Free { call, address },
         (kind @ (Kind::Enter | Kind::Exit), &[stack_pointer]) => {
             let how = if head.detail() == 0 { Leaving::Returned } else { Leaving::Unwound };
@@ -249,6 +254,7 @@ impl Message {
             Self::Code(code) => What::Code(code),
             Self::Remark(remark) => What::Remark(remark),
             Self::CallCost(nanoseconds) => What::CallCost(*nanoseconds),
+            Self::Hint(hint) => What::Clue(hint.clue.as_ref()?),
             _ => return None,
         })
     }

@@ -8,6 +8,7 @@ use std::{fmt, io};
 use prost::Message as _;
 
 use super::OpenError;
+use super::reading::{Reading, drop_unused_areas};
 use super::scan::{Found, Scanner};
 use super::timeline::Scale;
 use crate::chunk::{Content, Span};
@@ -16,7 +17,6 @@ use crate::folder::{Folder, ImageName};
 use crate::live::{MappedSlot, RING_WORDS, SLOT_BYTES};
 use crate::message::{Ending, Info, Seal};
 use crate::record::CallId;
-use crate::residency::Residency;
 
 /// Stands for the end of a ring whose slot cannot be mapped.
 const UNKNOWN_END: u64 = u64::MAX;
@@ -120,8 +120,8 @@ pub struct Source {
     /// The file of its rings, if that was there and the image had no seal.
     open_rings: Option<CString>,
     pub rings: Vec<IndexedRing>,
-    /// Readings of its RSS, with their stamps. Only the last and the largest keep their areas.
-    pub readings: Vec<(u64, Residency)>,
+    /// With their stamps.
+    pub readings: Vec<(u64, Reading)>,
     /// The last reading of the image's clocks.
     pub latest: Sample,
     pub scale: Scale,
@@ -144,7 +144,7 @@ struct Contents {
     info: Option<Info>,
     seal: Option<Seal>,
     pieces: BTreeMap<u32, Vec<Piece>>,
-    readings: Vec<(u64, Residency)>,
+    readings: Vec<(u64, Reading)>,
     latest: Sample,
     damaged: bool,
     newer: Option<u16>,
@@ -188,9 +188,9 @@ impl Contents {
                         Content::Info => self.info = Info::decode(payload).ok(),
                         // The process and the launcher may both have sealed it; the second may know less.
                         Content::Seal => self.seal = self.seal.take().or_else(|| Seal::decode(payload).ok()),
-                        Content::Residency => self
-                            .readings
-                            .extend(Residency::decode(payload).map(|reading| (header.written.stamp, reading))),
+                        Content::Residency | Content::Scan => self.readings.extend(
+                            Reading::decode(header.content, payload).map(|reading| (header.written.stamp, reading)),
+                        ),
                         Content::Records => {
                             let piece = Piece { span: header.span, store: Store::Chunk(start) };
                             self.pieces.entry(header.span.ring).or_default().push(piece);
@@ -272,17 +272,4 @@ pub fn read(folder: &Folder, name: ImageName) -> Result<Indexed, OpenError> {
     let source =
         Source { events: files.events, open_rings, rings, readings, latest: contents.latest, scale: Scale::default() };
     Ok(Indexed { image, source, warnings })
-}
-
-/// Saves memory: reports explain only the last reading that has areas, and the largest.
-fn drop_unused_areas(readings: &mut [(u64, Residency)]) {
-    let with_areas =
-        || readings.iter().map(|(_, reading)| reading).enumerate().filter(|(_, reading)| !reading.areas.is_empty());
-    let last = with_areas().next_back().map(|(index, _)| index);
-    let largest = with_areas().max_by_key(|(_, reading)| reading.resident_bytes).map(|(index, _)| index);
-    for (index, (_, reading)) in readings.iter_mut().enumerate() {
-        if ![last, largest].contains(&Some(index)) {
-            reading.areas = Vec::new();
-        }
-    }
 }

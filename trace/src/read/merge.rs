@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 use super::calls::Visit;
 use super::dispatch::{Dispatch, Origin};
-use super::event::{What, split_record};
+use super::event::split_record;
 use super::fetch::{Fetcher, Pending};
 use super::index::{Image, Piece, Store};
+use super::reading::Reading;
 use super::timeline::{Scale, nanoseconds};
 use crate::chunk::Span;
-use crate::residency::Residency;
 
 /// Sorts after every record.
 const END_OF_TIME: u64 = u64::MAX;
@@ -137,8 +137,8 @@ pub struct Input {
     origin: Origin,
     events: Arc<CStr>,
     rings: BTreeMap<u32, RingReader>,
-    /// Readings of its RSS, with their stamps.
-    pub readings: VecDeque<(u64, Residency)>,
+    /// With their stamps.
+    pub readings: VecDeque<(u64, Reading)>,
     pub scale: Scale,
     pub end: End,
 }
@@ -159,7 +159,7 @@ impl Input {
 /// One of an image's sequences, each of which is in time order already.
 enum Sequence<'a> {
     Ring(&'a mut RingReader, &'a Arc<CStr>),
-    Readings(&'a mut VecDeque<(u64, Residency)>),
+    Readings(&'a mut VecDeque<(u64, Reading)>),
     /// It has no events, and keeps its image open until its time.
     End,
 }
@@ -261,7 +261,7 @@ impl Merge {
                 Sequence::Readings(readings) => {
                     while let Some((stamp, reading)) = readings.pop_front_if(|(stamp, _)| scale.fine(*stamp) <= until) {
                         let time_ns = nanoseconds(scale.fine(stamp));
-                        dispatch.emit(progress[input].origin, time_ns, What::Residency(&reading), &mut visit)?;
+                        dispatch.emit(progress[input].origin, time_ns, reading.what(), &mut visit)?;
                     }
                     readings.front().map(|&(stamp, _)| scale.fine(stamp))
                 }

@@ -14,6 +14,7 @@ mod fetch;
 mod index;
 mod merge;
 mod ranks;
+mod reading;
 mod reclaim;
 mod scan;
 mod tail;

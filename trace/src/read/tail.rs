@@ -12,6 +12,7 @@ use super::event::{Event, split_record};
 use super::fetch::Fetcher;
 use super::index::{self, Image, Piece, Store};
 use super::merge::{End, Input, Limit, Merge};
+use super::reading::Reading;
 use super::reclaim::{self, Ended};
 use super::scan::{Found, Scanner};
 use super::timeline::{self, Scale, nanoseconds};
@@ -21,7 +22,6 @@ use crate::codec::Decoder;
 use crate::folder::{Folder, ImageFiles, ImageName, Place};
 use crate::live::{MappedSlot, RING_WORDS};
 use crate::message::{Info, Seal};
-use crate::residency::Residency;
 
 /// One call of [`Tail::poll`] reads about this many words at most, so that the launcher stays responsive.
 const WORDS_AT_ONCE: usize = 1 << 19;
@@ -93,8 +93,9 @@ impl Followed {
                 Content::Records => {
                     input.ring(header.span.ring).add(Piece { span: header.span, store: Store::Chunk(start) });
                 }
-                Content::Residency if !image.sealed => {
-                    input.readings.extend(Residency::decode(payload).map(|reading| (header.written.stamp, reading)));
+                Content::Residency | Content::Scan if !image.sealed => {
+                    let reading = Reading::decode(header.content, payload);
+                    input.readings.extend(reading.map(|reading| (header.written.stamp, reading)));
                 }
                 Content::Seal if !image.sealed => {
                     let seal = Seal::decode(payload).ok();
@@ -105,7 +106,7 @@ impl Followed {
                     image.sealed = true;
                     warnings = Some(image.close(seal.as_ref()));
                 }
-                Content::Info | Content::Residency | Content::Seal => {}
+                Content::Info | Content::Residency | Content::Scan | Content::Seal => {}
             }
         }
         warnings
@@ -215,6 +216,12 @@ impl Tail {
     /// The time up to which all events have been shown.
     pub fn shown_ns(&self) -> u64 {
         self.shown_ns
+    }
+
+    /// The present, on the scale of an image's events. That image must have been polled, and not have ended.
+    pub fn now_ns(&mut self, image: ImageName) -> Option<u64> {
+        let index = self.followed.keys().copied().find(|&index| self.images[index].name == image)?;
+        Some(nanoseconds(self.merge.input(index)?.scale.fine(self.images[index].info.clock().now())))
     }
 
     /// Whether the last poll has left events unread that were there when its round began.

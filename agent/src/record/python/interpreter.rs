@@ -119,6 +119,11 @@ pub(super) fn read<T>(work: impl FnOnce(&'static Interpreter) -> T) -> Option<T>
     result
 }
 
+/// Whether the process has an interpreter, and that is shutting down or gone.
+pub fn is_finalizing() -> bool {
+    is_present() && read(|_| ()).is_none()
+}
+
 /// Must come before each call that may make memory unreadable.
 #[inline(always)]
 pub fn before_unmap() {

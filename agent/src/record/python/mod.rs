@@ -19,7 +19,7 @@ pub use self::frames::NativeFrame;
 use self::frames::{Placer, RawFrame, Resolved};
 pub(super) use self::interpreter::after_fork;
 pub use self::interpreter::{
-    Getter, Interpreter, Subinterpreters, before_unmap, is_asking, is_present, loaded_module, unload,
+    Getter, Interpreter, Subinterpreters, before_unmap, is_asking, is_finalizing, is_present, loaded_module, unload,
 };
 pub use self::layout::Layout;
 use self::memory::Memory;

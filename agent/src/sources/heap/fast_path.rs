@@ -44,7 +44,7 @@ pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
         with_recorder(
             thread,
             #[inline(always)]
-            |recorder| handlers::record_allocation(recorder, call, block, call.arguments[0]),
+            |recorder| handlers::record_allocation(recorder, call, block, call.arguments[0], 0),
         );
     }
     block

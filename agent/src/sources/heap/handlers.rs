@@ -10,24 +10,33 @@ use super::functions::{Quirk, Shape};
 use super::local::Local;
 use super::target::Target;
 use super::validation::{VALIDATION, validate};
-use super::{callback_heap, intercept};
+use super::{callback_heap, clear, intercept};
 use crate::record::allocator_scope::Scope;
 use crate::record::stack::Start;
-use crate::record::{self, ThreadRecorder, sample, with_recorder};
+use crate::record::{self, ThreadRecorder, sample, scan, with_recorder};
 use crate::subscribe::abi::{self, Event};
 use crate::subscribe::{self, Phase, deferred};
 use crate::sys::{foreign, memory};
 
 /// Records that `call` has returned `block`, or has failed if that is 0.
 #[inline(always)]
-pub fn record_allocation(recorder: &mut ThreadRecorder, call: &Call, block: usize, size: usize) {
+pub fn record_allocation(recorder: &mut ThreadRecorder, call: &Call, block: usize, size: usize, slack_words: u16) {
     let target = Target::of(call);
     let stack = match target.stack_depth {
         0 => 0,
         depth => recorder.unwinder.capture(call.caller(), Start::Caller, depth).id.0,
     };
-    let head = Head::new(if block == 0 { Kind::AllocFailed } else { Kind::Alloc }, target.call, 0, stack);
+    let head = Head::new(if block == 0 { Kind::AllocFailed } else { Kind::Alloc }, target.call, slack_words, stack);
     recorder.push([head.0, recorder.now(), block as u64, size as u64]);
+}
+
+/// [`record_allocation`], with the sizes that the call and its allocator tell.
+#[inline(always)]
+fn record_new_block(recorder: &mut ThreadRecorder, call: &Call, block: usize) {
+    let target = Target::of(call);
+    let size = target.size(call, block);
+    // SAFETY: the call has just returned the block, and the program does not have it yet.
+    record_allocation(recorder, call, block, size, unsafe { target.slack_words(block, size) });
 }
 
 #[inline(always)]
@@ -63,12 +72,16 @@ pub fn publish_free(call: &Call, block: usize) {
 /// Tells the trace and subscribers that `call` has returned `block`, or has failed if that is 0.
 #[inline(always)]
 pub fn emit_allocation(thread: &record::Local, call: &Call, block: usize) {
-    if Target::of(call).records_new(call, block) {
+    let target = Target::of(call);
+    if target.records_new(call, block) {
         with_recorder(
             thread,
             #[inline(always)]
-            |recorder| record_allocation(recorder, call, block, Target::of(call).size(call, block)),
+            |recorder| record_new_block(recorder, call, block),
         );
+        if target.is_scanned {
+            scan::after_allocation(block);
+        }
     }
     publish_allocation(call, block);
 }
@@ -153,6 +166,10 @@ pub unsafe extern "C-unwind" fn allocate(call: &Call) -> usize {
     // SAFETY: the program made this call.
     let (result, is_unrecorded) = unsafe { forward_in_scope(thread, call, true) };
     if is_unrecorded {
+        if Target::of(call).is_scanned {
+            // SAFETY: the program does not have the block yet.
+            unsafe { clear::new_block(call, block(result), 0) };
+        }
         emit_allocation(thread, call, block(result));
     }
     result
@@ -226,8 +243,15 @@ pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
     let old = target.old_block(call);
     // Null means failure, except that a size of 0 frees the block.
     let only_freed = |new: usize| old != 0 && new == 0 && target.size(call, 0) == 0;
-    // SAFETY: the program made this call, and it is made once.
-    let forward = || unsafe { forward_in_scope(thread, call, true) }.0;
+    // SAFETY: the program made this call with a live block, and it is made once. Only what it has added is cleared.
+    let forward = || unsafe {
+        let kept_bytes = if old == 0 { Some(0) } else { target.usable_bytes(old) };
+        let (result, _) = forward_in_scope(thread, call, true);
+        if let Some(kept_bytes) = kept_bytes.filter(|_| target.is_scanned) {
+            clear::new_block(call, target.new_block(call, result), kept_bytes);
+        }
+        result
+    };
     let record = |recorder: &mut ThreadRecorder, before: u64| {
         let result = forward();
         let new = target.new_block(call, result);
@@ -237,7 +261,7 @@ pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
             sample::remember(old);
         }
         if !only_freed(new) && target.records_new(call, new) {
-            record_allocation(recorder, call, new, target.size(call, new));
+            record_new_block(recorder, call, new);
         }
         result
     };
@@ -250,8 +274,12 @@ pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
         }
         return result;
     }
+    scan::wait_if_scanning();
     let result = with_recorder(thread, |recorder| recorder.around_release(record)).unwrap_or_else(forward);
     let new = target.new_block(call, result);
+    if target.is_scanned {
+        scan::after_allocation(new);
+    }
     if !only_freed(new) {
         publish_allocation(call, new);
     }

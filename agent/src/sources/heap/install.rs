@@ -140,7 +140,7 @@ impl Installer<'_> {
             let symbol = FUNCTIONS[row].symbol;
             let is_alias = patches.contains_key(&function.address);
             let quirk = if is_alias { FUNCTIONS[row].quirk } else { self.quirk_of_patch(row, function) };
-            let (target, hook) = Target::hook(row, quirk, self.loaded, function, self.preserve);
+            let (target, hook) = Target::hook(self.held, row, quirk, self.loaded, function, self.preserve);
             let patch = *patches
                 .entry(function.address)
                 .or_insert_with(|| by_patch.then(|| self.attach(function, self.with_gate(symbol, hook))));

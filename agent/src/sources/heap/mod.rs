@@ -2,10 +2,11 @@
 //!
 //! `install` finds the allocators' `functions` in each module, and leads each to a handler, with a `target` that describes
 //! it. Most calls take the `fast_path`, and the rest go on to the `handlers` or to `quirks`. Subscribers can `intercept` a call, and
-//! their own allocations come from the `callback_heap`. Settings can `align` the blocks, or sample them behind `gates`.
+//! their own allocations come from the `callback_heap`. Settings can `align` the blocks, `clear` them, or sample them behind `gates`.
 
 mod align;
 mod callback_heap;
+mod clear;
 mod fast_path;
 mod functions;
 mod gates;

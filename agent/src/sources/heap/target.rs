@@ -9,12 +9,14 @@ use hook::{Call, Handler, Hook, Preserve};
 use trace::record::Events;
 use trace::record::{CallId, Owner};
 
+use super::clear::{self, UsableSize};
 use super::functions::{self, CALL_NAMES, FUNCTIONS, Quirk, Shape, Size};
 use super::handlers::{allocate, free, reallocate};
 use super::local::Local;
 use super::{fast_path, quirks};
 use crate::record::modules::LoadedModule;
-use crate::record::sample;
+use crate::record::{sample, scan};
+use crate::sys::lock::Held;
 use crate::sys::settings::settings;
 
 /// Which alignment a function promises.
@@ -66,6 +68,9 @@ pub struct Target {
     pub records: bool,
     pub stack_depth: usize,
     pub is_sampled: bool,
+    /// Whether the process is to be scanned for leaks. Only then is there a `usable_size`.
+    pub is_scanned: bool,
+    pub usable_size: Option<UsableSize>,
     /// Whether it fails by an exception.
     pub may_throw: bool,
     /// Whether its callers may keep values in any register.
@@ -77,6 +82,7 @@ pub struct Target {
 impl Target {
     /// The hook for a row of [`FUNCTIONS`]. `quirk` stands in for the row's.
     pub fn hook(
+        held: Held<'_>,
         row: usize,
         quirk: Quirk,
         loaded: &LoadedModule,
@@ -86,10 +92,12 @@ impl Target {
         let functions::Function { symbol, name, shape, .. } = &FUNCTIONS[row];
         let records = settings().is_some_and(|settings| settings.caught_events().contains(Events::HEAP));
         let is_sampled = settings().is_some_and(|settings| settings.sample_bytes != 0);
+        let is_scanned = records && scan::is_wanted();
+        let usable_size = is_scanned.then(|| clear::usable_size_for(held, symbol, loaded)).flatten();
         let handler: Handler = match shape {
             _ if matches!(quirk, Quirk::InPlace | Quirk::InPlaceReturningSize) => quirks::resize_in_place,
             _ if quirk == Quirk::WholeHeap => quirks::destroy_heap,
-            Shape::Allocate(Size::At(0)) if records && !is_sampled => fast_path::allocate,
+            Shape::Allocate(Size::At(0)) if records && !is_sampled && !is_scanned => fast_path::allocate,
             Shape::Free if records && !is_sampled => fast_path::free,
             Shape::Allocate(_) | Shape::AllocateInto(_) => allocate,
             Shape::Reallocate(..) => reallocate,
@@ -104,6 +112,8 @@ impl Target {
             free: AtomicUsize::new(0),
             records,
             is_sampled,
+            is_scanned,
+            usable_size,
             stack_depth: settings().map_or(0, |settings| settings.stack_depth),
             may_throw: (symbol.starts_with("_Zn") || symbol.contains("_new")) && !symbol.contains("nothrow"),
             keeps_registers: preserve == Preserve::Everything,

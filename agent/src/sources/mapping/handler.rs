@@ -168,5 +168,6 @@ fn record(index: usize, request: Request<'_>, from: Registers, start: Start, mak
         });
         result
     };
+    record::scan::wait_if_scanning();
     with_recorder(record::Local::current(), |recorder| recorder.around_release(record)).unwrap_or_else(make)
 }

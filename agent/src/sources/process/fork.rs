@@ -2,9 +2,11 @@
 
 use hook::{SystemCall, system_call};
 use libc::{CLONE_FS, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
+use trace::folder::random;
+use trace::scan::Clue;
 
 use super::rights;
-use crate::record::{self, ProcessRecorder};
+use crate::record::{self, ProcessRecorder, scan};
 use crate::subscribe::shared_lock;
 use crate::sys::arch::{CLONE_TLS_ARGUMENT, FORKS, thread_pointer_set_by};
 use crate::sys::program_memory::read_value;
@@ -83,10 +85,13 @@ pub unsafe fn on_fork(call: &SystemCall) -> Option<isize> {
     shared_lock::acquire();
     let result = lock::with(|held| {
         ProcessRecorder::get(held).iter_mut().for_each(|recorder| recorder.before_fork());
+        let number = if scan::is_wanted() { random() } else { 0 };
+        scan::hint(held, Clue::Forking(number));
         // SAFETY: the program was about to make this call. The child returns through a copy of these frames.
         let result = memory::with_heap_at_rest(|| unsafe { system_call(call.number(), call.arguments) });
         if result == 0 {
             lock::begin_child(held);
+            scan::hint(held, Clue::Forked(number));
         }
         ProcessRecorder::get(held).iter_mut().for_each(|recorder| recorder.after_fork(result));
         result

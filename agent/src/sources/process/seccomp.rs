@@ -12,9 +12,10 @@ use crate::sys::program_memory::read_value;
 use crate::sys::{foreign, fork, lock, sandbox, thread};
 
 /// The calls that the agent makes only with a permit.
-static BY_PERMIT: [(Use, &sandbox::Permit); 2] = [
+static BY_PERMIT: [(Use, &sandbox::Permit); 3] = [
     ((SYS_clock_gettime, [CLOCK_THREAD_CPUTIME_ID as u64, ANY, 0, 0]), &sandbox::CPU_CLOCK),
     ((SYS_process_vm_readv, [ANY, ANY, 1, ANY]), &sandbox::KERNEL_COPY),
+    ((SYS_mincore, [ANY, ANY, ANY, 0]), &sandbox::RESIDENT_PAGES),
 ];
 
 /// What a filter does with a call, without the action's data. `filter` is the address of a `struct sock_fprog`.

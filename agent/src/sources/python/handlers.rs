@@ -127,6 +127,7 @@ impl<'a> Request<'a> {
             }
             new
         };
+        record::scan::wait_if_scanning();
         with_recorder(record::Local::current(), |recorder| recorder.around_release(record))
             .unwrap_or_else(|| self.forward())
     }

@@ -1,9 +1,10 @@
 //! Finds CPython in the process. Call stacks then have its frames, and `objects` leads its allocator to the `handlers`.
 //!
-//! `build` tells which version a module is.
+//! `build` tells which version a module is, and `holders` serves a scan for leaks.
 
 mod build;
 mod handlers;
+mod holders;
 mod objects;
 
 use std::ops::Range;
@@ -13,6 +14,7 @@ use protocol::settings::MmapHookMode;
 use trace::message::Message;
 
 use self::build::Build;
+pub use self::holders::PythonHolders;
 pub use self::objects::PythonObjects;
 use crate::loader::Source;
 use crate::record;

@@ -9,7 +9,7 @@ use gimli::{AArch64, Register};
 
 use super::{KEEP_SIGNAL_STACK, SignalFrame, SystemCall, put};
 use crate::attach::process::Asleep;
-use crate::attach::ptrace::Thread;
+use crate::attach::ptrace::{NT_PRSTATUS, Thread};
 
 /// A function keeps no data below its stack pointer.
 pub const RED_ZONE_BYTES: u64 = 0;
@@ -21,6 +21,8 @@ pub const RESULT_RESTORER: &[u8] = RESTORER;
 pub const FORKS: &[i64] = &[libc::SYS_clone, libc::SYS_clone3];
 /// The calls that only this architecture has, and that fail after any signal handler.
 pub(super) const OLD_WAITS: &[i64] = &[];
+/// The sets of registers that may have a pointer. A CPU may lack the last.
+pub const REGISTER_SETS: [usize; 3] = [NT_PRSTATUS, NT_PRFPREG, NT_ARM_SVE];
 pub const STACK_POINTER: Register = AArch64::SP;
 pub const FRAME_POINTER: Register = AArch64::X29;
 pub const RETURN_ADDRESS: Register = AArch64::X30;

@@ -7,7 +7,7 @@ use gimli::{Register, X86_64};
 
 use super::{KEEP_SIGNAL_STACK, SignalFrame, SystemCall, put};
 use crate::attach::process::Asleep;
-use crate::attach::ptrace::Thread;
+use crate::attach::ptrace::{NT_PRSTATUS, Thread};
 
 /// A function may keep data this far below its stack pointer.
 pub const RED_ZONE_BYTES: u64 = 128;
@@ -19,6 +19,8 @@ pub const RESULT_RESTORER: &[u8] = &[0x48, 0x89, 0xc7, 0x48, 0xc7, 0xc0, 15, 0, 
 pub const FORKS: &[i64] = &[libc::SYS_clone, libc::SYS_clone3, libc::SYS_fork, libc::SYS_vfork];
 /// The calls that only this architecture has, and that fail after any signal handler.
 pub(super) const OLD_WAITS: &[i64] = &[libc::SYS_pause, libc::SYS_poll, libc::SYS_select, libc::SYS_epoll_wait];
+/// The sets of registers that may have a pointer. A CPU may lack the last.
+pub const REGISTER_SETS: [usize; 3] = [NT_PRSTATUS, NT_PRFPREG, NT_X86_XSTATE];
 pub const STACK_POINTER: Register = X86_64::RSP;
 pub const FRAME_POINTER: Register = X86_64::RBP;
 pub const RETURN_ADDRESS: Register = X86_64::RA;

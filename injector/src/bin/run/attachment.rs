@@ -99,11 +99,12 @@ fn follow_with_view(
     pid: u32,
     settings: &Settings,
     trace: &Path,
+    filter: Filter,
     report_options: &report::formats::Options,
 ) -> bool {
     let is_over = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        let show = || report::terminal::show(trace, Filter::default(), report_options, &|| is_over.load(Relaxed));
+        let show = || report::terminal::show(trace, filter, report_options, &|| is_over.load(Relaxed));
         let view = scope.spawn(show);
         let has_ended = follow(watch, pid, settings, || !view.is_finished());
         is_over.store(true, Relaxed);
@@ -188,13 +189,14 @@ pub fn record(
         let until = if options.quiet || options.live || settings.duration_ns > 0 { "" } else { "; Ctrl-C lets go" };
         say(&format!("attached to process {pid} ({name}){until}"));
         let has_ended = if options.live {
-            follow_with_view(&mut watch, pid, settings, folder.path(), report_options)
+            follow_with_view(&mut watch, pid, settings, folder.path(), options.filter(), report_options)
         } else {
             follow(&mut watch, pid, settings, || true)
         };
         if has_ended && !options.quiet {
             say(&format!("process {pid} has ended"));
         }
+        watch.scan_all();
     }
     hidden.look_at(&target);
     let mut warnings = let_go(target, order, &mut watch);

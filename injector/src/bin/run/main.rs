@@ -47,6 +47,7 @@ const FAILED: u8 = 125;
 /// The summary, warnings and verdict of a run. A rank reads only its own part, since the others are still writing.
 fn sum_up(
     folder: &Folder,
+    filter: Filter,
     job: Job,
     settings: &Settings,
     report_options: &report::formats::Options,
@@ -54,7 +55,7 @@ fn sum_up(
 ) -> Epilogue {
     match Trace::open(folder.path()) {
         Ok(trace) => {
-            let view = View::of(trace, folder.path(), Filter::default());
+            let view = View::of(trace, folder.path(), filter);
             let keep_names_in = (job.rank.is_none() && settings.save_symbols).then_some(folder.path());
             report::live::epilogue(&view, report_options, quiet || job.rank.is_some(), keep_names_in)
         }
@@ -109,7 +110,7 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     let quiet = options.quiet || !recording.is_traced;
     let has_to_read = job.rank.is_none() || report_options.budget.is_set();
     let epilogue = if has_to_read {
-        sum_up(&recording.folder, job, &settings, &report_options, quiet)
+        sum_up(&recording.folder, options.filter(), job, &settings, &report_options, quiet)
     } else {
         Epilogue::default()
     };

@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::{Arg, ArgAction, ArgMatches};
 use inject_run::cli::{BudgetFlags, Environment, Manuals};
 use object::{Object, ObjectSymbol};
 use protocol::settings::{self, Flag, Setting, Settings, TABLE, VT_HOOK_NAMES};
+use report::Filter;
 
 use crate::resources::Resources;
 
@@ -112,6 +113,11 @@ impl clap::FromArgMatches for Flags {
 }
 
 impl Options {
+    /// The processes to judge and show.
+    pub fn filter(&self) -> Filter {
+        Filter { programs: self.budgets.process.clone(), ..Filter::default() }
+    }
+
     /// A setting's own flag overrides `--set`, which overrides the environment.
     pub fn settings(&self, environment: &Environment) -> anyhow::Result<Settings> {
         let mut settings = Settings::default();
@@ -122,8 +128,14 @@ impl Options {
             settings.set(&String::from_utf8_lossy(name), value)?;
         }
         self.flags.given.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        if self.budgets.max_lost.is_some() {
+            settings.set("LEAKS", b"yes")?;
+        }
         if let Some(error) = settings.fill_from(|name| environment.get(name)).into_iter().next() {
             return Err(error).context("in the environment");
+        }
+        if let Some(obstacle) = settings.obstacle_to_scan() {
+            bail!("cannot scan for leaks: {obstacle}");
         }
         if let Some(path) = &settings.vt_hooks {
             let prefix = &settings.vt_hooks_prefix;

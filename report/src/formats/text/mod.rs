@@ -1,6 +1,7 @@
-//! The report for people: totals, then `tables`, the `processes`, the `calls`, and the call `stacks` behind the memory.
+//! The report for people: totals and `findings`, then `tables`, the `processes`, the `calls`, and the call `stacks` behind the memory.
 
 mod calls;
+mod findings;
 mod processes;
 mod stacks;
 mod tables;
@@ -8,6 +9,7 @@ mod tables;
 use std::io::{self, Write};
 
 use super::Out;
+use crate::model::leaks::Leaks;
 use crate::model::prose::{
     MAX_WIDTH, attachment_note, function_totals, gpu_failure, gpu_places, sampling_note, space_total,
 };
@@ -28,7 +30,7 @@ struct Page<'a, 'o> {
 }
 
 impl Page<'_, '_> {
-    fn overview(&mut self) -> io::Result<()> {
+    fn overview(&mut self, leaks: Option<&Leaks>) -> io::Result<()> {
         let summary = self.summary;
         let calls = self.summary.calls();
         if let Some(first) = summary.processes.first() {
@@ -49,6 +51,7 @@ impl Page<'_, '_> {
                 _ => {}
             }
         }
+        lines.extend(leaks.map(Leaks::total));
         lines.extend(attachment_note(summary));
         lines.extend(sampling_note(summary).into_iter().chain(import_lines(self.sums)).chain(suggestions(summary)));
         writeln!(self.out, "{}", lines.join("\n"))?;
@@ -148,7 +151,8 @@ impl Page<'_, '_> {
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     let mut page = Page { out, sums, summary: sums.summary };
     let processes = &sums.summary.processes;
-    page.overview()?;
+    let leaks = Leaks::of(sums, processes);
+    page.overview(leaks.as_ref())?;
     match (sums.options.by_time, sums.options.by, sums.options.tree) {
         (true, _, Some(direction)) => return page.call_tree(direction),
         (true, _, None) => return page.functions().and_then(|()| page.slowest_calls()),
@@ -158,6 +162,7 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
         (_, Some(_), _) | (_, _, Some(_)) => return page.rankings(),
         (false, None, None) => {}
     }
+    page.findings(leaks.as_ref())?;
     page.resident()?;
     page.ranks()?;
     page.processes()?;

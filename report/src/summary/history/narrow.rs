@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Flow, History, Key, Period};
+use glob::Pattern;
+
+use super::{Flow, History, Key, Period, Selection};
 use crate::stacks::Stack;
 use crate::summary::curve::Level;
-use crate::summary::{Curve, Ledger, Process, SERIES, Summary, Totals};
+use crate::summary::growth::growing;
+use crate::summary::trend::Span;
+use crate::summary::{Curve, Ledger, Process, SERIES, SPACES, Summary, Totals, runs_any_of};
 use crate::words::duration;
 
 /// A part of a run. The default is all of it.
@@ -14,6 +18,7 @@ use crate::words::duration;
 pub struct Part<'a> {
     pub pids: &'a [u32],
     pub ranks: &'a [u32],
+    pub programs: &'a [Pattern],
     pub from_ns: Option<u64>,
     pub to_ns: Option<u64>,
 }
@@ -23,6 +28,7 @@ impl Part<'_> {
         let info = &process.image.info;
         (self.pids.is_empty() || process.folded == 0 && self.pids.contains(&info.pid))
             && (self.ranks.is_empty() || info.rank.is_some_and(|rank| self.ranks.contains(&rank)))
+            && runs_any_of(info, self.programs)
     }
 
     /// The same part, for a summary that begins this long after the trace.
@@ -143,10 +149,35 @@ impl History {
         curve
     }
 
+    /// What each stack of a space held in equal steps, and their length. They go from its first allocation to the last
+    /// period in which it held more than in the one before.
+    fn spans(&self, space: &str) -> (Vec<(Stack, Vec<Span>)>, u64) {
+        const STEPS: u64 = 40;
+        let levels = self.levels(self.pool_of(space));
+        let start_ns = self.start_ns(levels.iter().take_while(|&&bytes| bytes == 0).count());
+        let last = levels.iter().rposition(|&bytes| bytes > 0).unwrap_or(0);
+        let last = (last - last / 4..=last).max_by_key(|&period| levels.get(period).copied()).unwrap_or(last);
+        let step_ns = self.start_ns(last.min(levels.len())).saturating_sub(start_ns) / STEPS;
+        let span = |closes: &[u64], step: u64| {
+            let time_ns = start_ns + step * step_ns;
+            let period = self.periods.partition_point(|period| period.end_ns < time_ns);
+            let [before, after] =
+                [period.wrapping_sub(1), period].map(|at| closes.get(at).map_or(0.0, |&held| held as f64));
+            let share = (time_ns - self.start_ns(period)) as f64
+                / (self.start_ns(period + 1) - self.start_ns(period)).max(1) as f64;
+            let close = (before + (after - before) * share) as u64;
+            Span { floor: close, close }
+        };
+        let all = self.held_by_stack(&Selection { space, process: None, since_mark: false, with_left: false });
+        let spans = |(stack, closes): (Stack, Vec<u64>)| (stack, (1..=STEPS).map(|step| span(&closes, step)).collect());
+        (all.into_iter().filter(|_| step_ns > 0).map(spans).collect(), step_ns)
+    }
+
     /// Gives processes the figures of the periods that are left, and takes away those that are not kept by time.
     fn recount(&self, processes: &mut [Process]) {
         for process in &mut *processes {
             *process = Process { folded: process.folded, ..Process::new(process.image.clone(), None) };
+            process.image.info.wants_scan = false;
         }
         for &(key, flow) in self.periods.iter().flat_map(|period| &*period.flows) {
             if let Some(pool) = self.pools.get(key.pool as usize).filter(|pool| pool.within.is_none())
@@ -189,6 +220,11 @@ impl Summary {
         self.gpu.places.retain(|_, ledger| ledger.whole().allocations > 0);
         self.tensors.devices.retain(|_, ledger| ledger.whole().allocations > 0);
         self.curve = history.curve(part.from_ns.is_none());
+        self.growing.clear();
+        for space in SPACES {
+            let (stacks, step_ns) = history.spans(space);
+            self.add_growth(growing(space, stacks, step_ns, self.is_sampled(space)));
+        }
         self.running &= self.processes.iter().any(|process| process.image.running);
         if is_timed {
             history.recount(&mut self.processes);

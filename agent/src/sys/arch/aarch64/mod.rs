@@ -6,7 +6,7 @@ mod switch;
 mod tls;
 mod unwind;
 
-pub use switch::{keeping_vectors, on_stack, signal_restorer};
+pub use switch::{CalleeSaved, keeping_vectors, on_stack, signal_restorer, with_callee_saved};
 pub(crate) use tls::thread_local_address;
 pub use tls::{
     CLONE_TLS_ARGUMENT, SET_THREAD_POINTER, is_native_pointer, learn_native_threads, looks_native, thread_pointer,

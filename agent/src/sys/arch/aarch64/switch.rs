@@ -49,3 +49,38 @@ pub fn keeping_vectors(work: &mut dyn FnMut()) {
 pub fn signal_restorer() -> Option<usize> {
     None
 }
+
+/// The registers that a function must preserve, besides the frame pointer.
+pub type CalleeSaved = [usize; 18];
+
+/// A handler whose context is a [`WithRegisters`](crate::sys::arch::WithRegisters). Compiled code may change the registers
+/// before it can read them.
+#[unsafe(naked)]
+pub unsafe extern "C-unwind" fn with_callee_saved(call: &hook::Call) -> usize {
+    naked_asm!(
+        ".cfi_startproc",
+        "bti c",
+        "stp x29, x30, [sp, -160]!",
+        ".cfi_def_cfa_offset 160",
+        ".cfi_offset x29, -160",
+        ".cfi_offset x30, -152",
+        "stp x19, x20, [sp, 16]",
+        "stp x21, x22, [sp, 32]",
+        "stp x23, x24, [sp, 48]",
+        "stp x25, x26, [sp, 64]",
+        "stp x27, x28, [sp, 80]",
+        "stp d8, d9, [sp, 96]",
+        "stp d10, d11, [sp, 112]",
+        "stp d12, d13, [sp, 128]",
+        "stp d14, d15, [sp, 144]",
+        "add x1, sp, 16",
+        "bl {then}",
+        "ldp x29, x30, [sp], 160",
+        ".cfi_def_cfa_offset 0",
+        ".cfi_restore x29",
+        ".cfi_restore x30",
+        "ret",
+        ".cfi_endproc",
+        then = sym crate::sys::arch::run_with_registers,
+    )
+}

@@ -87,3 +87,28 @@ unsafe extern "C" fn return_from_signal() {
         const libc::SYS_rt_sigreturn
     )
 }
+
+/// The registers that a function must preserve, besides the frame pointer.
+pub type CalleeSaved = [usize; 5];
+
+/// A handler whose context is a [`WithRegisters`](crate::sys::arch::WithRegisters). Compiled code may change the registers
+/// before it can read them.
+#[unsafe(naked)]
+pub unsafe extern "C-unwind" fn with_callee_saved(call: &hook::Call) -> usize {
+    naked_asm!(
+        ".cfi_startproc",
+        "push r15",
+        "push r14",
+        "push r13",
+        "push r12",
+        "push rbx",
+        ".cfi_adjust_cfa_offset 40",
+        "mov rsi, rsp",
+        "call {then}",
+        "add rsp, 40",
+        ".cfi_adjust_cfa_offset -40",
+        "ret",
+        ".cfi_endproc",
+        then = sym crate::sys::arch::run_with_registers,
+    )
+}

@@ -7,9 +7,9 @@ use gimli::*;
 
 use super::super::placement::{self, Shape};
 use super::super::plan::{Place, Plan, unnamed};
-use super::entries::Entry;
 use super::locations::{Start, is_located};
 use super::types::shape_of;
+use protocol::symbols::dwarf::Entry;
 
 /// The suffixes that only make a symbol unique.
 const HARMLESS_SUFFIXES: [&str; 4] = ["lto_priv", "llvm", "__uniq", "localalias"];

@@ -6,8 +6,8 @@
 use gimli::{AttributeValue, Expression, Operation};
 
 use super::super::plan::Place;
-use super::entries::{Entry, Reader};
 use crate::sys::arch::convention::{FLOAT_REGISTERS, INTEGER_REGISTERS, RETURN_ADDRESS_BYTES, STACK_POINTER};
+use protocol::symbols::dwarf::{Entry, Reader};
 
 /// A function's first instruction.
 pub struct Start {

@@ -4,8 +4,8 @@ use gimli::*;
 use trace::values::Type;
 
 use super::super::placement::Shape;
-use super::entries::{Entry, MAX_STEPS};
 use crate::sys::arch::convention::Field;
+use protocol::symbols::dwarf::{Entry, MAX_STEPS};
 
 /// No convention looks into a larger structure.
 const MAX_INSPECTED_BYTES: usize = 32;

@@ -1,17 +1,34 @@
 //! Walks DWARF's tree of entries. Whatever is damaged reads as missing.
+#![allow(missing_docs)]
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 
 use gimli::{AttributeValue, DebuggingInformationEntry, DwAt, DwTag, Unit, UnitHeader, UnitOffset, UnitRef};
 
+use super::elf::Elf;
+
 pub type Reader<'a> = gimli::EndianSlice<'a, gimli::NativeEndian>;
-pub type Dwarf<'a> = gimli::Dwarf<Reader<'a>>;
+type Dwarf<'a> = gimli::Dwarf<Reader<'a>>;
 /// A unit once it has been parsed, which is `None` if it is damaged.
 type Parsed<'a> = OnceCell<Option<Unit<Reader<'a>>>>;
 
 /// No chain of references is followed further, so that a cycle in a damaged file ends.
 pub const MAX_STEPS: usize = 16;
+
+fn sections<'a>(elf: &Elf<'a>) -> gimli::DwarfSections<Cow<'a, [u8]>> {
+    let Ok(all) = gimli::DwarfSections::load(|id| Ok::<_, Infallible>(elf.section(id.name()).unwrap_or_default()));
+    all
+}
+
+/// Shows `visit` the units of a file, some of which `dwz` may have moved to a `shared` one.
+pub fn with_units<T>(elf: &Elf<'_>, shared: Option<&Elf<'_>>, visit: impl FnOnce(&Units<'_>) -> T) -> T {
+    let own = sections(elf);
+    let shared = shared.map(sections);
+    visit(&Units::new(&own.borrow_with_sup(shared.as_ref(), |bytes| Reader::new(bytes, gimli::NativeEndian))))
+}
 
 /// A file's compilation units. Each is parsed when it is first needed.
 pub struct Units<'a> {
@@ -22,7 +39,7 @@ pub struct Units<'a> {
 }
 
 impl<'a> Units<'a> {
-    pub fn new(dwarf: &'a Dwarf<'a>) -> Self {
+    fn new(dwarf: &'a Dwarf<'a>) -> Self {
         let all = dwarf.units().map_while(Result::ok).map(|header| (header, OnceCell::new())).collect();
         Self { dwarf, all, shared: dwarf.sup().map(|shared| Box::new(Self::new(shared))) }
     }
@@ -66,6 +83,35 @@ impl<'a> Units<'a> {
             let is_described = |entry: &Entry<'_, 'a>| has_types || entry.holder_of(gimli::DW_AT_prototyped).is_some();
             found.iter().filter(|(_, entry)| is_described(entry)).for_each(|(address, entry)| visit(*address, entry));
         }
+    }
+
+    /// The entries of the variables that are at the `wanted` addresses.
+    pub fn variables<'u, T>(&'u self, wanted: &BTreeMap<u64, T>) -> BTreeMap<u64, Entry<'u, 'a>> {
+        let mut found = BTreeMap::new();
+        for (index, (header, _)) in self.all.iter().enumerate() {
+            let Ok(unit) = self.dwarf.unit(*header) else { continue };
+            let unit = unit.unit_ref(self.dwarf);
+            let address = |entry: &DebuggingInformationEntry<Reader<'a>>| {
+                let location = entry.attr_value(gimli::DW_AT_location)?.exprloc_value()?;
+                match location.operations(unit.encoding()).next().ok()?? {
+                    gimli::Operation::Address { address } => Some(address),
+                    gimli::Operation::AddressIndex { index } => unit.address(index).ok(),
+                    _ => None,
+                }
+            };
+            let mut cursor = unit.entries();
+            while let Ok(Some(entry)) = cursor.next_dfs() {
+                if entry.tag() == gimli::DW_TAG_variable
+                    && let Some(address) = address(entry).filter(|address| wanted.contains_key(address))
+                {
+                    found.extend(self.entry(index, entry.offset()).map(|entry| (address, entry)));
+                }
+            }
+            if found.len() == wanted.len() {
+                break;
+            }
+        }
+        found
     }
 }
 
