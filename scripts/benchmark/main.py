@@ -29,6 +29,7 @@ from measure import (
 )
 from python_programs import python
 from running import attaching
+from scans import scans
 
 PAIRS = 4_000_000
 STEPS = 3_000_000
@@ -192,9 +193,13 @@ def subscribing(_rounds: int) -> None:
         counts[name] = (many - few) / 10_000
 
 
+def leaks(rounds: int) -> None:
+    scans(PROGRAMS, rounds)
+
+
 def main() -> int:
     rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 11)
-    every_part = (recording, calls, sampling, threads, reports, subscribing, attaching, python)
+    every_part = (recording, calls, sampling, threads, reports, subscribing, attaching, python, leaks)
     parts = {part.__name__: part for part in every_part}
     chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
     if not set(chosen) <= set(parts):

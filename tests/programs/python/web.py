@@ -4,11 +4,11 @@ import ctypes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 PR_SET_PTRACER = 0x59616D61
-history = []
+history = {}
 
 
 def remember(path):
-    history.append(path.encode().ljust(1000))
+    history[len(history)] = path.encode().ljust(1000)
 
 
 class Handler(BaseHTTPRequestHandler):

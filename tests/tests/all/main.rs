@@ -25,6 +25,7 @@ mod install;
 mod instructions;
 mod jobs;
 mod launcher;
+mod leaks;
 mod live;
 mod long_runs;
 mod mappings;

@@ -177,3 +177,16 @@ fn gpu_memory_is_recorded() {
         assert_eq!(sandbox.exact_summary()["gpu"]["leaked_bytes"], size);
     }
 }
+
+#[test]
+fn a_scan_follows_the_heap_from_before_attaching_back_to_a_name() {
+    let (sandbox, mut service) = with_service("hoards");
+    let attacher = attach(&sandbox, service.pid(), &["--leaks"]);
+    service.ask("");
+    let_go(attacher);
+    service.ask("");
+    let leaks = sandbox.exact_summary()["leaks"].take();
+    let holder = &leaks["holders"][0];
+    assert_eq!([&leaks["lost_bytes"], &holder["retained_bytes"]], [90_000, 700_000]);
+    assert_eq!([&holder["name"], &holder["parts"][1]["field"]], ["server", ".slots"]);
+}

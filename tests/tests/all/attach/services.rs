@@ -72,7 +72,7 @@ fn redis_fails_no_request() {
 
 #[test]
 #[ignore = "needs Python: scripts/test runs it"]
-fn a_python_web_server_fails_no_request_and_its_growth_has_a_line() {
+fn a_python_web_server_fails_no_request_and_its_growth_has_a_line_and_a_holder() {
     let sandbox = Sandbox::default();
     let program = source("programs/python/web.py");
     let server = sandbox.command(&["/usr/bin/python3", program.to_str().unwrap()]).start();
@@ -90,7 +90,7 @@ fn a_python_web_server_fails_no_request_and_its_growth_has_a_line() {
         for _ in 0..2 {
             scope.spawn(|| (0..).take_while(|_| !is_done.load(Relaxed)).for_each(request));
         }
-        let options: [&[&str]; 2] = [&["--duration", "100ms", "--python-objects"], &["--duration", "10s"]];
+        let options: [&[&str]; 2] = [&["--duration", "100ms"], &["--duration", "10s", "--leaks", "--python-objects"]];
         let outcomes = options.map(|options| attacher(&sandbox, pid, options).run());
         is_done.store(true, Relaxed);
         outcomes
@@ -98,9 +98,9 @@ fn a_python_web_server_fails_no_request_and_its_growth_has_a_line() {
     outcomes.into_iter().for_each(|outcome| outcome.says(0, "attached"));
     request(0);
     let summary = sandbox.exact_summary();
-    let most = items(&summary["stacks"]).iter().max_by_key(|stack| integer(&stack["leaked_bytes"])).unwrap();
+    assert_eq!(summary["leaks"]["holders"][0]["name"], "__main__.history");
+    let most = &summary["growing"][0];
     let frame = items(&most["stack"]).iter().find(|frame| frame["language"] == "python").unwrap();
-    let line =
-        fs::read_to_string(program).unwrap().lines().position(|line| line.contains("history.append")).unwrap() + 1;
+    let line = fs::read_to_string(program).unwrap().lines().position(|line| line.contains("history[len")).unwrap() + 1;
     assert_eq!(json!([frame["function"], frame["line"]]), json!(["remember", line]));
 }

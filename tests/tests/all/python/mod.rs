@@ -17,7 +17,7 @@ fn conda(version: &str) -> String {
     format!("{}/bin/python", toolchain(&format!("python-{version}")))
 }
 
-fn every_python() -> Vec<String> {
+pub fn every_python() -> Vec<String> {
     let versions = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.13t", "3.14", "3.14t"];
     versions.map(conda).into_iter().chain([SYSTEM.into()]).collect()
 }

@@ -1,0 +1,18 @@
+"""Keeps objects in an attribute of a module's object, and fewer in a plain list."""
+
+
+class Entry:
+    def __init__(self, number):
+        self.body = bytes(2000 + number % 2)
+
+
+class Cache:
+    def __init__(self):
+        self.hits = 0
+        self.entries = {}
+
+
+cache = Cache()
+recent = [str(number) * 50 for number in range(3000)]
+for number in range(5000):
+    cache.entries[number] = Entry(number)
