@@ -14,6 +14,7 @@ use trace::python::{Evaluation, Frame, MixedStack};
 use trace::read::Trace;
 use trace::record::{CallId, Events, Head, Kind, Mapping, Owner, StackId};
 use trace::residency::{Area, Residency};
+use trace::scan::{Clue, Hint, Holder, Loss, Part, Scan, Site, Tally};
 use trace::tensor::{Device, Storage};
 use trace::values::{Parameter, Signature, Type, text_header};
 
@@ -122,19 +123,27 @@ fn messages() -> impl Iterator<Item = Message> {
             Message::Remark(_) => Message::CallCost(3),
             Message::CallCost(_) => Message::PerfMap(Module { path: b"/tmp/perf-1.map".into(), ..Module::default() }),
             Message::PerfMap(_) => Message::ThreadName(ThreadName { tid: 2, name: "worker-1".into() }),
-            Message::ThreadName(_) => return None,
+            Message::ThreadName(_) => Message::Hint(Hint { clue: Some(Clue::Ignore(HEAP)) }),
+            Message::Hint(_) => return None,
         })
     })
 }
 
-/// The chunks that describe an image and give a reading of its RSS, as the real writer makes them.
+/// The chunks that describe an image, and give a reading of its RSS and a scan, as the real writer makes them.
 fn opening_chunks(info: &Info) -> Vec<u8> {
     let scratch = TempDir::new().unwrap();
     let folder = Folder::new(scratch.path()).unwrap();
     let files = drain::begin(&folder, Place::here(), info, &mut Scratch::boxed()).unwrap();
     let area = |start, backing, runs| Area { start, end: start + 0x4000, resident_bytes: 0x2000, backing, runs };
     let areas = vec![area(HEAP, 3, vec![]), area(MAPPED, 0, vec![1, 2]), area(CODE, 0, vec![])];
-    drain::store_residency(&files.events, &Residency { resident_bytes: 0x6000, areas }, Clock::System).unwrap();
+    let reading = Residency { resident_bytes: 0x6000, areas, highest_bytes: 0x7000 };
+    drain::store_residency(&files.events, &reading, Clock::System).unwrap();
+    let tally = Tally { bytes: 600, blocks: 1 };
+    let loss = Loss { site: Site { stack: 1, call: "malloc".into() }, tally, ..Loss::default() };
+    let part = Part { stack: 1, count: 1, retained: tally, ..Part::default() };
+    let holder = Holder { name: "cache".into(), retained: tally, parts: vec![part], ..Holder::default() };
+    let scan = Scan { losses: vec![loss], holders: vec![holder], ..Scan::default() };
+    drain::store_scan(&files.events, &scan, Clock::System).unwrap();
     fs::read(files.events.to_str().unwrap()).unwrap()
 }
 

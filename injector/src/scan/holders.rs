@@ -155,9 +155,9 @@ impl Builder<'_> {
         let classes: [(&str, &dyn Fn(Kind, Role) -> bool); 5] = [
             ("the dynamic loader", &|_, role| role == Role::Loader),
             ("memory inherited from the parent", &|kind, _| kind == Kind::Inherited),
-            ("mappings that nothing points to", &|kind, _| kind == Kind::Mapping),
-            ("Python objects that nothing refers to", &|kind, _| matches!(kind, Kind::Object | Kind::Pooled)),
-            ("blocks from before attaching that nothing points to", &|kind, _| kind == Kind::Chunk),
+            ("mapped memory that nothing points to", &|kind, _| kind == Kind::Mapping),
+            ("garbage that Python has not collected", &|kind, _| matches!(kind, Kind::Object | Kind::Pooled)),
+            ("memory from before attaching that nothing points to", &|kind, _| kind == Kind::Chunk),
         ];
         for (name, has) in classes {
             for (vertex, node) in (0..).zip(&pointers.nodes.all) {

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 use trace::record::Owner;
 
 use super::blocks::Block;
@@ -148,8 +148,12 @@ impl Layout {
         if let Some(interpreter) = holdings.interpreter.filter(|_| purpose == Purpose::Holders) {
             all.extend(holdings.objects.iter().map(|block| node(Kind::Object, block)));
             if holdings.has_earlier_heap || !holdings.has_objects {
-                let unknown = regions.iter().filter(|(_, region)| **region == Region::Other);
-                unknown.for_each(|(range, _)| python::walk_pools(memory, &interpreter, range.clone(), &mut all));
+                // The bounds of thread-local data are a guess, and an arena may lie within them.
+                let unknown =
+                    regions.iter().filter(|(_, region)| matches!(region, Region::Other | Region::ThreadData(_)));
+                for range in RangeSet::from_iter(unknown.map(|(range, _)| range.clone())) {
+                    python::walk_pools(memory, &interpreter, range, &mut all);
+                }
             }
         }
         all.sort_unstable_by_key(|node| (node.start, node.kind));

@@ -155,6 +155,9 @@ fn mark(memory: &mut Memory<'_>, pointers: Pointers<'_>, edges: &Edges) -> Vec<S
             possible.extend(edges.graph.from(vertex).iter().map(|edge| edge & !MARK));
         }
     }
+    // An allocator's own blocks are not the program's to free.
+    let own = nodes.all.iter().zip(&mut states).filter(|(node, _)| pointers.role(node) == Role::Allocator);
+    own.for_each(|(_, state)| *state = State::Reached);
     states
 }
 

@@ -51,7 +51,7 @@ impl Named<'_> {
             title += &format!(" ({}:{line})", printable(file.rsplit('/').next().unwrap_or(file)));
         }
         if let Some(other) = &self.holder.shared_with {
-            title += &format!(", together with {}", shortened(other, MAX_WIDTH));
+            title += &format!(", together with {},", shortened(other, MAX_WIDTH));
         }
         if sums.summary.processes.len() > 1 {
             title += &format!(" in {}", printable(self.process.to_string()));

@@ -69,7 +69,7 @@ static void on_gpu(void)
     int (*use)(void *) = dlsym(RTLD_DEFAULT, "cuCtxSetCurrent");
     void *context, *block;
     CHECK(start && !start(0) && !retain(&context, 0) && !use(context), "no context");
-    CHECK(!allocate(&mapping, 1 << 20) && !allocate(&block, 1 << 21), "no GPU memory");
+    CHECK(!allocate(&mapping, 4096) && !allocate(&block, 8192), "no GPU memory");
 }
 
 static void *exit_after_main(void *main_thread)

@@ -65,7 +65,7 @@ fn a_gpu_block_whose_address_only_the_driver_holds_is_lost() {
     sandbox.build("programs/leaks/ways.c", &[]);
     sandbox.launch(&["--leaks", "./ways", "gpu"]).env("LD_PRELOAD", sandbox.path("libcuda.so")).run().success();
     let leaks = leaks_of(&sandbox);
-    assert_eq!((kinds(&leaks), &leaks["stacks"][0]["space"]), ([1 << 21, 0, 0], &json!("gpu")));
+    assert_eq!((kinds(&leaks), &leaks["stacks"][0]["space"]), ([8192, 0, 0], &json!("gpu")));
 }
 
 #[test]
@@ -105,8 +105,8 @@ fn a_scan_that_cannot_be_made_is_never_a_zero() {
     is_unproven("SIGKILL");
     sandbox.record(&["./ways"]);
     is_unproven("without --leaks");
-    sandbox.traced(Mode::Preload, &["./ways"]).env("INJECT_LEAKS", "yes").run().success();
-    is_unproven("no inject-run");
+    sandbox.traced(Mode::Preload, &["./ways"]).env("INJECT_LEAKS", "yes").run().says(0, "LEAKS needs inject-run");
+    is_unproven("without --leaks");
     for options in [["--sample", "512K"], ["--events", "heap"], ["--stack-depth", "0"]] {
         sandbox
             .launch(&[&options[..], &["--max-lost", "0", "./ways"]].concat())
