@@ -1,5 +1,4 @@
-// The HTML report's script, and the one that tests it. The libraries beside it are not ours.
+// The script of the HTML report. TypeScript checks its names, and knows those of the browser and the libraries.
 const { default: js } = await import("../target/node/node_modules/@eslint/js/src/index.js");
-const names = ["document", "addEventListener", "setTimeout", "Event", "uPlot", "flamegraph", "d3"];
 
-export default [{ ...js.configs.recommended, languageOptions: { globals: Object.fromEntries(names.map((name) => [name, "readonly"])) } }];
+export default [{ rules: { ...js.configs.recommended.rules, "no-undef": "off" } }];

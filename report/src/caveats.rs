@@ -1,7 +1,5 @@
 //! Warnings about figures that the recorded events cannot support, though none of those events is missing.
 
-use std::collections::BTreeSet;
-
 use trace::read::Image;
 use trace::record::Events;
 use trace::tensor::Device;
@@ -87,34 +85,4 @@ pub fn sampled_events(images: &[Image]) -> Option<String> {
         "the heap was sampled once in about every {}: most of its events are absent, and a peak is an estimate",
         size(interval_bytes)
     ))
-}
-
-/// Warnings about two traces whose figures may differ only because of how they were recorded.
-pub fn unlike_recordings(old: &Summary, new: &Summary) -> Vec<String> {
-    let mut warnings = Vec::new();
-    if old.processes.is_empty() || new.processes.is_empty() {
-        return warnings;
-    }
-    let inner = [(Events::PYTHON, "Python's objects", ""), (Events::TENSOR, "tensors", "")];
-    for (family, name, _) in MEMORY_FAMILIES.into_iter().chain(inner) {
-        if old.has_recorded(family) != new.has_recorded(family) {
-            warnings.push(format!("only one of the traces recorded {name}, so the change there is not real"));
-        }
-    }
-    if old.sample_bytes().or(new.sample_bytes()).is_some() {
-        warnings.push("the heap was sampled, so a small change there may be chance".into());
-    }
-    let globs = |summary: &Summary| {
-        BTreeSet::from_iter(summary.processes.iter().flat_map(|process| process.image.info.function_globs.clone()))
-    };
-    if globs(old) != globs(new) && !globs(old).is_empty() && !globs(new).is_empty() {
-        warnings.push(
-            "the traces chose functions by different globs, and a function's own time includes its untraced callees'"
-                .into(),
-        );
-    }
-    if old.stacks.is_empty() != new.stacks.is_empty() {
-        warnings.push("only one of the traces has call stacks, so only the totals can be compared".into());
-    }
-    warnings
 }

@@ -151,6 +151,15 @@ impl<'a> Sums<'a> {
         self.symbols.borrow_mut().path(&self.summary.stacks, stack)
     }
 
+    /// The same, with other frames than the options ask for.
+    pub fn path_with(&self, stack: Stack, shown: Frames) -> Vec<Rc<Frame>> {
+        let mut symbols = self.symbols.borrow_mut();
+        let usual = std::mem::replace(&mut symbols.shown, shown);
+        let path = symbols.path(&self.summary.stacks, stack);
+        symbols.shown = usual;
+        path
+    }
+
     pub fn purpose(&self, stack: Stack) -> Purpose {
         self.symbols.borrow().purpose(&self.summary.stacks, stack)
     }

@@ -55,3 +55,12 @@ impl ThreadFilter {
         }
     }
 }
+
+impl std::fmt::Display for ThreadFilter {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.0 {
+            Choice::Id(tid) => tid.fmt(out),
+            Choice::Name { text, .. } => text.fmt(out),
+        }
+    }
+}

@@ -8,10 +8,11 @@ use foldhash::{HashMap, HashSet};
 use glob::Pattern;
 use protocol::processes::ProcessTable;
 use protocol::settings::Glob;
+use shell_quote::{Bash, QuoteRefExt};
 use trace::folder::ImageName;
 use trace::message::{Ending, Info};
 use trace::read::{Event, Image, OpenError, Trace, What};
-use trace::record::{Kind, StackId};
+use trace::record::{Events, Kind, StackId};
 
 use crate::call_filter::Limits;
 use crate::options::Options;
@@ -54,6 +55,35 @@ impl Filter {
         (self.pids.is_empty() || self.pids.contains(&info.pid))
             && (self.ranks.is_empty() || info.rank.is_some_and(|rank| self.ranks.contains(&rank)))
             && runs_any_of(info, &self.programs)
+    }
+
+    /// The options that ask for it, each with its value as a shell takes it.
+    pub(crate) fn arguments(&self) -> Vec<(&'static str, String)> {
+        fn each<T: ToString>(flag: &'static str, values: impl IntoIterator<Item = T>) -> Vec<(&'static str, String)> {
+            values.into_iter().map(|value| (flag, value.to_string().quoted(Bash))).collect()
+        }
+        let Limits { not_functions, call_depth, min_duration_ns, events } = &self.limits;
+        let time = |ns: u64| format!("{ns}ns");
+        let families = [(Events::HEAP, "heap"), (Events::MAP, "map"), (Events::MODULE, "module"), (Events::GPU, "gpu")];
+        let list = |events: Events| {
+            let names =
+                Vec::from_iter(families.iter().filter(|&&(family, _)| events.contains(family)).map(|&(_, name)| name));
+            if names.is_empty() { "none".into() } else { names.join(",") }
+        };
+        [
+            each("--process", &self.programs),
+            each("--rank", &self.ranks),
+            each("--pid", &self.pids),
+            each("--thread", &self.thread),
+            each("-F", &self.functions),
+            each("-N", not_functions),
+            each("--call-depth", Some(call_depth).filter(|&&depth| depth > 0)),
+            each("--min-duration", Some(*min_duration_ns).filter(|&ns| ns > 0).map(time)),
+            each("--events", events.map(list)),
+            each("--from", self.from_ns.map(time)),
+            each("--to", self.to_ns.map(time)),
+        ]
+        .concat()
     }
 
     fn selects_processes(&self) -> bool {
@@ -307,7 +337,17 @@ impl View {
         self.summary_by(Adder::new(options.budget.is_set()), options)
     }
 
-    pub(crate) fn summary_by(&self, mut adder: Adder, options: &Options) -> Summary {
+    /// The summary, with a history to select from.
+    pub(crate) fn summary_with_history(&self, options: &Options) -> Summary {
+        let adder = Adder::new(options.budget.is_set());
+        let span_ns = self.filter.from_ns.unwrap_or(0)..self.trace.end_ns().min(self.filter.to_ns.unwrap_or(u64::MAX));
+        let adder =
+            if self.trace.totals().is_empty() { adder.with_equal_periods(span_ns) } else { adder.with_history() };
+        self.summary_by(adder, options)
+    }
+
+    pub(crate) fn summary_by(&self, adder: Adder, options: &Options) -> Summary {
+        let mut adder = adder.ending_at(self.filter.to_ns);
         let images = self.images();
         let Ok(Warnings { gaps, remarks }) = if self.filter.selects_events() || self.filter.has_limits() {
             self.replay_filtered(&options.search, &mut |event| {

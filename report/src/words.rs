@@ -1,7 +1,9 @@
 //! How names, sizes and counts are shown to people.
 
 use std::fmt::Write as _;
+use std::path::Path;
 
+use shell_quote::{Bash, QuoteRefExt};
 use thousands::Separable as _;
 use trace::message::Ending;
 
@@ -26,6 +28,12 @@ pub fn printable(text: impl AsRef<[u8]>) -> String {
 pub(crate) fn shortened(text: impl AsRef<[u8]>, most: usize) -> String {
     let line = printable(text);
     if line.chars().count() <= most { line } else { line.chars().take(most - 3).chain("...".chars()).collect() }
+}
+
+/// A path as one word of a command.
+pub(crate) fn quoted_path(path: &Path) -> String {
+    let is_like_a_flag = path.as_os_str().as_encoded_bytes().starts_with(b"-");
+    if is_like_a_flag { Path::new(".").join(path).quoted(Bash) } else { path.quoted(Bash) }
 }
 
 pub(crate) fn size(bytes: u64) -> String {

@@ -108,7 +108,7 @@ struct Arguments {
     /// Add functions and lines to the trace, so that it needs no other file; with -o, to a copy in that folder
     #[arg(long, conflicts_with_all = ["format", "diff", "pid", "rank", "thread", "from", "to", "function", "not_function", "call_depth", "min_duration", "events", "max_peak", "max_leaked", "max_lost", "max_rss", "max_growth", "process"])]
     pack: bool,
-    /// Show what has grown since this trace, and how the time of calls has changed, as text or json
+    /// Show what has grown since this trace, and how the time of calls has changed, as text, json or html
     #[arg(long, value_name = "OLD")]
     diff: Option<PathBuf>,
     /// Only these processes
@@ -333,7 +333,7 @@ impl Arguments {
         }
         let to_terminal = self.output.is_none() && io::stdout().is_terminal();
         if self.diff.is_some() && !format.can_compare() {
-            wrong_call("--diff writes text or json");
+            wrong_call("--diff writes text, json or html");
         }
         if format.is_binary && to_terminal {
             wrong_call(format_args!("{} is not for a terminal; -o names a file", format.name));

@@ -23,6 +23,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::ser::Formatter;
 
+use crate::model::comparison::{self, Old};
 pub use crate::options::Options;
 use crate::summary::Summary;
 use crate::sums::Sums;
@@ -35,6 +36,8 @@ pub type Out<'a> = io::BufWriter<Box<dyn Write + Send + 'a>>;
 enum Writer {
     /// Needs only the totals.
     Sums(fn(&Sums<'_>, &mut Out<'_>) -> io::Result<()>),
+    /// Needs totals with a history.
+    Page,
     /// Needs every event, and returns the warnings.
     Events(fn(&View, &Options, &mut Out<'_>) -> io::Result<Vec<String>>),
 }
@@ -71,7 +74,8 @@ impl Format {
 pub const FORMATS: &[Format] = &[
     format("text", Writer::Sums(text::write), "Totals, RSS, processes and the top call stacks, for people")
         .without_false_zeros(),
-    format("html", Writer::Sums(html::write), "One offline page, with memory over time and flame graphs"),
+    format("html", Writer::Page, "One offline page to explore: findings, a timeline, flame graphs and tables")
+        .without_false_zeros(),
     format("json", Writer::Sums(json::write), "The summary as one object"),
     format("jsonl", Writer::Events(jsonl::write), "Every event, one object a line, in time order")
         .without_false_zeros(),
@@ -110,13 +114,17 @@ impl Format {
 
     /// Whether it can compare two traces.
     pub fn can_compare(&self) -> bool {
-        ["text", "json"].contains(&self.name)
+        ["text", "json", "html"].contains(&self.name)
     }
 
     /// Writes the report of a trace, or of what has grown in it since an `old` one.
     pub fn write(&self, view: &View, old: Option<&View>, options: &Options, out: &mut Out<'_>) -> Outcome {
         let needs_summary = !self.needs_events() || options.budget.is_set();
-        let summary = if needs_summary { view.summary(options) } else { Summary::default() };
+        let summary = match self.writer {
+            Writer::Page => view.summary_with_history(options),
+            _ if needs_summary => view.summary(options),
+            _ => Summary::default(),
+        };
         let mut sums = Sums::new(&summary, options);
         sums.replayable = view.trace.totals().is_empty().then_some(&view.path);
         let has_only_time = ["folded", "pprof"].contains(&self.name) && sums.shows_time();
@@ -130,8 +138,17 @@ impl Format {
         if self.needs_events() {
             sums.caveats.extend(caveats::sampled_events(view.images()));
         }
-        let written = match (&self.writer, old) {
-            (_, Some(old)) => diff::write(view, &sums, old, self.name == "json", out),
+        let old_summary = old.map(|old| old.summary(options));
+        let old_sums = old_summary.as_ref().map(|summary| Sums::new(summary, options));
+        let old = old_sums.as_ref().zip(old).map(|(sums, old)| Old { sums, path: &old.path });
+        let written = match (&self.writer, old.as_ref()) {
+            (Writer::Page, old) => {
+                let origin =
+                    html::Origin { trace: &view.path, filter: &view.filter, view: sums.replayable.map(|_| view), old };
+                let compared = || old.map(|old| comparison::warnings(&sums, old, &view.filter)).unwrap_or_default();
+                html::write(&sums, &origin, out).map(|()| [sums.warnings(), compared()].concat())
+            }
+            (_, Some(old)) => diff::write(&sums, old, &view.filter, self.name == "json", out),
             (Writer::Sums(write), None) => write(&sums, out).map(|()| sums.warnings()),
             (Writer::Events(write), None) => write(view, options, out).map(|own| [own, sums.caveats.clone()].concat()),
         };

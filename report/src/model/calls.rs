@@ -2,7 +2,6 @@
 
 use foldhash::HashMap;
 use serde_json::{Value, json};
-use shell_quote::{Bash, QuoteRefExt};
 use trace::message::Function;
 
 use super::values;
@@ -87,10 +86,7 @@ pub fn slowest(summary: &Summary, most: usize) -> Vec<Outlier<'_>> {
 
 /// The command that replays one call, if the trace has its events.
 pub fn replay_command(sums: &Sums<'_>, call: &SlowCall) -> Option<String> {
-    let path = sums.replayable?;
-    let is_like_a_flag = path.as_os_str().as_encoded_bytes().starts_with(b"-");
-    let path: String =
-        if is_like_a_flag { std::path::Path::new(".").join(path).quoted(Bash) } else { path.quoted(Bash) };
+    let path = crate::words::quoted_path(sums.replayable?);
     let SlowCall { pid, tid, start_ns, end_ns, .. } = call;
     let mut process = call.rank.map(|rank| format!(" --rank {rank}")).unwrap_or_default();
     if sums.summary.processes.len() > 1 {

@@ -130,7 +130,7 @@ fn resident(sums: &Sums<'_>, resident: &Resident) -> Value {
     object
 }
 
-fn job(summary: &Summary) -> Option<Value> {
+pub fn job(summary: &Summary) -> Option<Value> {
     let all = ranks::of(summary);
     let mut spreads = json!({});
     for (figure, (_, key)) in FIGURES.into_iter().enumerate() {

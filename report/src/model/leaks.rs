@@ -62,7 +62,7 @@ pub fn amount(tally: Tally, piece: &str) -> String {
 }
 
 impl Row {
-    fn space(&self) -> &'static str {
+    pub fn space(&self) -> &'static str {
         crate::SPACES[self.medium as usize]
     }
 

@@ -4,11 +4,13 @@
 //! - `document` is the summary as a JSON value.
 //! - `prose` puts totals and call stacks into lines for people.
 //! - `calls` is what both say about calls, `call_tree` has their trees, and `values` their arguments and results.
+//! - `comparison` says why two traces may not be comparable.
 //! - `growth`, `leaks` and `holders` are what both say about those.
 //! - `python` is what both say about Python's objects and imports, and about tensors.
 
 pub mod call_tree;
 pub mod calls;
+pub mod comparison;
 pub mod document;
 pub mod events;
 pub mod fields;

@@ -9,7 +9,7 @@ mod route;
 
 use std::io::{self, BufWriter, Write};
 use std::net::{SocketAddr, TcpListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ struct Question {
 
 /// A server that is listening.
 pub struct Server {
+    trace: PathBuf,
+    filter: Filter,
     follower: Follower,
     questions: Receiver<Question>,
     bound: SocketAddr,
@@ -73,11 +75,11 @@ fn profile(snapshot: &Snapshot, sums: &Sums<'_>, space: &str, default_type: &str
     pprof::write_heap_profile(sums, rows, default_type, out)
 }
 
-fn answer(snapshot: &Snapshot, sums: &Sums<'_>, endpoint: &Endpoint) -> io::Result<Vec<u8>> {
+fn answer(snapshot: &Snapshot, sums: &Sums<'_>, origin: &html::Origin<'_>, endpoint: &Endpoint) -> io::Result<Vec<u8>> {
     let mut body = Vec::new();
     let mut out: Out<'_> = BufWriter::new(Box::new(&mut body));
     match endpoint {
-        Endpoint::Page => html::write(sums, &mut out),
+        Endpoint::Page => html::write(sums, origin, &mut out),
         Endpoint::Profile { space, default_type } => profile(snapshot, sums, space, default_type, &mut out),
         Endpoint::Metrics => metrics::write(snapshot, &mut out),
     }?;
@@ -89,12 +91,12 @@ fn answer(snapshot: &Snapshot, sums: &Sums<'_>, endpoint: &Endpoint) -> io::Resu
 impl Server {
     /// Opens the trace, and listens. Only the processes and ranks of the `filter` count.
     pub fn start(trace: &Path, filter: Filter, address: &Address) -> io::Result<Self> {
-        let follower = Follower::open(trace, filter)?;
+        let follower = Follower::open(trace, filter.clone())?;
         let (sender, questions) = mpsc::channel();
         let mut attempts = (0..BIND_ATTEMPTS).map(|_| listen(address, &sender));
         let bound = attempts.find(Result::is_ok).unwrap_or_else(|| listen(address, &sender));
         let bound = bound.map_err(|error| io::Error::other(format!("cannot listen on {address}: {error}")))?;
-        Ok(Self { follower, questions, bound })
+        Ok(Self { trace: trace.into(), filter, follower, questions, bound })
     }
 
     /// The address that it is bound to.
@@ -104,6 +106,7 @@ impl Server {
 
     /// Follows the trace and answers requests, until the process is ended.
     pub fn run(mut self, options: &Options) -> ! {
+        let origin = html::Origin { trace: &self.trace, filter: &self.filter, view: None, old: None };
         loop {
             let pause = self.follower.advance();
             let Ok(first) = self.questions.recv_timeout(pause) else { continue };
@@ -113,7 +116,7 @@ impl Server {
                 let body = self.follower.with_sums(options, |snapshot, sums| match snapshot.summary.is_catching_up {
                     // A scraper would take the figures of an earlier time for those of now.
                     true => Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, snapshot.progress())),
-                    false => answer(snapshot, sums, &endpoint)
+                    false => answer(snapshot, sums, &origin, &endpoint)
                         .map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
                 });
                 let _ = reply.send(body);

@@ -30,6 +30,7 @@ pub struct Adder {
     /// The same for Python's own allocator.
     last_objects: Vec<u64>,
     keeps_accounts: bool,
+    end_ns: Option<u64>,
     /// Present if ended processes are folded.
     folding: Option<Folding>,
     /// When the curve was last updated.
@@ -53,6 +54,17 @@ impl Adder {
     pub fn with_history(mut self) -> Self {
         self.summary.journal = Journal::turned_on();
         self
+    }
+
+    /// Has it keep one with equal periods and with threads, of a run that spans this time.
+    pub fn with_equal_periods(mut self, span_ns: std::ops::Range<u64>) -> Self {
+        self.summary.journal = Journal::with_equal_periods(span_ns);
+        self
+    }
+
+    /// Has it take the trace to end at this time, if there is one. Its events must have been cut off there.
+    pub fn ending_at(self, end_ns: Option<u64>) -> Self {
+        Self { end_ns, ..self }
     }
 
     /// An adder that keeps a history, and whose summary does not grow with the processes that come and go.
@@ -133,6 +145,7 @@ impl Adder {
         }
         let Some(Some(held)) = self.holdings.get_mut(event.image) else { return self.add_uncommon(images, event) };
         let summary = &mut self.summary;
+        summary.journal.turn_to(held.process, event.tid, || images[event.image].info.pid);
         if self.keeps_accounts
             && let Some(Account { ledger, .. }) = &mut summary.processes[held.process].account
             && event.time_ns >= ledger.trend().due_ns()
@@ -283,7 +296,9 @@ impl Adder {
             What::CallCost(nanoseconds) => held.calls.call_cost_ns = Some(nanoseconds),
             What::Hooked(_) | What::Unhooked(_) | What::Remark(_) => summary.coverage.observe(image, &event.what),
             What::End => {
-                summary.end(image, &held, &self.functions);
+                let has_execed =
+                    image.ending == Ending::Exec && self.end_ns.is_none_or(|end_ns| event.time_ns < end_ns);
+                summary.end(image, has_execed, &held, &self.functions);
                 summary.stacks.observe(event);
                 self.set_resident(&mut held, 0);
                 return self.fold(held.process);
@@ -297,7 +312,7 @@ impl Adder {
     fn settle(&self, mut summary: Summary, images: &[Image], gaps: Vec<String>, remarks: Vec<String>) -> Summary {
         for (image, held) in images.iter().zip(&self.holdings) {
             if let Some(held) = held {
-                summary.end(image, held, &self.functions);
+                summary.end(image, image.ending == Ending::Exec, held, &self.functions);
             }
         }
         if self.summary.journal.is_on() {

@@ -89,12 +89,12 @@ impl CallTree {
     /// The sum of several trees. Only such a sum is sure to be sound, since a tree may come from a damaged file.
     pub fn sum<'a>(trees: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut sum = Self::default();
-        trees.into_iter().for_each(|tree| sum.add_paths(&tree.paths, |function| tree.name(function)));
+        trees.into_iter().for_each(|tree| _ = sum.add_paths(&tree.paths, |function| tree.name(function)));
         sum
     }
 
-    /// Adds the paths of a tree whose functions have these names.
-    pub fn add_paths<'a>(&mut self, other: &Paths, name_of: impl Fn(u32) -> &'a str) {
+    /// Adds the paths of a tree whose functions have these names. Returns the number that each of its nodes has here.
+    pub fn add_paths<'a>(&mut self, other: &Paths, name_of: impl Fn(u32) -> &'a str) -> Vec<u32> {
         if self.paths.index.is_empty() {
             self.paths.index = self.paths.nodes.iter().map(|node| (node.parent, node.function)).zip(0..).collect();
         }
@@ -108,6 +108,7 @@ impl CallTree {
             own.off_cpu_ns = own.off_cpu_ns.saturating_add(node.off_cpu_ns);
             numbers.push(number);
         }
+        numbers
     }
 
     /// Frees what only a growing tree needs.
@@ -115,7 +116,7 @@ impl CallTree {
         self.paths.index = HashMap::default();
     }
 
-    fn number_of(&mut self, name: &str) -> u32 {
+    pub fn number_of(&mut self, name: &str) -> u32 {
         self.names.get_index_of(name).unwrap_or_else(|| self.names.insert_full(name.into()).0) as u32
     }
 

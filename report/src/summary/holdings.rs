@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use trace::message::Ending;
 use trace::read::{Event, Image, What};
 use trace::record::{Kind, Owner};
 
@@ -122,14 +121,14 @@ impl Summary {
     }
 
     /// Releases all that an image still holds at its end.
-    fn close_holdings(&mut self, image: &Image, held: &Holdings) {
+    fn close_holdings(&mut self, image: &Image, has_execed: bool, held: &Holdings) {
         let process = held.process;
         // An exec frees everything and the process goes on, so nothing has leaked.
-        let leaked_from = |call| (image.ending != Ending::Exec).then(|| image.call_name(call));
+        let leaked_from = |call| (!has_execed).then(|| image.call_name(call));
         let close_account = |summary: &mut Self, stack, amount, call| {
             summary.charge(process, stack, |account, stack| account.close(0, stack, amount, leaked_from(call)))
         };
-        let loss = Loss::at_end(image.ending != Ending::Exec);
+        let loss = Loss::at_end(!has_execed);
         held.weights.weigh_all(&held.blocks, |Block { stack, call, born, .. }, amount| {
             self.journal.lose(Whose::new(process, HEAP, stack), born, amount, loss);
             self.heap.close(process, stack, amount, leaked_from(call));
@@ -169,8 +168,8 @@ impl Summary {
     }
 
     /// Adds an image that has ended to its process.
-    pub(super) fn end(&mut self, image: &Image, held: &Holdings, functions: &Functions) {
-        self.close_holdings(image, held);
+    pub(super) fn end(&mut self, image: &Image, has_execed: bool, held: &Holdings, functions: &Functions) {
+        self.close_holdings(image, has_execed, held);
         let process = &mut self.processes[held.process];
         process.account.iter_mut().for_each(Account::settle);
         functions.settle(&held.calls, &mut process.usage, &mut process.timing);

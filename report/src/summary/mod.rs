@@ -48,7 +48,7 @@ pub use self::curve::{Curve, SERIES};
 pub use self::functions::{Timing, Usage};
 pub use self::gpu::{Failure, Gpu};
 pub use self::growth::Growing;
-pub use self::history::{Activity, History, Part, Selection, Tick};
+pub use self::history::{Activity, Cell, History, Part, Selection, Tick};
 use self::history::{Journal, Within};
 pub use self::ledger::{Ledger, StackRow, Totals};
 pub use self::resident::Resident;

@@ -160,14 +160,24 @@ impl Summary {
     /// Adds summaries of other processes of the same run.
     pub fn add_all(&mut self, others: Vec<Self>) {
         let mut timelines = Vec::from_iter(self.timeline());
-        for other in others {
+        let first_ns = others.iter().chain([&*self]).filter_map(|one| Some(one.timeline()?.wall_ns)).min();
+        let shift = |summary: &mut Self| {
+            let offset_ns = summary.wall_ns.saturating_sub(first_ns.unwrap_or(0));
+            summary
+                .histories
+                .iter_mut()
+                .for_each(|history| history.offset_ns = history.offset_ns.saturating_add(offset_ns));
+        };
+        shift(self);
+        for mut other in others {
+            shift(&mut other);
             let timeline = other.timeline();
             match self.absorb(other) {
                 Some(()) => timelines.extend(timeline),
                 None => self.gaps.push("the stacks in a file of totals are damaged".into()),
             }
         }
-        let Some(first_ns) = timelines.iter().map(|timeline| timeline.wall_ns).min() else { return };
+        let Some(first_ns) = first_ns.filter(|_| !timelines.is_empty()) else { return };
         self.wall_ns = first_ns;
         let start_ns = |timeline: &Timeline| timeline.wall_ns - first_ns;
         self.curve =

@@ -118,7 +118,7 @@ fn has_name(frames: &[RawFrame]) -> bool {
 #[derive(Default)]
 pub struct Symbols {
     search: Search,
-    shown: Frames,
+    pub(crate) shown: Frames,
     kept: OnceCell<Kept>,
     modules: HashMap<Module, ModuleNames>,
     /// The modules in which an address has lacked a name.

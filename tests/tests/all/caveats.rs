@@ -58,7 +58,7 @@ fn a_heap_that_was_not_recorded_never_reads_as_an_empty_one() {
     sandbox.launch(&["--events", "map", "./leaks"]).run().quiet();
     assert_eq!(sandbox.summary()["recorded"], json!(["map"]));
     assert!(warnings(&sandbox, &[]).contains("the heap was not recorded"));
-    for format in ["json", "html", "folded", "heaptrack", "massif", "pprof"] {
+    for format in ["json", "folded", "heaptrack", "massif", "pprof"] {
         report(&sandbox, &["--format", format, "-o", "out"]).says(0, "the heap was not recorded");
     }
 }

@@ -148,6 +148,12 @@ impl Trace {
         ranks::missing(images).filter(|_| !self.is_part)
     }
 
+    /// About when its last event is, unless that is of an image without a seal.
+    pub fn end_ns(&self) -> u64 {
+        let ends = self.sources.iter().map(|source| timeline::nanoseconds(source.scale.fine(source.latest.stamp)));
+        ends.max().unwrap_or(0)
+    }
+
     /// Leaves out the records of the images that are not `wanted`. Times stay as they are.
     pub fn retain(&mut self, wanted: impl Fn(&Image) -> bool) {
         let all = std::mem::take(&mut self.images).into_iter().zip(std::mem::take(&mut self.sources));

@@ -11,13 +11,13 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 
 use super::{Out, write_json};
+use crate::Filter;
+use crate::model::comparison::{self, Old};
 use crate::model::prose::stack_lines;
 use crate::stacks::Stack;
 use crate::summary::{Ledger, OUTER_SPACES, SPACES};
 use crate::sums::{Measure, Sums};
 use crate::symbols::Frame;
-use crate::words::printable;
-use crate::{View, caveats};
 
 /// The user's functions on a stack, without those that are inlined, and without the suffixes of a compiler's copies. Unless
 /// `by_python`, those are the native ones, the interpreter's too.
@@ -74,31 +74,14 @@ fn growth(old: &Sums<'_>, before: &Ledger, new: &Sums<'_>, after: &Ledger, measu
     rows
 }
 
-fn warnings(view: &View, new: &Sums<'_>, old_view: &View, old: &Sums<'_>) -> Vec<String> {
-    let old_path = printable(old_view.path.as_os_str().as_encoded_bytes());
-    let mut warnings = Vec::from_iter(old.warnings().into_iter().map(|warning| format!("in {old_path}: {warning}")));
-    warnings.extend(new.warnings());
-    warnings.extend(caveats::unlike_recordings(old.summary, new.summary));
-    if view.filter.from_ns.or(view.filter.to_ns).is_some() {
-        warnings.push(format!(
-            "--from and --to also cut {old_path}, whose run may have been at another point of its work by then"
-        ));
-    }
-    if view.filter.thread.as_ref().is_some_and(|threads| threads.is_by_id()) || !view.filter.pids.is_empty() {
-        warnings.push(format!("--pid and --thread also narrow {old_path}, where the same ID may mean something else"));
-    }
-    warnings
-}
-
 pub fn write(
-    view: &View,
     new: &Sums<'_>,
-    old_view: &View,
+    other: &Old<'_>,
+    filter: &Filter,
     as_json: bool,
     out: &mut Out<'_>,
 ) -> io::Result<Vec<String>> {
-    let old_summary = old_view.summary(new.options);
-    let old = Sums::new(&old_summary, new.options);
+    let old = other.sums;
     let is_shown = |measure: Measure| {
         !new.options.by_time
             && new.options.by.map_or([Measure::Leaked, Measure::Peak].contains(&measure), |by| by == measure)
@@ -111,7 +94,7 @@ pub fn write(
         }
         for (name, measure) in Measure::ALL.into_iter().filter(|&(_, measure)| is_shown(measure)) {
             let whole = Change { old: measure.of(&before.whole()), new: measure.of(&after.whole()) };
-            let rows = growth(&old, before, new, after, measure).into_iter().take(new.options.top);
+            let rows = growth(old, before, new, after, measure).into_iter().take(new.options.top);
             if as_json {
                 let grown = Value::from_iter(
                     rows.map(|(stack, change)| new.with_stack(stack, json!({"old": change.old, "new": change.new}))),
@@ -125,13 +108,13 @@ pub fn write(
             }
         }
     }
-    let functions = time::Changes::between([&old_summary, new.summary]);
+    let functions = time::Changes::between([old.summary, new.summary]);
     if !as_json && new.options.by.is_none() {
         functions.write(new.options.top.saturating_mul(4), out)?;
     }
-    let warnings = warnings(view, new, old_view, &old);
+    let warnings = [new.warnings(), comparison::warnings(new, other, filter)].concat();
     if as_json {
-        let complete = old_summary.is_complete() && new.summary.is_complete();
+        let complete = old.summary.is_complete() && new.summary.is_complete();
         write_json(
             out,
             &json!({"complete": complete, "changes": changes, "functions": functions.as_json(), "warnings": warnings}),

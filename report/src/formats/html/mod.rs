@@ -1,80 +1,96 @@
-//! One page that needs no network. It holds the JSON summary, the stacks, and the script that draws them.
+//! One page that needs no network. It holds the figures of each moment, and the `script` that selects and draws them.
+//!
+//! `figures` gathers them, with those of the `calls`. `forest` has their stacks, and `columns` packs both. `findings` and
+//! `overview` are what is not selected from.
 
-use std::cmp::Reverse;
+mod calls;
+mod columns;
+mod figures;
+mod findings;
+mod forest;
+mod overview;
+
 use std::io::{self, Write};
+use std::path::Path;
 
-use indexmap::{IndexMap, IndexSet};
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Value, json};
 
+use self::columns::{Columns, packed};
+use self::figures::Figures;
 use super::Out;
-use crate::model::document;
-use crate::model::prose::{MAX_WIDTH, describe};
-use crate::summary::Ledger;
-use crate::sums::{Measure, Sums};
-use crate::words::shortened;
+use crate::model::comparison::Old;
+use crate::sums::Sums;
+use crate::{Filter, View};
 
-/// The most stacks in a flame graph, for each measure. The rest become one row.
-const MAX_STACKS: usize = 5000;
 const PAGE: &str = include_str!("page.html");
 const STYLES: [&str; 2] = [include_str!("vendor/uPlot.min.css"), include_str!("page.css")];
-const SCRIPTS: [&str; 4] = [
+const LIBRARIES: [&str; 3] = [
     include_str!("vendor/uPlot.iife.min.js"),
     include_str!("vendor/d3-selection.min.js"),
-    include_str!("vendor/d3-flamegraph.min.js"),
-    include_str!("page.js"),
+    include_str!("vendor/d3-hierarchy.min.js"),
 ];
 
-/// A row for each stack: its amounts, and its frames from the outermost.
-fn flames(sums: &Sums<'_>, ledger: &Ledger, frames: &mut IndexSet<(String, String, bool)>) -> Value {
-    let tops =
-        Measure::ALL.into_iter().flat_map(|(_, measure)| sums.rows(ledger, measure).into_iter().take(MAX_STACKS));
-    let mut rest = Measure::ALL.map(|(_, measure)| measure.of(&ledger.whole()));
-    let mut rows = Vec::new();
-    for (stack, totals) in IndexMap::<_, _>::from_iter(tops) {
-        let amounts = Measure::ALL.map(|(_, measure)| measure.of(&totals));
-        let all = sums.path(stack);
-        let path = all.iter().rev().map(|frame| {
-            let source = (!frame.is_runtime).then(|| sums.source_line(frame)).flatten();
-            let place =
-                describe(frame) + &source.map(|line| format!("  {}", shortened(line, MAX_WIDTH))).unwrap_or_default();
-            frames.insert_full((frame.label().into_owned(), place, frame.is_runtime)).0
-        });
-        rows.push(json!([amounts, Vec::from_iter(path)]));
-        rest = std::array::from_fn(|index| rest[index].saturating_sub(amounts[index]));
-    }
-    rows.push(json!([rest, [frames.insert_full(("(others)".into(), "smaller or suppressed stacks".into(), true)).0]]));
-    rows.into()
+macro_rules! modules {
+    ($($name:literal),*) => { [$((concat!("#page/", $name, ".js"), include_str!(concat!("script/", $name, ".js")))),*] };
 }
 
-/// The same for the paths of calls, whose one amount is their own time.
-fn time_flames(sums: &Sums<'_>, frames: &mut IndexSet<(String, String, bool)>) -> Value {
-    let tree = sums.summary.call_tree();
-    let mut stacks = Vec::from_iter(tree.stacks());
-    stacks.sort_by_key(|(node, _)| Reverse(node.self_ns));
-    let rest = stacks.drain(MAX_STACKS.min(stacks.len())..).fold(0, |sum, (node, _)| node.self_ns.saturating_add(sum));
-    let mut rows = Vec::new();
-    for (node, names) in stacks {
-        let mut path = Vec::from_iter(names.map(|name| frames.insert_full((name.into(), name.into(), false)).0));
-        path.reverse();
-        rows.push(json!([[node.self_ns], path]));
-    }
-    rows.push(json!([[rest], [frames.insert_full(("(others)".into(), "shorter paths".into(), true)).0]]));
-    rows.into()
+const MODULES: &[(&str, &str)] = &modules![
+    "calls",
+    "controls",
+    "data",
+    "dom",
+    "findings",
+    "flames",
+    "lanes",
+    "main",
+    "merge",
+    "places",
+    "processes",
+    "resident",
+    "selection",
+    "stack",
+    "state",
+    "table",
+    "timeline",
+    "totals",
+    "tree",
+    "words"
+];
+
+/// What a page is made from, besides its sums.
+pub struct Origin<'a> {
+    pub trace: &'a Path,
+    pub filter: &'a Filter,
+    /// Present if the events can be read again.
+    pub view: Option<&'a View>,
+    /// The trace to compare with.
+    pub old: Option<&'a Old<'a>>,
 }
 
-pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
-    let mut frames = IndexSet::new();
-    let mut flames =
-        Value::from_iter(sums.summary.spaces().map(|(space, ledger)| (space, flames(sums, ledger, &mut frames))));
-    flames["calls"] = time_flames(sums, &mut frames);
-    let parts = crate::summary::Resident::default().parts().map(|(heading, key, _)| [heading, key]);
-    let data = json!({"flames": flames, "frames": frames, "rssParts": parts, "rankFigures": crate::ranks::FIGURES, "showsTime": sums.shows_time(), "summary": document::of(sums)});
-    // With `<` escaped, no name can end the script element or begin a comment in it.
-    let data = data.to_string().replace('<', "\\u003c");
-    let scripts = SCRIPTS.map(|script| format!("<script>{script}</script>\n")).concat();
-    write!(
-        out,
-        "{PAGE}<style>{}</style>\n<script id=\"data\" type=\"application/json\">{data}</script>\n{scripts}",
-        STYLES.concat()
-    )
+/// The data is compressed and in Base64, so no name in it can end its element.
+pub fn write(sums: &Sums<'_>, origin: &Origin<'_>, out: &mut Out<'_>) -> io::Result<()> {
+    let mut columns = Columns::default();
+    let mut findings = findings::of(sums);
+    let mut figures = Figures::of(sums, origin);
+    let named = findings.iter().filter_map(|finding| finding.stack).chain(overview::stacks(sums));
+    let forest = figures.plant(sums, origin.old.map(|old| old.sums), named.collect(), &mut columns);
+    findings.iter_mut().for_each(|finding| finding.number = finding.stack.map(|stack| figures.number_of(stack)));
+    let data = json!({
+        "overview": overview::of(sums, origin, |stack| figures.number_of(stack)),
+        "findings": findings,
+        "figures": figures.finish(sums, &mut columns),
+        "forest": forest,
+        "columns": columns.lengths(),
+    });
+    let as_url = |text: &str| format!("data:text/javascript;base64,{}", BASE64.encode(text));
+    let imports = Value::from_iter(MODULES.iter().map(|&(name, text)| (name, as_url(text))));
+    writeln!(out, "{PAGE}<style>{}</style>", STYLES.concat())?;
+    for (id, bytes) in [("data", data.to_string().as_bytes()), ("columns", columns.bytes())] {
+        writeln!(out, "<script id=\"{id}\" type=\"text/plain\">{}</script>", BASE64.encode(packed(bytes)?))?;
+    }
+    LIBRARIES.iter().try_for_each(|script| writeln!(out, "<script>{script}</script>"))?;
+    writeln!(out, "<script type=\"importmap\">{}</script>", json!({"imports": imports}))?;
+    writeln!(out, "<script type=\"module\">import \"#page/main.js\";</script>")
 }

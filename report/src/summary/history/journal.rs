@@ -1,10 +1,12 @@
 //! Writes a [`History`] as events come.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use super::{Flow, History, Key, Pool, TICK_BITS, Tick, Within};
+use super::{Flow, History, Key, LANE_SHIFT, MAX_LANES, MAX_PERIODS, Pool, TICK_BITS, Tick, Within};
 use crate::stacks::Stack;
 use crate::summary::SPACES;
 use crate::summary::ledger::{Amount, grow_to};
@@ -75,7 +77,7 @@ struct Row {
 #[derive(Default)]
 struct Book {
     rows: IndexMap<Stack, Row, RandomState>,
-    /// The flows of blocks from earlier ticks.
+    /// The flows of blocks from earlier ticks, and from other lanes than the first.
     older: HashMap<(Stack, Tick), Flow>,
     held: u64,
     peak: u64,
@@ -104,6 +106,10 @@ pub struct Journal {
     tick: Tick,
     /// When the tick is due to end.
     due_ns: u64,
+    /// With equal periods: their length, and the process, thread and shifted lane of the latest event.
+    step_ns: Option<u64>,
+    thread: (usize, u32),
+    lane: Tick,
 }
 
 impl Clone for Journal {
@@ -124,6 +130,30 @@ impl Journal {
         }
     }
 
+    /// One with equal periods, for a run that spans this time.
+    pub fn with_equal_periods(span_ns: Range<u64>) -> Self {
+        let least_ns = (span_ns.end.saturating_sub(span_ns.start) / MAX_PERIODS as u64).max(100);
+        // Two digits make for times that people can read.
+        let step_ns = least_ns.next_multiple_of(10u64.pow(least_ns.ilog10() - 1));
+        let mut journal =
+            Self { step_ns: Some(step_ns), due_ns: span_ns.start.saturating_add(step_ns), ..Self::turned_on() };
+        journal.history.lanes = Some(Vec::new());
+        journal
+    }
+
+    /// Notes whose event comes next. The first lane is for the main thread, whose ID is the `pid`.
+    #[inline(always)]
+    pub fn turn_to(&mut self, process: usize, tid: u32, pid: impl FnOnce() -> u32) {
+        if let Some(lanes) = self.history.lanes.as_mut().filter(|_| self.thread != (process, tid)) {
+            let lanes = grow_to(lanes, process);
+            lanes.extend(lanes.is_empty().then(pid));
+            let lane = lanes.iter().position(|&known| known == tid).unwrap_or(lanes.len());
+            lanes.extend((lane == lanes.len() && lane < MAX_LANES).then_some(tid));
+            self.lane = (lane as Tick) << LANE_SHIFT;
+            self.thread = (process, tid);
+        }
+    }
+
     pub fn is_on(&self) -> bool {
         self.is_on
     }
@@ -131,7 +161,7 @@ impl Journal {
     /// The tick for a block that is allocated now.
     #[inline(always)]
     pub fn tick(&self) -> Tick {
-        self.tick
+        self.tick | self.lane
     }
 
     /// When [`Self::advance`] is next needed.
@@ -177,9 +207,11 @@ impl Journal {
     fn gain_in(&mut self, process: usize, pool: usize, stack: Stack, amount: Amount, time_ns: u64) {
         let book = grow_to(grow_to(&mut self.books, process), pool);
         let row = book.row_to_change(stack);
-        row.flow.allocations = row.flow.allocations.wrapping_add(amount.blocks);
-        row.flow.bytes = row.flow.bytes.wrapping_add(amount.bytes);
         row.held = row.held.saturating_add(amount.bytes);
+        let flow =
+            if self.lane == 0 { &mut row.flow } else { book.older.entry((stack, self.tick | self.lane)).or_default() };
+        flow.allocations = flow.allocations.wrapping_add(amount.blocks);
+        flow.bytes = flow.bytes.wrapping_add(amount.bytes);
         book.held = book.held.saturating_add(amount.bytes);
         if book.held > book.peak {
             book.peak = book.held;
@@ -228,13 +260,18 @@ impl Journal {
             return self.due_ns = u64::MAX;
         };
         self.history.push(self.tick, time_ns, self.flows_of_tick(), resident);
-        self.history.thin_out();
+        if self.step_ns.is_none() {
+            self.history.thin_out();
+        }
         for book in self.books.iter_mut().flatten() {
             book.rows.values_mut().for_each(|row| row.flow = Flow::default());
             book.older = HashMap::default();
         }
         self.tick = next;
-        self.due_ns = time_ns.saturating_add(tick_ns(time_ns));
+        self.due_ns = match self.step_ns {
+            Some(_) if usize::from(next) + 1 == MAX_PERIODS => u64::MAX,
+            step_ns => time_ns.saturating_add(step_ns.unwrap_or_else(|| tick_ns(time_ns))),
+        };
     }
 
     /// Ends the ticks that are due by this time. `resident` gives the RSS of each running process.
@@ -242,8 +279,11 @@ impl Journal {
         if self.is_on && time_ns >= self.due_ns {
             self.end_tick(self.due_ns, resident());
         }
+        while self.step_ns.is_some() && time_ns >= self.due_ns && self.due_ns < u64::MAX {
+            self.end_tick(self.due_ns, resident());
+        }
         // A pause is one period, however long.
-        if self.is_on && time_ns >= self.due_ns {
+        if self.is_on && self.step_ns.is_none() && time_ns >= self.due_ns {
             self.end_tick(time_ns, resident());
         }
     }
@@ -296,7 +336,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::super::{MAX_PERIODS, Selection};
+    use super::super::Selection;
     use super::*;
 
     #[test]

@@ -3,9 +3,14 @@
 //!
 //! Time is counted in *ticks*, and a live block remembers the tick in which it was allocated. The `journal` closes a
 //! [`Period`] at each tick. When there are too many, neighbours merge, so that they stay short near the start of the
-//! run and near the present. `narrow` makes a summary of a part, and `activity` the rows of a live view.
+//! run and near the present. `narrow` makes a summary of a part, `activity` the rows of a live view, and `cells`
+//! those of a page.
+//!
+//! A run whose length is known can have equal periods, which never merge. Its ticks then leave room for a *lane*, which
+//! tells the thread.
 
 mod activity;
+mod cells;
 mod journal;
 mod narrow;
 
@@ -15,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use trace::tensor::Device;
 
 pub use self::activity::{Activity, Selection};
+pub use self::cells::Cell;
 pub use self::journal::{Journal, Loss, Whose};
 pub use self::narrow::Part;
 use super::gpu::Place;
@@ -28,6 +34,9 @@ const MIN_PERIODS: usize = 12;
 /// The number of a step in time. It has [`TICK_BITS`], which is what a small block has room for.
 pub type Tick = u16;
 pub const TICK_BITS: u32 = 14;
+const LANE_SHIFT: u32 = MAX_PERIODS.ilog2();
+/// The lane after these is for all further threads of a process.
+const MAX_LANES: usize = (1 << (TICK_BITS - LANE_SHIFT)) - 1;
 
 /// A part of a space that has a ledger of its own.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -154,6 +163,12 @@ pub struct History {
     peak_times: Vec<(Key, u64)>,
     /// The first tick after the moment that a viewer has marked. A period always begins there.
     pub mark: Option<Tick>,
+    /// With equal periods: by process, the thread of each lane.
+    #[serde(skip)]
+    lanes: Option<Vec<Vec<u32>>>,
+    /// How long after the trace it begins.
+    #[serde(skip)]
+    pub offset_ns: u64,
 }
 
 impl History {
@@ -200,7 +215,9 @@ impl History {
     fn push(&mut self, first_tick: Tick, end_ns: u64, mut flows: Vec<(Key, Flow)>, resident: Vec<(u32, u64)>) {
         let index = self.periods.len();
         self.periods.push(Period { first_tick, end_ns: end_ns.max(self.end_ns()), flows: Arc::default(), resident });
-        self.settle_ticks(&mut flows);
+        if self.lanes.is_none() {
+            self.settle_ticks(&mut flows);
+        }
         self.periods[index].flows = Arc::new(flows);
     }
 

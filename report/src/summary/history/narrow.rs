@@ -47,7 +47,7 @@ fn owner(key: Key) -> Owner {
 
 impl History {
     /// The number of periods before the boundary that is nearest to a time.
-    fn boundary_near(&self, time_ns: u64) -> usize {
+    pub(super) fn boundary_near(&self, time_ns: u64) -> usize {
         (0..=self.periods.len()).rev().min_by_key(|&index| self.start_ns(index).abs_diff(time_ns)).unwrap_or(0)
     }
 
