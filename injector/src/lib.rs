@@ -11,6 +11,8 @@ mod child;
 pub mod cli;
 mod command;
 #[doc(hidden)]
+pub mod huge_pages;
+#[doc(hidden)]
 pub mod launch;
 mod records;
 mod run;

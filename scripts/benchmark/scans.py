@@ -13,9 +13,9 @@ def is_scanned(totals: Summary) -> bool:
     return totals["leaks"] is not None and not totals["leaks"]["unscanned"]
 
 
-def scan_graph(blocks: int) -> tuple[float, float]:
+def scan_graph(blocks: int, shape: Command) -> tuple[float, float]:
     """The seconds for which the program waits, and the peak RSS of the largest process, the launcher, for each block."""
-    peak_mib = run(inject("--leaks", "./graph", str(blocks))).peak_mib
+    peak_mib = run(inject("--leaks", "./graph", str(blocks), *shape)).peak_mib
     totals = summary()
     if totals["leaks"]["holders"][0]["retained_blocks"] != blocks + 1:
         raise SystemExit(f"the holders of graph.c are wrong: {totals['leaks']}")
@@ -32,9 +32,10 @@ def scans(programs: dict[str, Command], rounds: int) -> None:
         ours, theirs = ([one.wall_s for one in runs[way]] for way in ("--leaks", "memcheck"))
         judge(f"{name}, --leaks, of memcheck's time", ratios(ours, theirs), 1 / 8, ".1%")
 
-    print("\ngraph.c")
     subprocess.run(["cc", "-O2", "-g", SOURCES / "graph.c", "-o", "graph"], check=True)
-    pairs = [(scan_graph(FEW_BLOCKS), scan_graph(MANY_BLOCKS)) for _ in range(rounds)]
-    judge("scan of a million blocks, seconds", [few[0] for few, _ in pairs], None, ".2f")
-    judge("scan of ten times the blocks, time", [many[0] / few[0] for few, many in pairs], 12, ".1f")
-    judge("scan of ten million blocks, bytes for each", [many[1] for _, many in pairs], 100, ".0f")
+    for name, shape in {"graph.c": [], "graph.c at random": ["random"]}.items():
+        print(f"\n{name}")
+        pairs = [(scan_graph(FEW_BLOCKS, shape), scan_graph(MANY_BLOCKS, shape)) for _ in range(rounds)]
+        judge(f"{name}, seconds for a million blocks", [few[0] for few, _ in pairs], None, ".2f")
+        judge(f"{name}, time for ten times the blocks", [many[0] / few[0] for few, many in pairs], 12, ".1f")
+        judge(f"{name}, bytes for each of ten million", [many[1] for _, many in pairs], 100, ".0f")

@@ -14,12 +14,16 @@ use clap::builder::PossibleValue;
 use clap::{CommandFactory, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use inject_run::cli::{BudgetFlags, Manuals, OVER_BUDGET, OneOf, time};
+use inject_run::huge_pages::HugePages;
 use protocol::settings::Glob;
 use report::formats::{FORMATS, Options, Out};
 use report::serve::{Address, Server};
 use report::words::printable;
 use report::{Debuginfod, Direction, Filter, Frames, Limits, Measure, SPACES, Search, ThreadFilter, View};
 use trace::record::Events;
+
+#[global_allocator]
+static ALLOCATOR: HugePages = HugePages;
 
 const DIRECTIONS: [(&str, Direction); 2] = [("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)];
 const FRAMES: [(&str, Frames); 3] = [("mixed", Frames::Mixed), ("python", Frames::Python), ("native", Frames::Native)];

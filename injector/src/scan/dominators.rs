@@ -9,17 +9,18 @@ use super::nodes::Vertex;
 /// A vertex's place in a depth-first walk. 0 is the start, which leads to every root.
 pub type Place = u32;
 
+#[derive(Default)]
 pub struct Dominators {
     /// By place.
     pub vertices: Vec<Vertex>,
     /// By place. A dominator's is always lower.
     pub dominators: Vec<Place>,
-    /// By vertex, and 0 for one that no root reaches.
-    places: Vec<Place>,
+    /// The edges between places, within each rank, other than those that the walk has taken.
+    others: Vec<(Place, Place)>,
+    /// By place: its parent in the walk.
+    parents: Vec<Place>,
     /// By place: that of the root from which it was first reached.
     first_roots: Vec<Place>,
-    /// The place after the last of each rank.
-    rank_ends: Vec<Place>,
 }
 
 /// The forest of the places that have been processed, with the lowest semidominator on each path.
@@ -47,56 +48,46 @@ impl Forest {
 }
 
 impl Dominators {
-    /// Walks the graph. The `dominators` are then each place's parent in that walk.
-    fn walk(graph: &Graph, ranks: &[Vec<Vertex>]) -> Self {
-        let mut walk = Self {
-            vertices: vec![0],
-            dominators: vec![0],
-            places: vec![0; graph.vertices() as usize],
-            first_roots: Vec::new(),
-            rank_ends: Vec::new(),
-        };
+    /// Walks the graph, and finds no dominators yet.
+    fn walk(graph: Graph, ranks: &[Vec<Vertex>]) -> Self {
+        let mut walk = Self { vertices: vec![0], parents: vec![0], ..Self::default() };
+        // By vertex, with its edges, so that one cache miss brings both. A place of 0 is none yet.
+        let mut entries = Vec::from_iter((0..graph.vertices()).map(|vertex| (0 as Place, graph.span(vertex))));
+        let edges = graph.into_edges();
         // Each has a parent, and a vertex that it leads to. Taking the latest first makes the walk depth-first.
         let mut pending: Vec<(Place, Vertex)> = Vec::new();
         for roots in ranks {
+            let rank_start = walk.vertices.len() as Place;
             pending.extend(roots.iter().rev().map(|&root| (0, root)));
             while let Some((parent, vertex)) = pending.pop() {
-                if walk.places[vertex as usize] == 0 {
-                    let place = walk.vertices.len() as Place;
-                    walk.places[vertex as usize] = place;
-                    walk.vertices.push(vertex);
-                    walk.dominators.push(parent);
-                    let new = graph.from(vertex).iter().rev().filter(|&&next| walk.places[next as usize] == 0);
-                    pending.extend(new.map(|&next| (place, next)));
+                let (place, span) = &mut entries[vertex as usize];
+                if *place != 0 {
+                    walk.others.extend((*place >= rank_start).then_some((parent, *place)));
+                    continue;
+                }
+                *place = walk.vertices.len() as Place;
+                let from = *place;
+                walk.vertices.push(vertex);
+                walk.parents.push(parent);
+                for &next in edges[span.start as usize..span.end as usize].iter().rev() {
+                    match entries[next as usize].0 {
+                        0 => pending.push((from, next)),
+                        to => walk.others.extend((to >= rank_start).then_some((from, to))),
+                    }
                 }
             }
-            walk.rank_ends.push(walk.vertices.len() as Place);
         }
         walk.first_roots =
-            (1..).zip(&walk.dominators[1..]).filter(|&(_, &parent)| parent == 0).map(|(at, _)| at).collect();
+            (1..).zip(&walk.parents[1..]).filter(|&(_, &parent)| parent == 0).map(|(at, _)| at).collect();
         walk
     }
 
-    /// The places that a place leads to, within its rank.
-    #[inline(always)]
-    fn successors<'a>(&'a self, graph: &'a Graph, place: Place) -> impl Iterator<Item = Place> + 'a {
-        let rank_start = self.rank_ends.iter().copied().take_while(|&end| end <= place).last().unwrap_or(0);
-        let all = graph.from(self.vertices[place as usize]).iter().map(|&next| self.places[next as usize]);
-        all.filter(move |&next| next >= rank_start)
-    }
-
     /// No edge may lead to a root.
-    pub fn of(graph: &Graph, ranks: &[Vec<Vertex>]) -> Self {
+    pub fn of(graph: Graph, ranks: &[Vec<Vertex>]) -> Self {
         let mut walk = Self::walk(graph, ranks);
         let count = walk.vertices.len() as Place;
-        // The edge from a place's parent is left out: it is the only one for most, and is where the search starts anyway.
-        let mut others = Vec::new();
-        for from in 1..count {
-            let further = walk.successors(graph, from).filter(|&to| walk.dominators[to as usize] != from);
-            others.extend(further.map(|to| (to, from)));
-        }
-        let predecessors = Graph::of(count as usize, |add| others.iter().for_each(|&(to, from)| add(to, from)));
-        drop(others);
+        let predecessors = Graph::of(count as usize, || walk.others.iter().map(|&(from, to)| (to, from)));
+        walk.dominators = walk.parents.clone();
         let mut semis = walk.dominators.clone();
         let mut forest = Forest { ancestors: semis.clone(), lowest: semis.clone(), path: Vec::new() };
         for place in (1..count).rev() {
@@ -120,17 +111,25 @@ impl Dominators {
     }
 
     /// For each place that no one root dominates, and that has no dominator but the start: another root that reaches it.
-    pub fn second_roots(&self, graph: &Graph) -> Vec<Place> {
+    pub fn second_roots(&mut self) -> Vec<Place> {
+        let others = std::mem::take(&mut self.others);
+        let parents = std::mem::take(&mut self.parents);
         let mut seconds = vec![0; self.vertices.len()];
-        let mut pending = Vec::new();
+        let is_shared = |place: Place| self.dominators[place as usize] == 0 && parents[place as usize] != 0;
+        if !(1..seconds.len() as Place).any(is_shared) {
+            return seconds;
+        }
+        let taken = || (1..).zip(&parents[1..]).map(|(place, &parent)| (parent, place));
+        let graph = Graph::of(seconds.len(), || taken().chain(others.iter().copied()));
+        let mut pending = Vec::<Place>::new();
         // A root reaches what an earlier one has taken only through an edge that leads back before its own place.
         for (index, &root) in self.first_roots.iter().enumerate() {
             let end = self.first_roots.get(index + 1).copied().unwrap_or(seconds.len() as Place);
-            pending.extend((root..end).flat_map(|place| self.successors(graph, place)).filter(|&next| next < root));
+            pending.extend((root..end).flat_map(|place| graph.from(place)).filter(|&&next| next < root));
             while let Some(place) = pending.pop() {
                 if seconds[place as usize] == 0 {
                     seconds[place as usize] = root;
-                    pending.extend(self.successors(graph, place));
+                    pending.extend(graph.from(place));
                 }
             }
         }
@@ -163,9 +162,9 @@ mod tests {
 
         #[test]
         fn a_node_goes_with_exactly_its_dominators(edges in prop::collection::vec((0..NODES + 3, 0..NODES), 0..30)) {
-            let graph = Graph::of(NODES as usize + 3, |add| edges.iter().for_each(|&(from, to)| add(from, to)));
-            let tree = Dominators::of(&graph, &[ROOTS[..2].into(), ROOTS[2..].into()]);
-            let seconds = tree.second_roots(&graph);
+            let graph = Graph::of(NODES as usize + 3, || edges.iter().copied());
+            let mut tree = Dominators::of(graph, &[ROOTS[..2].into(), ROOTS[2..].into()]);
+            let seconds = tree.second_roots();
             for (place, &vertex) in (0..).zip(&tree.vertices).skip(1) {
                 let above = std::iter::successors(Some(place), |&at: &Place| Some(tree.dominators[at as usize]));
                 let mut found = Vec::from_iter(above.take_while(|&at| at != 0).map(|at| tree.vertices[at as usize]));

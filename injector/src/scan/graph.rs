@@ -1,8 +1,11 @@
 //! The pointers between nodes, and those from roots.
 
+use std::ops::Range;
+
 use anyhow::ensure;
 
 use super::census::{Holdings, Role};
+use super::memory::Memory;
 use super::nodes::{Kind, Node, Nodes, Vertex};
 
 /// The highest bit of an edge is left to the graph's user.
@@ -23,15 +26,15 @@ impl Graph {
     }
 
     /// The graph of these edges, in any order. It asks for them twice.
-    pub fn of(vertices: usize, each_edge: impl Fn(&mut dyn FnMut(Vertex, Vertex))) -> Self {
+    pub fn of<I: Iterator<Item = (Vertex, Vertex)>>(vertices: usize, all: impl Fn() -> I) -> Self {
         let mut bounds = vec![0u32; vertices + 1];
-        each_edge(&mut |from, _| bounds[from as usize] += 1);
+        all().for_each(|(from, _)| bounds[from as usize] += 1);
         let count = bounds.iter_mut().fold(0, |sum, bound| {
             *bound += sum;
             *bound
         });
         let mut edges = vec![0; count as usize];
-        each_edge(&mut |from, to| {
+        all().for_each(|(from, to)| {
             bounds[from as usize] -= 1;
             edges[bounds[from as usize] as usize] = to;
         });
@@ -59,10 +62,22 @@ impl Graph {
         self.bounds.push(self.edges.len() as u32);
     }
 
+    /// Finishes all vertices before this one.
+    #[inline(always)]
+    pub fn advance_to(&mut self, vertex: Vertex) {
+        while self.vertices() < vertex {
+            self.close();
+        }
+    }
+
     /// Fails if its numbers have overflowed.
     pub fn check_size(&self) -> anyhow::Result<()> {
         ensure!(self.bounds.len().max(self.edges.len()) < MARK as usize, "it has over two billion blocks or pointers");
         Ok(())
+    }
+
+    pub fn into_edges(self) -> Vec<u32> {
+        self.edges
     }
 
     pub fn vertices(&self) -> Vertex {
@@ -71,7 +86,7 @@ impl Graph {
 
     /// The indices of a vertex's edges.
     #[inline(always)]
-    pub fn span(&self, vertex: Vertex) -> std::ops::Range<u32> {
+    pub fn span(&self, vertex: Vertex) -> Range<u32> {
         self.bounds[vertex as usize]..self.bounds[vertex as usize + 1]
     }
 
@@ -103,7 +118,40 @@ impl Pointers<'_> {
         self.nodes.at(word).filter(|&vertex| role != Role::Driver || !is_gpus(vertex))
     }
 
-    /// The same for a word in its data.
+    /// Shows `visit` each pointer from one node to another, in order: the two nodes, and the word. It leaves out those at
+    /// the addresses that are `skipped`.
+    #[inline(always)]
+    pub fn each_edge(
+        self,
+        memory: &mut Memory<'_>,
+        skipped: impl Fn(Vertex, &Node) -> [Range<u64>; 2],
+        mut visit: impl FnMut(Vertex, Vertex, u64),
+    ) {
+        const BATCH: usize = 512;
+        let mut batch = Vec::new();
+        let mut flush = |batch: &mut Vec<(Vertex, u64)>| {
+            self.nodes.fetch(batch.iter().map(|&(_, word)| word));
+            for (from, word) in batch.drain(..) {
+                if let Some(to) = self.in_block(word, self.role(&self.nodes[from])).filter(|&to| to != from) {
+                    visit(from, to, word);
+                }
+            }
+        };
+        for (vertex, node) in (0..).zip(&self.nodes.all) {
+            let skipped = skipped(vertex, node);
+            memory.each_word(node.contents(), |address, word| {
+                if self.nodes.may_have(word) && !skipped.iter().any(|range| range.contains(&address)) {
+                    batch.push((vertex, word));
+                    if batch.len() == BATCH {
+                        flush(&mut batch);
+                    }
+                }
+            });
+        }
+        flush(&mut batch);
+    }
+
+    /// As [`Self::in_block`], for a word in a module's data.
     pub fn in_data(self, word: u64, role: Role) -> Option<Vertex> {
         self.in_block(word, role).filter(|&vertex| {
             let node = &self.nodes[vertex];

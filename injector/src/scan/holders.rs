@@ -89,16 +89,12 @@ impl Builder<'_> {
 
     fn add_nodes(&mut self, memory: &mut Memory<'_>, objects: Option<&Objects>) {
         let pointers = self.pointers;
-        for (vertex, node) in (0..).zip(&pointers.nodes.all) {
-            let role = pointers.role(node);
-            let [links, referent] = objects.map_or([0..0, 0..0], |objects| objects.borrowed_words(vertex, node));
-            memory.each_word(node.contents(), |address, word| {
-                if !links.contains(&address) && !referent.contains(&address) {
-                    self.point_to(pointers.in_block(word, role).filter(|&target| target != vertex));
-                }
-            });
-            self.graph.close();
-        }
+        let borrowed = |vertex, node: &_| objects.map_or([0..0, 0..0], |objects| objects.borrowed_words(vertex, node));
+        pointers.each_edge(memory, borrowed, |from, to, _| {
+            self.graph.advance_to(from);
+            self.point_to(Some(to));
+        });
+        self.graph.advance_to(pointers.nodes.all.len() as Vertex);
     }
 
     fn add_range(&mut self, memory: &mut Memory<'_>, range: &Range<u64>) {
@@ -193,9 +189,8 @@ pub fn find(
     builder.add_unreached();
     let Builder { graph, roots, ranks, .. } = builder;
     graph.check_size()?;
-    let tree = Dominators::of(&graph, &ranks);
-    let second_roots = tree.second_roots(&graph);
-    drop(graph);
+    let mut tree = Dominators::of(graph, &ranks);
+    let second_roots = tree.second_roots();
     let holders = parts::gather(memory, pointers, objects, &roots, &tree, second_roots);
     memory.check().map(|()| holders)
 }

@@ -8,7 +8,7 @@ pub type Vertex = u32;
 /// Nodes that are this close and this small share a table.
 const NEAR_BYTES: u64 = 32 << 10;
 /// A table has an entry for each such stretch.
-const STEP_BYTES: u64 = 512;
+const STEP_BYTES: u64 = 128;
 
 /// Of two nodes that start at one address, the earlier kind is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,15 +102,32 @@ impl Nodes {
         Self { all, nested, clusters, span }
     }
 
+    #[inline(always)]
+    pub fn may_have(&self, address: u64) -> bool {
+        self.span.contains(&address)
+    }
+
+    /// The first node that may have an address.
+    #[inline(always)]
+    fn near(&self, address: u64) -> Option<Vertex> {
+        self.may_have(address).then_some(())?;
+        let cluster = &self.clusters[self.clusters.partition_point(|cluster| cluster.end <= address)];
+        let step = (address.checked_sub(cluster.start)? / STEP_BYTES) as usize;
+        Some(cluster.table.get(step).copied().unwrap_or(cluster.first))
+    }
+
+    /// Brings the nodes of some addresses into the cache. These loads overlap, and those of a search wait for each other.
+    pub fn fetch(&self, addresses: impl Iterator<Item = u64>) {
+        let near = Vec::from_iter(addresses.filter_map(|address| self.near(address)));
+        let last = self.all.len().saturating_sub(1);
+        let starts = near.into_iter().map(|index| self[index].start ^ self.all[last.min(index as usize + 3)].start);
+        std::hint::black_box(starts.fold(0, u64::wrapping_add));
+    }
+
     /// The node that an address points into.
     #[inline(always)]
     pub fn at(&self, address: u64) -> Option<Vertex> {
-        if !self.span.contains(&address) {
-            return None;
-        }
-        let cluster = &self.clusters[self.clusters.partition_point(|cluster| cluster.end <= address)];
-        let step = (address.checked_sub(cluster.start)? / STEP_BYTES) as usize;
-        let mut index = cluster.table.get(step).copied().unwrap_or(cluster.first);
+        let mut index = self.near(address)?;
         while self.all[index as usize].end() <= address {
             index += 1;
         }

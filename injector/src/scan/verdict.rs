@@ -50,15 +50,12 @@ impl Edges {
         let nodes = &layout.nodes;
         let pointers = Pointers { nodes, holdings };
         let mut edges = Self { graph: Graph::with_room_for(nodes.all.len() + 1), offsets: Vec::new() };
-        for (vertex, node) in (0..).zip(&nodes.all) {
-            let role = pointers.role(node);
-            memory.each_word(node.contents(), |_, word| {
-                if let Some(target) = pointers.in_block(word, role).filter(|&target| target != vertex) {
-                    edges.add(nodes, target, word);
-                }
-            });
-            edges.graph.close();
-        }
+        let add = |from, to, word| {
+            edges.graph.advance_to(from);
+            edges.add(nodes, to, word);
+        };
+        pointers.each_edge(memory, |_, _| [0..0, 0..0], add);
+        edges.graph.advance_to(nodes.all.len() as Vertex);
         for (range, region) in layout.regions.iter() {
             let role = match region {
                 Region::Module(start) => holdings.modules[start].1,
@@ -124,9 +121,15 @@ fn mark(memory: &mut Memory<'_>, pointers: Pointers<'_>, edges: &Edges) -> Vec<S
     }
     let mut doubtful = Vec::new();
     let mut possible = Vec::new();
+    let mut spans = Vec::new();
+    let mut found = Vec::new();
     loop {
-        while let Some(vertex) = pending.pop() {
-            for (index, &edge) in edges.graph.span(vertex).zip(edges.graph.from(vertex)) {
+        while !pending.is_empty() {
+            // Each step is taken for many vertices at once, so that their cache misses overlap.
+            let batch = pending.drain(pending.len().saturating_sub(256)..);
+            spans.extend(batch.map(|vertex| edges.graph.span(vertex)));
+            found.extend(spans.drain(..).flatten().map(|index| (index, edges.graph.edges[index as usize])));
+            for (index, edge) in found.drain(..) {
                 match &mut states[(edge & !MARK) as usize] {
                     State::Reached => {}
                     _ if edge & MARK != 0 => doubtful.push(index),
@@ -272,7 +275,7 @@ mod tests {
     fn each_lost_structure_has_one_leader_wherever_its_blocks_lie() {
         // A list that runs towards lower addresses, a cycle that leads to another, and a block by itself.
         let edges = [(2, 1), (1, 0), (3, 4), (4, 3), (5, 6), (6, 5), (6, 3)];
-        let graph = Graph::of(8, |add| edges.iter().for_each(|&(from, to)| add(from, to)));
+        let graph = Graph::of(8, || edges.into_iter());
         assert_eq!(leaders(&graph, 8, |_| true), [2, 2, 2, 5, 5, 5, 5, 7]);
     }
 }

@@ -27,6 +27,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use inject_run::cli::{Environment, OVER_BUDGET};
+use inject_run::huge_pages::HugePages;
 use inject_run::launch::library;
 use inject_run::launch::program::CannotRun;
 use protocol::claim::default_name;
@@ -40,6 +41,9 @@ use trace::read::Trace;
 
 use self::messages::{say, warn};
 use self::options::Options;
+
+#[global_allocator]
+static ALLOCATOR: HugePages = HugePages;
 
 /// The exit status for the launcher's own failures.
 const FAILED: u8 = 125;
