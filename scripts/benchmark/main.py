@@ -27,6 +27,7 @@ from measure import (
     show,
     summary,
 )
+from page import page
 from python_programs import python
 from running import attaching
 from scans import scans
@@ -199,7 +200,7 @@ def leaks(rounds: int) -> None:
 
 def main() -> int:
     rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 11)
-    every_part = (recording, calls, sampling, threads, reports, subscribing, attaching, python, leaks)
+    every_part = (recording, calls, sampling, threads, reports, subscribing, attaching, python, leaks, page)
     parts = {part.__name__: part for part in every_part}
     chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
     if not set(chosen) <= set(parts):
@@ -207,7 +208,7 @@ def main() -> int:
     os.environ["PYTHONMALLOC"] = "malloc"
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in ("churn", "calls", "maps"):
+        for name in ("churn", "calls", "maps", "stacks", "forks"):
             subprocess.run(["cc", "-O2", "-g", "-pthread", SOURCES / f"{name}.c", "-o", name], check=True)
         for name in chosen:
             parts[name](rounds)

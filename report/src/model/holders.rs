@@ -54,7 +54,7 @@ impl Named<'_> {
             title += &format!(", together with {},", shortened(other, MAX_WIDTH));
         }
         if sums.summary.processes.len() > 1 {
-            title += &format!(" in {}", printable(self.process.to_string()));
+            title += &format!(" of {}", printable(self.process.to_string()));
         }
         title
     }

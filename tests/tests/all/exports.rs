@@ -91,43 +91,22 @@ fn duckdb_queries_events_with_their_stacks() {
 }
 
 #[test]
-#[ignore = "needs Chromium and Python: scripts/test runs it"]
-fn the_page_draws_zooms_and_searches_offline_and_keeps_names_as_text() {
-    const HOSTILE: &str = "</script><!--<img src=x onerror=alert(1)>";
-    let sandbox = Sandbox::with(&["programs/service.c"]);
-    sandbox
-        .command(&[
-            "objcopy",
-            "--strip-debug",
-            "--redefine-sym",
-            &format!("serve_requests={}", HOSTILE.replace(['=', ' '], "/")),
-            "service",
-        ])
-        .run()
-        .quiet();
-    sandbox.launch(&["-F", "*script*", "./service", HOSTILE]).run().quiet();
-    let page = sandbox.report(&["--format", "html"]);
-    fs::write(
-        sandbox.path("page.html"),
-        format!("{page}<script>{}</script>", fs::read_to_string(source("programs/use_page.js")).unwrap()),
-    )
-    .unwrap();
-    let quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync";
-    let root = if rustix::process::getuid().is_root() { "--no-sandbox" } else { "" };
-    let script = format!(
-        "chromium --headless {quiet} {root} --user-data-dir=$PWD/profile --window-size=1400,1000 --virtual-time-budget=5000 --dump-dom file://$PWD/page.html"
-    );
-    let dom = sandbox.shell(&script).run().success().stdout;
-    let title = dom.split_once("<title>").unwrap().1.split_once("</title>").unwrap().0;
-    let decode = "import sys, urllib.parse; print(urllib.parse.unquote(sys.argv[1]))";
-    let seen: Value =
-        serde_json::from_str(&sandbox.command(&["/usr/bin/python3", "-c", decode, title]).run().quiet()).expect(title);
-    let name = json!(HOSTILE.replace(['=', ' '], "/"));
-    let text = seen["text"].as_str().unwrap();
-    assert!(
-        seen["charts"] == 1 && items(&seen["atFirst"]).contains(&name) && !items(&seen["zoomed"]).contains(&name),
-        "{seen}"
-    );
-    assert!(text.contains(HOSTILE) && text.contains("held free by the allocator") && !dom.contains("<img"), "{text}");
-    assert_eq!(seen["found"], "9.5 MiB in the functions that match");
+#[ignore = "needs Chromium and Playwright: scripts/test runs it"]
+fn the_page_passes_its_tests_in_a_browser() {
+    let sandbox = Sandbox::default();
+    // One file at a time, so that each has the whole time limit.
+    for file in ["selection", "views", "access"] {
+        let mut pytest = sandbox.command(&[
+            &python("bin/python"),
+            "-B",
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "--basetemp=work",
+        ]);
+        let outcome = pytest.arg(source(format!("page/test_{file}.py"))).run();
+        assert_eq!(outcome.status, 0, "{}", outcome.stdout);
+    }
 }

@@ -134,7 +134,7 @@ impl Calls {
                 space: CALLS,
                 stack: Stack(number),
                 process,
-                amounts: [node.calls, node.self_ns, 0, 0, 0, 0],
+                amounts: [node.calls, node.self_ns, 0, 0, 0],
                 ..Cell::default()
             }));
         }
@@ -162,7 +162,7 @@ impl Calls {
         });
         let mut calls = slicer.calls;
         calls.cells.extend(slicer.sums.into_iter().map(|((process, tid, node, born, period), [count, self_ns])| {
-            Cell { space: CALLS, stack: Stack(node), process, tid, born, period, amounts: [count, self_ns, 0, 0, 0, 0] }
+            Cell { space: CALLS, stack: Stack(node), process, tid, born, period, amounts: [count, self_ns, 0, 0, 0] }
         }));
         calls.spans.sort_by_key(|span| Reverse(span.end_ns - span.start_ns));
         calls.spans.truncate(MAX_SPANS);

@@ -71,9 +71,8 @@ fn kind_of(space: usize, is_old: bool) -> Kind {
 fn whole_cells(summary: &Summary) -> Vec<Cell> {
     let rows = summary.spaces().into_iter().enumerate().flat_map(|(space, (_, ledger))| {
         ledger.stacks().map(move |(stack, totals)| {
-            let gone_blocks = totals.allocations.wrapping_sub(totals.leaked_blocks);
             let gone_bytes = totals.bytes_allocated.wrapping_sub(totals.leaked_bytes);
-            let amounts = [totals.allocations, totals.bytes_allocated, gone_blocks, gone_bytes, 0, totals.short_lived];
+            let amounts = [totals.allocations, totals.bytes_allocated, gone_bytes, 0, totals.short_lived];
             Cell { space, stack, amounts, ..Cell::default() }
         })
     });
@@ -159,7 +158,7 @@ impl Figures {
                 wholes[cell.space][1] += cell.amounts[1] as f64;
             }
             peaks.iter().for_each(|peak| wholes[peak.space][2] += peak.bytes as f64);
-            for &Cell { space, stack, amounts: [blocks, bytes, _, _, left_bytes, _], .. } in cells {
+            for &Cell { space, stack, amounts: [blocks, bytes, _, left_bytes, _], .. } in cells {
                 let shares =
                     [blocks, bytes, left_bytes].into_iter().zip(wholes[space]).map(|(part, whole)| part as f64 / whole);
                 claim(kind_of(space, is_old), stack, shares.sum::<f64>() as f32);
@@ -294,9 +293,7 @@ impl Figures {
         columns.add(&name("owner"), cells.iter().map(&mut owner));
         columns.add(&name("born"), cells.iter().map(|cell| cell.born.into()));
         columns.add(&name("period"), cells.iter().map(|cell| cell.period.into()));
-        for (index, amount) in
-            ["blocks", "bytes", "goneBlocks", "goneBytes", "leftBytes", "shortLived"].into_iter().enumerate()
-        {
+        for (index, amount) in ["blocks", "bytes", "goneBytes", "leftBytes", "shortLived"].into_iter().enumerate() {
             columns.add(&name(amount), cells.iter().map(|cell| cell.amounts[index]));
         }
     }

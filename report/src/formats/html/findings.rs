@@ -15,9 +15,6 @@ use crate::words::{count, duration, printable, size};
 pub struct Finding {
     kind: &'static str,
     title: String,
-    /// The line to blame, and its text.
-    place: Option<String>,
-    source: Option<String>,
     details: Vec<String>,
     space: Option<String>,
     #[serde(skip)]
@@ -27,9 +24,8 @@ pub struct Finding {
     pub number: Option<u32>,
 }
 
-fn finding(sums: &Sums<'_>, kind: &'static str, title: String, stack: Option<Stack>) -> Finding {
-    let source = stack.and_then(|stack| sums.any_source_line(&*sums.blamed_frame(stack)?)).map(printable);
-    Finding { kind, title, place: stack.and_then(|stack| blame(sums, stack)), source, stack, ..Finding::default() }
+fn finding(kind: &'static str, title: String, stack: Option<Stack>) -> Finding {
+    Finding { kind, title, stack, ..Finding::default() }
 }
 
 fn failures(sums: &Sums<'_>, process: &Process) -> Vec<Finding> {
@@ -52,14 +48,14 @@ fn failures(sums: &Sums<'_>, process: &Process) -> Vec<Finding> {
         let title = format!("{name} was {}{thread}", process.state());
         all.push(Finding {
             details: open.chain(blocks).collect(),
-            ..finding(sums, "died", title, process.crash.map(|(_, stack)| stack))
+            ..finding("died", title, process.crash.map(|(_, stack)| stack))
         });
     }
     let on_gpu = process.gpu_failures.back().map(|last| (gpu_failure(last), last.stack, &last.holders));
     let of_tensor = process.tensors.failures.back().map(|last| (tensor_failure(last), last.stack, &last.holders));
     for (title, stack, holders) in on_gpu.into_iter().chain(of_tensor) {
         let details = holders.iter().filter_map(|holder| held(holder, "held then")).collect();
-        all.push(Finding { details, ..finding(sums, "failed", format!("{name}: {title}"), Some(stack)) });
+        all.push(Finding { details, ..finding("failed", format!("{name}: {title}"), Some(stack)) });
     }
     all
 }
@@ -69,7 +65,7 @@ fn top(sums: &Sums<'_>, kind: &'static str, mut all: impl Iterator<Item = Findin
     let mut shown = Vec::from_iter(all.by_ref().take(sums.options.top));
     let rest = all.count() as u64;
     shown.extend(
-        (rest > 0).then(|| finding(sums, kind, format!("and {}; --top shows more", count(rest, "other")), None)),
+        (rest > 0).then(|| finding(kind, format!("and {}; --top shows more", count(rest, "other")), None)),
     );
     shown
 }
@@ -79,14 +75,14 @@ pub fn of(sums: &Sums<'_>) -> Vec<Finding> {
     let mut all = top(sums, "died", processes.iter().flat_map(|process| failures(sums, process)));
     let growing = growth::groups(sums, 1).into_iter().map(|one| {
         let title = format!("{}, {}", growth::rate(&one), growth::extent(&one));
-        Finding { space: Some(one.space), ..finding(sums, "grows", title, Some(one.stack)) }
+        Finding { space: Some(one.space), ..finding("grows", title, Some(one.stack)) }
     });
     all.extend(top(sums, "grows", growing));
     let Some(leaks) = Leaks::of(sums, processes) else { return all };
     let lost = leaks.culprits().map(|row| {
         let title = format!("{}, which keep {} in all", amount(row.own.lost, row.piece()), size(row.blamed_bytes()));
         let title = if row.blamed_bytes() > row.own.lost.bytes { title } else { amount(row.own.lost, row.piece()) };
-        Finding { space: Some(row.space().into()), ..finding(sums, "lost", title, Some(row.stack)) }
+        Finding { space: Some(row.space().into()), ..finding("lost", title, Some(row.stack)) }
     });
     all.extend(top(sums, "lost", lost));
     let largest = holders::largest(sums, sums.options.top, |_| true);
@@ -96,7 +92,7 @@ pub fn of(sums: &Sums<'_>) -> Vec<Finding> {
         let main =
             parts.clone().rfind(|part| part.retained.bytes > holder.holder.retained.bytes / 2).or(parts.clone().next());
         let stack = main.map(|part| Stack(part.stack));
-        all.push(Finding { details: holder.part_lines(sums), ..finding(sums, "holds", holder.sentence(sums), stack) });
+        all.push(Finding { details: holder.part_lines(sums), ..finding("holds", holder.sentence(sums), stack) });
     }
     all
 }

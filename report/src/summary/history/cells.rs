@@ -15,8 +15,8 @@ pub struct Cell {
     pub tid: Option<u32>,
     pub born: u8,
     pub period: u8,
-    /// Blocks and bytes that were allocated, blocks and bytes that went, bytes that an ended process left, and short-lived blocks.
-    pub amounts: [u64; 6],
+    /// Blocks and bytes that were allocated, bytes that went, bytes that an ended process left, and short-lived blocks.
+    pub amounts: [u64; 5],
 }
 
 impl History {
@@ -58,14 +58,7 @@ impl History {
                     tid: self.threads_of(key.process as usize).get(usize::from(key.born >> LANE_SHIFT)).copied(),
                     born: numbers[after.saturating_sub(1)],
                     period: number,
-                    amounts: [
-                        flow.allocations,
-                        flow.bytes,
-                        flow.gone_blocks,
-                        flow.gone_bytes,
-                        flow.left_bytes,
-                        flow.short_lived,
-                    ],
+                    amounts: [flow.allocations, flow.bytes, flow.gone_bytes, flow.left_bytes, flow.short_lived],
                 })
             }));
         }

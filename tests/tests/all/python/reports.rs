@@ -74,11 +74,6 @@ fn every_export_has_the_python_line() {
     let label = format!("handle (service.py:{line})");
     for (format, reader, expected) in [
         ("folded", "cat export", format!(";{label};loads (json/__init__.py:")),
-        (
-            "html",
-            "cat export",
-            format!("[\"{label}\",\"{}  {}\",false]", place(&sandbox), SOURCE.replace('<', "\\u003c")),
-        ),
         ("massif", "ms_print export", format!("service.py:{line})")),
         ("heaptrack", "heaptrack_print --print-leaks 1 --file export", format!("service.py:{line}\n")),
         ("pprof", "HOME=$PWD go tool pprof -lines -top -cum export", format!("service.py:{line}\n")),

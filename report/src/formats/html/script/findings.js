@@ -1,15 +1,19 @@
 // What the page opens on, and what does not change with the selection.
 
-import { figures, findings, overview } from "#page/data.js";
+import { figures, findings, frames, labels, overview } from "#page/data.js";
 import { find, link, make } from "#page/dom.js";
 import { openStack } from "#page/stack.js";
-import { counted, time } from "#page/words.js";
+import { treeOf } from "#page/tree.js";
+import { counted, place, time } from "#page/words.js";
 
 const MAX_WARNINGS = 8;
 
 /** @param {Finding} finding */
-function entry({ kind, title, place, source, details, space, stack }) {
-  const open = stack !== null && link(place ?? "its stack", () => openStack(stack, space ? { space } : {}));
+function entry({ kind, title, details, space, stack }) {
+  const tree = treeOf("mixed");
+  const frame = frames[tree.blamed[tree.leaf[stack ?? 0]]];
+  const source = stack !== null && frame.source;
+  const open = stack !== null && link(place(frame), () => openStack(stack, space ? { space } : {}), labels[frame.label]);
   const text = make("div", {}, make("b", {}, title), open, source && make("code", {}, source), details.length > 0 && make("pre", {}, details.join("\n")));
   return make("div", { className: "finding" }, make("span", { className: `kind ${kind}` }, kind), text);
 }

@@ -80,7 +80,7 @@ function note({ state, measure, stacks }, graph, matches) {
     !stacks[measure] ? "Totals do not keep calls by time." : !whole && !graph.old?.total[0] && `Nothing is selected by "${name}".`,
     found !== null && `${show(found)} (${share(found, whole)}) is in the functions that match.`,
     leftOut && `${show(leftOut)} is in ${counted(figures.leftOut, "stack")} that the page has no room for, and that a search does not see.`,
-    state.measure === "peak" && measure !== "peak" && state.space !== "calls" && `The page has no peak of this selection, so this is what it ${name}. Its command gives the peak.`,
+    state.measure === "peak" && measure !== "peak" && state.space !== "calls" && `The page has no peak of this selection, so this is what is ${name}. Its command gives the peak.`,
     measure === "grew" && "Stacks that shrank are left out.",
     graph.old && "Red has grown, and blue has shrunk. A width is the sum of both traces.",
     !matches && whole && "Click or Enter zooms in, and Escape goes back. Arrow keys move.",

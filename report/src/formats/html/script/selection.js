@@ -4,7 +4,7 @@ import { CALLS, PERIODS, SPACES, STACKS, current, figures, old, overview } from 
 import { measuresOf } from "#page/words.js";
 
 const { processes } = overview;
-const ADDED = ["allocated", "count", "leaked", "heldBlocks", "short-lived", "grew"];
+const ADDED = ["allocated", "count", "leaked", "short-lived", "held", "grew"];
 
 /** @param {State} state */
 export const isTimed = (state) => state.from > 0 || state.to < PERIODS;
@@ -20,21 +20,22 @@ export const hasProcess = (state, index) => (state.process < 0 || state.process 
  */
 export function sum(cells, groups, length, { from, to }, owners, space = -1) {
   const all = ADDED.map(() => new Float64Array(length));
-  const [allocated, count, held, heldBlocks, shortLived, grew] = all;
-  const { owner, born, period, blocks, bytes, goneBlocks, goneBytes } = cells;
+  const [allocated, count, leaked, shortLived, held, grew] = all;
+  const { owner, born, period, blocks, bytes, goneBytes } = cells;
   const end = space < 0 ? groups.length : cells.space.lastIndexOf(space) + 1;
   for (let at = space < 0 ? 0 : Math.max(cells.space.indexOf(space), 0); at < end; at++) {
     if (period[at] >= to || (owners && !owners[owner[at]])) continue;
     const group = groups[at];
+    held[group] += bytes[at] - goneBytes[at];
     if (period[at] >= from) grew[group] += bytes[at] - goneBytes[at];
     if (born[at] < from) continue;
     allocated[group] += bytes[at];
     count[group] += blocks[at];
-    held[group] += bytes[at] - goneBytes[at];
-    heldBlocks[group] += blocks[at] - goneBlocks[at];
+    leaked[group] += bytes[at] - goneBytes[at];
     shortLived[group] += cells.shortLived[at];
   }
-  return Object.fromEntries(ADDED.map((name, index) => [name, all[index]]));
+  // From the start on, the last two are the same as what is still held.
+  return Object.fromEntries(ADDED.slice(0, from > 0 ? undefined : -2).map((name, index) => [name, all[index]]));
 }
 
 /** The same for the peak of a process. @param {Peaks} peaks @param {Float64Array} groups @param {number} length @param {number} process */
@@ -69,7 +70,6 @@ export function select(state) {
   const lacksCalls = isTimed(state) && !figures.hasTimedCalls;
   const totals = SPACES.map((_, index) => Object.fromEntries(Object.entries(index === CALLS && lacksCalls ? {} : bySpace).map(([name, all]) => [name, all?.[index]])));
   const isCompared = overview.isCompared && state.compare === 1 && !isTimed(state) && hasEveryOwner(state);
-  if (isCompared) delete stacks.grew;
   if (overview.isSampled) delete stacks["short-lived"];
   const known = Object.keys(measuresOf(state.space)).filter((name) => stacks[name]);
   const measure = known.includes(state.measure) ? state.measure : known[0];

@@ -13,7 +13,7 @@ import { moment, place, size } from "#page/words.js";
 
 const { moments } = figures;
 const WEDGES = COLOURS.length - 1;
-const LINE_COLOURS = ["#2563eb", "#d97706", "#059669", "#7c3aed", "#db2777"];
+const LINE_COLOURS = ["#e11d48", "#a16207", "#0d9488", "#9333ea", "#c026d3"];
 /** A line that is this many times higher than the stacked space would flatten that, and starts hidden. */
 const FLATTENING = 4;
 
@@ -114,7 +114,7 @@ function makeChart(state, space, wedges, lines, range) {
   const plain = { points: { show: false }, spanGaps: true };
   const layers = [
     ...wedges.map(({ colour }, index) => ({ points: [moments, tops[index]], options: { fill: colour, stroke: colour, width: 0 } })).reverse(),
-    ...lines.filter((line) => isShown(line, wedges)).map(({ colour, held }) => ({ points: [moments, held], options: { stroke: colour, width: 2 } })),
+    ...lines.filter((line) => isShown(line, wedges)).map(({ colour, held }) => ({ points: [moments, held], options: { stroke: colour, width: 2, dash: [6, 4] } })),
   ];
   // A peak between two moments shows only in this, which lies behind the rest.
   const highest = { points: [overview.curveTimes, overview.curves[SPACES[space]]], options: { fill: "#8891a533", stroke: "#8891a533", width: 0 } };

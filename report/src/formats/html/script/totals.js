@@ -8,7 +8,7 @@ import { measuresOf } from "#page/words.js";
 /** @param {Selected} selected @param {number} space */
 function card({ state, totals }, space) {
   const isWhole = hasEveryOwner(state) && !isTimed(state);
-  const measures = Object.entries(measuresOf(SPACES[space])).filter(([key]) => key !== "short-lived" && (key !== "grew" || state.from > 0));
+  const measures = Object.entries(measuresOf(SPACES[space])).filter(([key]) => key !== "short-lived");
   const figures = measures.flatMap(([key, [name, show]]) => {
     const value = totals[space][key];
     return value === undefined ? [] : [make("div", {}, make("dt", {}, name), make("dd", {}, make("data", { value, className: key }, show(value))))];

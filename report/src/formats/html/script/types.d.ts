@@ -5,7 +5,7 @@ declare const uPlot: any, d3: any;
 
 /** What happened in one `period` to the blocks that one `owner` had allocated from one `stack` in the period `born`. */
 type Cells = Record<
-  "space" | "stack" | "owner" | "born" | "period" | "blocks" | "bytes" | "goneBlocks" | "goneBytes" | "leftBytes" | "shortLived",
+  "space" | "stack" | "owner" | "born" | "period" | "blocks" | "bytes" | "goneBytes" | "leftBytes" | "shortLived",
   Float64Array
 >;
 /** What a stack held at the peak of a process, or of all if that is -1. */
@@ -21,7 +21,7 @@ type Process = {
   peakResident: number | null; resident: Resident | null; threadNames: Record<string, string>;
 };
 type Finding = {
-  kind: string; title: string; place: string | null; source: string | null; details: string[]; space: string | null; stack: number | null;
+  kind: string; title: string; details: string[]; space: string | null; stack: number | null;
 };
 type Spread = { minimum: number; median: number; maximum: number; outlier_rank: number | null };
 type Invocation = { name: string; args: { name: string; value: unknown }[] | null };
@@ -55,7 +55,7 @@ type State = {
   space: string; measure: string; direction: string; frames: string; search: string; focus: string;
 };
 
-/** The keys are those of `--by`, and `grew` and `heldBlocks`. A measure that is not known is missing. */
+/** The keys are those of `--by`, and `held` and `grew`. A measure that is not known is missing. */
 type Sums<T> = Record<string, T | undefined>;
 /** What the views are drawn from. */
 type Selected = {

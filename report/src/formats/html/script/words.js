@@ -33,7 +33,7 @@ export function moment(ns, step, latest = ns) {
 
 /** Each measure's name, and how its amounts are shown. @param {string} space @returns {Record<string, [string, (value: number) => string]>} */
 export const measuresOf = (space) => space === "calls" ? { allocated: ["own time", time], count: ["calls", count] } : {
-  leaked: ["held at the end", size], grew: ["grew", signed(size)], peak: ["at the peak", size],
+  leaked: ["still held", size], held: ["held, with older blocks", size], grew: ["grew", signed(size)], peak: ["at the peak", size],
   allocated: ["allocated", size], count: ["allocations", count], "short-lived": ["short-lived", count],
 };
 
