@@ -85,6 +85,11 @@ impl Records {
             Kind::PythonAlloc => (1..3).for_each(|block| self.push(kind, 0, 2, &[MAPPED + 64 * block, 48])),
             Kind::PythonFree => self.push(kind, 0, 0, &[MAPPED + 64]),
             Kind::PythonStack => self.push_list(kind, 1, &[3, 9].map(|line| Frame { code: 1, line }.to_word())),
+            Kind::StackEdit => {
+                let [old, new] = [[3, 9], [4, 9]].map(|lines| lines.map(|line| Frame { code: 1, line }.to_word()));
+                let edit = trace::edit::Edit::between(1, &old, &old);
+                self.push_list(kind, 2, &Vec::from_iter(edit.operands(&[old, new].concat())));
+            }
             Kind::MixedStack => {
                 let evaluation = Evaluation { native_index: 1, python_frames: 2 };
                 self.push_list(kind, 2, &[MixedStack::first_word(StackId(1), 1), evaluation.to_word()]);
@@ -164,7 +169,7 @@ fn image(rank: u32, ending: u32, sample_bytes: u64) -> Vec<u8> {
         sample_bytes,
         ..Info::default()
     };
-    let definitions = [Kind::Message, Kind::Stack, Kind::PythonStack, Kind::MixedStack];
+    let definitions = [Kind::Message, Kind::Stack, Kind::PythonStack, Kind::StackEdit, Kind::MixedStack];
     let events = Vec::from_iter(Kind::ALL.into_iter().filter(|kind| !definitions.contains(kind)));
     let mut bytes = [EVENTS, &opening_chunks(&info)].concat();
     let mut records = Records { words: Vec::new(), stamp: FIRST_STAMP };

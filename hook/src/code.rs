@@ -1,4 +1,4 @@
-//! Writes to memory that is not writable, and finds room for stubs near the code that jumps to them.
+//! Writes jumps into code, and finds room for stubs near the code that jumps to them.
 
 use std::ops::Range;
 use std::ptr;
@@ -7,42 +7,18 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::batch::{Write, can_write_at_once};
-use crate::{Listener, Module, Patcher, Preserve, Refusal, Threads, arch, page_size};
+use crate::protection::{CODE, unprotected_within};
+use crate::{Listener, Module, Patcher, Preserve, Refusal, Threads, arch};
 
 const ARENA_BYTES: usize = 64 << 10;
 /// How many stubs are compiled in, for a process that may not make executable memory.
 pub const FIXED_STUBS: usize = 1024;
 /// For each compiled-in stub, the address of its listener and that of the entry code. Zero while it is unused.
 pub static FIXED_STUB_ROWS: [[AtomicUsize; 2]; FIXED_STUBS] = [const { [const { AtomicUsize::new(0) }; 2] }; _];
-pub const CODE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);
-
-/// Runs `write` while `range` is writable, and then gives its pages back their `protection`.
-/// They stay readable and executable throughout.
-///
-/// # Safety
-///
-/// The pages must have that protection now, and nobody else may be changing it.
-pub unsafe fn unprotected<T>(
-    range: Range<usize>,
-    protection: MprotectFlags,
-    write: impl FnOnce() -> T,
-) -> Result<T, Refusal> {
-    if protection.contains(MprotectFlags::WRITE) {
-        return Ok(write());
-    }
-    let start = range.start & !(page_size() - 1);
-    // SAFETY: the pages keep every permission that they had, so no access to them can start to fault.
-    let protect = |flags| unsafe { mm::mprotect(start as *mut _, range.end - start, flags) }.map_err(Refusal::System);
-    protect(protection | MprotectFlags::WRITE)?;
-    let result = write();
-    // A failure is ignored: the write has happened, and an error would tell the caller that it has not.
-    let _ = protect(protection);
-    Ok(result)
-}
 
 /// Where a patch's jump is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,7 +102,7 @@ unsafe fn write_jump(module: &Module, address: usize, jump: &[u8], threads: Thre
         }
     };
     // SAFETY: the pages have the protection that the loader gave them, and a process has only one patcher.
-    unsafe { unprotected(range.clone(), module.protection(address), write)? }
+    unsafe { unprotected_within(module.segment_at(address), range.clone(), module.protection(address), write)? }
 }
 
 /// Stores code on a page of its own, whose protection others may change.
@@ -196,7 +172,8 @@ impl StubArenas {
         // SAFETY: the bytes are unused, in an arena of ours that has room for them.
         unsafe {
             let copy = || ptr::copy_nonoverlapping(code.as_ptr(), address as *mut u8, code.len());
-            unprotected(address..address + code.len(), CODE, copy)?;
+            let end = self.free[index].end;
+            unprotected_within(end - ARENA_BYTES..end, address..address + code.len(), CODE, copy)?;
             arch::flush(address..address + code.len());
         }
         self.free[index].start += code.len().next_multiple_of(16);

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use object::elf::{self, DynamicTag, STT_FUNC, STT_GNU_IFUNC};
 use object::{NativeEndian, SymbolIndex};
 
-use crate::{Hook, Listener, Module, Patcher, Preserve, Refusal, arch, code};
+use crate::{Hook, Listener, Module, Patcher, Preserve, Refusal, arch, protection};
 
 /// An `Elf64_Rela` whose offset can be changed while the loader may be reading it.
 #[repr(C)]
@@ -166,7 +166,7 @@ unsafe fn store(module: &Module, word: &AtomicUsize, value: usize) -> Result<(),
         return Ok(());
     }
     // SAFETY: the pages have the protection that the loader has left on them.
-    unsafe { code::unprotected(address..address + 8, module.protection(address), || word.store(value, Release)) }
+    unsafe { protection::unprotected(address..address + 8, module.protection(address), || word.store(value, Release)) }
 }
 
 /// A slot that has been hooked.

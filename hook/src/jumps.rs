@@ -8,6 +8,7 @@ use crate::{Module, arch};
 
 /// A direct jump. They sort by target.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
 pub struct Jump {
     pub target: usize,
     pub source: usize,
@@ -29,34 +30,76 @@ fn movable(function: Function) -> Range<usize> {
     function.address..function.address + whole.max(arch::MAX_PATCH_OFFSET + arch::JUMP_BYTES)
 }
 
-impl JumpTargets {
-    /// Looks through `module` once, for all the `functions` that are to be patched.
-    pub fn scan(module: &Module, functions: impl IntoIterator<Item = Function>) -> Self {
+/// A search for the jumps that go near some functions of a module.
+pub struct JumpSearch<'a> {
+    module: &'a Module,
+    /// The [`movable`] bytes of each, in order.
+    spans: Vec<Range<usize>>,
+    near_any: Range<usize>,
+}
+
+impl<'a> JumpSearch<'a> {
+    /// Prepares a search for all the `functions` that are to be patched.
+    pub fn new(module: &'a Module, functions: impl IntoIterator<Item = Function>) -> Self {
         let mut spans = Vec::from_iter(functions.into_iter().map(|function| movable(module.sized(function))));
         spans.sort_unstable_by_key(|span| (span.start, span.end));
-        let mut sorted = Vec::new();
-        let (Some(first), Some(last)) = (spans.first(), spans.last()) else { return Self { sorted } };
-        let near_any = surroundings(first.start).start..surroundings(last.start).end;
-        let mut note = |jump: Jump| {
-            let nearest = || &spans[spans.partition_point(|span| surroundings(span.start).start <= jump.target) - 1];
-            if near_any.contains(&jump.target) && surroundings(nearest().start).contains(&jump.target) {
-                sorted.push(jump);
-            }
+        let around = |(first, last): (&Range<usize>, &Range<usize>)| {
+            surroundings(first.start).start..surroundings(last.start).end
         };
-        module.code().for_each(|code| arch::each_far_jump(code, code.as_ptr() as usize, &mut note));
+        Self { module, near_any: spans.first().zip(spans.last()).map(around).unwrap_or_default(), spans }
+    }
+
+    /// Where the functions start, in order. With the module's code, that decides what the far jumps are.
+    pub fn starts(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.spans.iter().map(|span| span.start)
+    }
+
+    #[inline(always)]
+    fn is_near(&self, Jump { target, .. }: Jump) -> bool {
+        let nearest = || &self.spans[self.spans.partition_point(|span| surroundings(span.start).start <= target) - 1];
+        self.near_any.contains(&target) && surroundings(nearest().start).contains(&target)
+    }
+
+    /// The far jumps in some code, each piece of which comes with the address that it runs at. This takes most of the time.
+    fn far_jumps<'b>(&self, code: impl Iterator<Item = (usize, &'b [u8])>) -> Vec<Jump> {
+        let mut found = Vec::new();
+        for (address, bytes) in code.filter(|_| !self.spans.is_empty()) {
+            arch::each_far_jump(bytes, address, |jump| found.extend(self.is_near(jump).then_some(jump)));
+        }
+        found
+    }
+
+    /// The far jumps that the module has in its `file`, where no patch has replaced any.
+    pub fn far_jumps_in_file(&self, file: &[u8]) -> Option<Vec<Jump>> {
+        Some(self.far_jumps(self.module.code_in_file(file).collect::<Option<Vec<_>>>()?.into_iter()))
+    }
+
+    /// Completes the search. It looks through all of the module's code, unless the `far_jumps` are known.
+    pub fn finish(self, far_jumps: Option<Vec<Jump>>) -> JumpTargets {
+        let module = self.module;
+        let in_memory = || self.far_jumps(module.code().map(|code| (code.as_ptr() as usize, code)));
+        let mut sorted = far_jumps.unwrap_or_else(in_memory);
         // Short jumps are too easy to mistake for other bytes, so the functions that could hold them are decoded.
         let mut decoded_to = 0;
-        for span in &spans {
+        for span in &self.spans {
             let start = span.start.saturating_sub(arch::SHORT_JUMP_REACH).max(decoded_to);
             let end = span.end + arch::SHORT_JUMP_REACH;
             decoded_to = decoded_to.max(end);
             for function in functions_in(module, start..end) {
-                arch::each_jump(module.bytes(&function), function.start, &mut note);
+                let note = |jump| sorted.extend(self.is_near(jump).then_some(jump));
+                arch::each_jump(module.bytes(&function), function.start, note);
                 decoded_to = decoded_to.max(function.end);
             }
         }
         sorted.sort_unstable();
-        Self { sorted }
+        JumpTargets { sorted }
+    }
+}
+
+impl JumpTargets {
+    /// Looks through `module` once, for all the `functions` that are to be patched.
+    pub fn scan(module: &Module, functions: impl IntoIterator<Item = Function>) -> Self {
+        JumpSearch::new(module, functions).finish(None)
     }
 
     /// The jumps from other functions that go near the start of `function`. Some may be false: see [`Jump::may_be_real`].

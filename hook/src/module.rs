@@ -201,6 +201,29 @@ impl Module {
         executable.map(|header| self.bytes_from(self.addresses(header).start))
     }
 
+    /// Whether a file has the module's program headers, which nearly any change to its code would change.
+    pub fn has_headers_of(&self, file: &[u8]) -> bool {
+        // SAFETY: the headers are plain integers with no padding.
+        let headers = unsafe { slice::from_raw_parts(self.headers.as_ptr().cast(), size_of_val(self.headers)) };
+        let offset = file.get(std::mem::offset_of!(Elf64_Ehdr, e_phoff)..).and_then(<[u8]>::first_chunk);
+        offset
+            .and_then(|&offset| file.get(usize::from_ne_bytes(offset)..))
+            .is_some_and(|rest| rest.starts_with(headers))
+    }
+
+    /// The same segments as they are in the module's `file`, each with its address. One that is not all there is `None`.
+    pub(crate) fn code_in_file<'a>(&self, file: &'a [u8]) -> impl Iterator<Item = Option<(usize, &'a [u8])>> {
+        self.headers_of(libc::PT_LOAD).filter(|header| header.p_flags & libc::PF_X != 0).map(|header| {
+            let bytes = file.get(header.p_offset as usize..)?.get(..header.p_filesz as usize)?;
+            (header.p_filesz == header.p_memsz).then_some((self.addresses(header).start, bytes))
+        })
+    }
+
+    /// The addresses of the segment that has `address`.
+    pub(crate) fn segment_at(&self, address: usize) -> Range<usize> {
+        self.header_at(address).map(|header| self.addresses(header)).unwrap_or_default()
+    }
+
     /// The protection that the loader leaves on the page of `address`.
     pub(crate) fn protection(&self, address: usize) -> rustix::mm::MprotectFlags {
         use rustix::mm::MprotectFlags as Flags;

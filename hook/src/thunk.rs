@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 use crate::arch::{self, THUNK_BYTES, THUNK_RETURN_OFFSET, THUNKS};
 use crate::listener::notify_of_unwinding;
-use crate::{Listener, Patcher, Refusal, code, page_size};
+use crate::{Listener, Patcher, Refusal, page_size, protection};
 
 const BUCKET_BITS: u32 = 16;
 
@@ -132,7 +132,7 @@ impl Patcher {
             // SAFETY: the page holds only the code that was written above.
             unsafe {
                 arch::flush(thunk.address..thunk.address + page_size());
-                rustix::mm::mprotect(thunk.address as _, page_size(), code::CODE).map_err(Refusal::System)?;
+                rustix::mm::mprotect(thunk.address as _, page_size(), protection::CODE).map_err(Refusal::System)?;
             }
         }
         let data = thunk.data();

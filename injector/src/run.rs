@@ -100,7 +100,7 @@ impl Run {
             Some(obstacle) => vec![format!("{:?} ran untraced: {obstacle}", program.path)],
             None => {
                 let view = View::open(folder.path(), Default::default()).map_err(io::Error::other)?;
-                report::live::epilogue(&view, &Default::default(), true, None).warnings
+                report::live::epilogue(&view, &Default::default(), true, None, None).warnings
             }
         };
         if is_outlived && temporary.is_none() {

@@ -10,6 +10,9 @@ use crate::settings::Settings;
 use crate::symbols::saved::file_system_view;
 use trace::folder::Folder;
 
+/// The folder beside an unpacked `libagent.so` in which agents keep what they have learnt of modules' code.
+pub const JUMP_CACHE_FOLDER: &str = "jumps";
+
 /// The start of the first variable.
 pub const PRELOAD: &[u8] = b"LD_PRELOAD=";
 /// The start of the second variable.

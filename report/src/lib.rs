@@ -9,7 +9,7 @@
 //! - [`formats`] writes them out, one module for each format.
 //! - A [`Budget`] checks a trace against limits, with [`Suppressions`].
 //! - [`pack()`] makes a trace that needs no other file.
-//! - [`live`] is what a launcher does while its program runs, and at the end.
+//! - [`live`] is what a launcher does while its program runs, and at the end. A [`Tally`] gives its summary a head start.
 //! - `follow` keeps the summary of a growing trace up to date, for the view in a [`terminal`] and for those who [`serve`] it.
 
 mod budget;
@@ -31,6 +31,7 @@ mod summary;
 mod sums;
 mod suppressions;
 mod symbols;
+mod tally;
 pub mod terminal;
 mod thread_filter;
 mod tree;
@@ -46,6 +47,7 @@ pub use self::summary::SPACES;
 pub use self::sums::Measure;
 pub use self::suppressions::Suppressions;
 pub use self::symbols::{Debuginfod, Frames, Search, Symbols, Variables};
+pub use self::tally::Tally;
 pub use self::thread_filter::ThreadFilter;
 pub use self::tree::Direction;
 pub use self::view::{Filter, View};

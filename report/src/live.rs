@@ -1,5 +1,6 @@
 //! What a launcher does with a trace while its program runs, and at the end.
 
+use std::any::Any;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,7 @@ use crate::summary::{Adder, Summary};
 use crate::sums::Sums;
 use crate::symbols::Symbols;
 use crate::words::{elapsed, size};
-use crate::{Filter, View};
+use crate::{Filter, Tally, View};
 
 /// The totals are written this often, unless that would take more than a `STORING_SHARE` of the time.
 const STORING_INTERVAL: Duration = Duration::from_secs(1);
@@ -157,10 +158,12 @@ pub struct Epilogue {
     pub lines: Vec<String>,
     pub warnings: Vec<String>,
     pub verdict: crate::Verdict,
+    /// What it was made from. Freeing that takes long, and a process that is about to exit need not.
+    pub memory: Option<Box<dyn Any>>,
 }
 
 /// Summarises a run, unless `quiet`, and checks its budget. The names of its functions are saved in the folder `keep_in`.
-pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Path>) -> Epilogue {
+pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Path>, tally: Option<Tally>) -> Epilogue {
     let keep = |stacks: &crate::stacks::Stacks| {
         keep_in.map(|folder| crate::symbols::kept::keep(stacks, &options.search, folder))
     };
@@ -184,9 +187,10 @@ pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Pa
             ..Epilogue::default()
         };
     }
-    let summary = view.summary(options);
+    let summary = tally.and_then(|tally| tally.finish(view)).unwrap_or_else(|| view.summary(options));
     let sums = Sums::new(&summary, options);
     keep(&summary.stacks);
     let lines = if quiet { Vec::new() } else { brief::lines(&sums) };
-    Epilogue { lines, verdict: options.budget.judge(&sums), warnings: summary.warnings() }
+    let verdict = options.budget.judge(&sums);
+    Epilogue { lines, verdict, warnings: summary.warnings(), memory: Some(Box::new(summary)) }
 }

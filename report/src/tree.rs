@@ -1,9 +1,13 @@
-//! Merges stacks that begin alike into a tree.
+//! Merges stacks that begin alike into a tree. Only the nodes that are shown are ever made.
 
 use std::cmp::Reverse;
+use std::ops::Range;
+use std::rc::Rc;
 
 use foldhash::fast::RandomState;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
+
+use crate::symbols::{ByFrame, Frame};
 
 /// Which end of the stacks a tree's root is at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,17 +18,18 @@ pub enum Direction {
     BottomUp,
 }
 
-#[derive(Default)]
-struct Entry {
+struct Path {
+    /// Its part of [`Tree::steps`].
+    steps: Range<usize>,
     amount: u64,
-    /// Each child's index in [`Tree::entries`], by its name.
-    children: IndexMap<String, usize, RandomState>,
 }
 
 /// A tree of names with amounts.
 pub struct Tree {
-    /// One flat list, so that a deep tree needs no recursion. The first entry is the root.
-    entries: Vec<Entry>,
+    names: IndexSet<String, RandomState>,
+    /// The indices of all paths' names, one path after the other.
+    steps: Vec<u32>,
+    paths: Vec<Path>,
 }
 
 /// A node, as [`Tree::walk`] yields it.
@@ -35,35 +40,52 @@ pub struct Node<'a> {
     pub children: usize,
 }
 
+/// The paths that go through a node.
+#[derive(Default)]
+struct Branch<'a> {
+    amount: u64,
+    paths: Vec<&'a Path>,
+}
+
+impl<'a> Branch<'a> {
+    fn add(&mut self, path: &'a Path) {
+        self.amount = self.amount.saturating_add(path.amount);
+        self.paths.push(path);
+    }
+}
+
 impl Tree {
-    /// Each path's amount is added to every node on it.
-    pub fn of(paths: impl IntoIterator<Item = (Vec<String>, u64)>) -> Self {
-        let mut entries = vec![Entry::default()];
-        for (path, amount) in paths {
-            let mut at = 0;
-            entries[at].amount = entries[at].amount.saturating_add(amount);
-            for name in path {
-                let next = entries.len();
-                at = *entries[at].children.entry(name).or_insert(next);
-                entries.resize_with(next.max(at + 1), Entry::default);
-                entries[at].amount = entries[at].amount.saturating_add(amount);
-            }
+    /// Each path's amount is added to every node on it. Frames that have the same `name` are merged.
+    pub fn of(paths: impl IntoIterator<Item = (Vec<Rc<Frame>>, u64)>, name: impl Fn(&Frame) -> String) -> Self {
+        let mut tree = Self { names: IndexSet::default(), steps: Vec::new(), paths: Vec::new() };
+        let mut indices = ByFrame::default();
+        for (frames, amount) in paths {
+            let start = tree.steps.len();
+            let index = |frame| *indices.get(frame, |frame| tree.names.insert_full(name(frame)).0 as u32);
+            tree.steps.extend(frames.iter().map(index));
+            tree.paths.push(Path { steps: start..tree.steps.len(), amount });
         }
-        Self { entries }
+        tree
     }
 
     /// The root, and each node that has at least `1 / parts` of the root's amount: depth first, and largest first.
     pub fn walk(&self, parts: u64) -> impl Iterator<Item = Node<'_>> {
-        let amount = |index: usize| self.entries[index].amount;
-        let mut pending = vec![("", 0, 0)];
+        let mut root = Branch::default();
+        self.paths.iter().for_each(|path| root.add(path));
+        let least = root.amount / parts;
+        let mut pending = vec![("", root, 0)];
         std::iter::from_fn(move || {
-            let (name, index, depth) = pending.pop()?;
-            let children =
-                self.entries[index].children.iter().filter(|&(_, &child)| amount(child) >= amount(0) / parts);
-            let mut children = Vec::from_iter(children.map(|(name, &child)| (name.as_str(), child, depth + 1)));
-            children.sort_by_key(|&(_, child, _)| Reverse(amount(child)));
-            pending.extend(children.iter().rev());
-            Some(Node { name, depth, amount: amount(index), children: children.len() })
+            let (name, Branch { amount, paths }, depth) = pending.pop()?;
+            let mut branches = IndexMap::<u32, Branch<'_>, RandomState>::default();
+            for path in paths.into_iter().filter(|path| depth < path.steps.len()) {
+                branches.entry(self.steps[path.steps.start + depth]).or_default().add(path);
+            }
+            branches.retain(|_, branch| branch.amount >= least);
+            branches.sort_by_key(|_, branch| Reverse(branch.amount));
+            let children = branches.len();
+            let named = branches.into_iter().map(|(name, branch)| (&*self.names[name as usize], branch, depth + 1));
+            pending.extend(named.rev());
+            Some(Node { name, depth, amount, children })
         })
     }
 }

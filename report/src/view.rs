@@ -264,6 +264,11 @@ impl View {
         (!totals.is_empty()).then(|| format!("it has totals, by --aggregate or because it grew too large, and {lack}"))
     }
 
+    /// Whether its filter lets everything through.
+    pub(crate) fn is_all(&self) -> bool {
+        !(self.filter.selects_processes() || self.filter.selects_events() || self.filter.has_limits())
+    }
+
     pub(crate) fn images(&self) -> &[Image] {
         self.trace.images()
     }

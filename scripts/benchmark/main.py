@@ -26,11 +26,13 @@ from measure import (
     run,
     show,
     summary,
+    typed,
 )
 from page import page
 from python_programs import python
 from running import attaching
 from scans import scans
+from whole_command import builds, stacks
 
 PAIRS = 4_000_000
 STEPS = 3_000_000
@@ -41,6 +43,7 @@ PROGRAMS: dict[str, Command] = {
     "queries.sql": ["sqlite3", ":memory:", f".read '{SOURCES}/queries.sql'"],
     "templates.cpp": ["c++", "-O1", "-c", f"{SOURCES}/templates.cpp", "-o", "/dev/null"],
 }
+MOST_TRACE_MB = {"objects.py": 6, "queries.sql": 1.2}
 
 
 def has_about(key: str, expected: int, share: float) -> Callable[[Summary], bool]:
@@ -61,6 +64,8 @@ def beside_heaptrack(name: str, command: Command, ways: dict[str, tuple[Command,
     show(f"{name}, {expected:,} allocations", runs)
     for way, (_, most) in ways.items():
         judge(f"{name}, {way}, of heaptrack's added", ratios(added(runs, way), added(runs, "heaptrack")), most, ".1%")
+    if name in MOST_TRACE_MB:
+        judge(f"{name}, MB of trace", [one.disk_bytes / 1e6 for one in runs["inject"]], MOST_TRACE_MB[name], ".1f")
     if name == "churn.c":
         judge("churn.c, ns added to a pair", [seconds / PAIRS * 1e9 for seconds in added(runs, "inject")], None, ".0f")
         judge("churn.c, bytes an event", [one.disk_bytes / PAIRS / 2 for one in runs["inject"]], 6, ".1f")
@@ -70,14 +75,19 @@ def recording(rounds: int) -> None:
     ways: dict[str, tuple[Command, float | None]] = {
         "inject": (inject(), 1 / 5),
         "--stack-depth 0": (inject("--stack-depth", "0"), 1 / 12),
-        "with the summary": ([word for word in inject() if word != "-q"], None),
+        "with the summary": (typed(), 1 / 8),
         "LD_PRELOAD": (PRELOAD, None),
         "--aggregate": (inject("--aggregate"), None),
     }
     beside_heaptrack("churn.c", ["./churn", str(PAIRS)], ways, rounds)
     beside_heaptrack("churn.c, 2 threads", ["./churn", str(PAIRS // 2), "2"], {"inject": ways["inject"]}, rounds)
+    # heaptrack has no Python frames.
+    native = ["--set", "PYTHON_FRAMES=no"]
+    ways = {"inject": (inject(*native), 1 / 4), "with the summary": (typed(*native), 1 / 8)}
     for name in ("objects.py", "queries.sql"):
-        beside_heaptrack(name, PROGRAMS[name], {"inject": (inject(), 1 / 4)}, rounds)
+        beside_heaptrack(name, PROGRAMS[name], ways, rounds)
+    del ways["inject"]
+    beside_heaptrack("keeps.py", ["/usr/bin/python3", f"{SOURCES}/keeps.py"], ways, rounds)
 
     commands = {"alone": ["/bin/true"], "inject": inject("/bin/true"), "heaptrack": [*HEAPTRACK, "/bin/true"]}
     runs = in_turn(commands, rounds * 3, lambda totals: len(totals["processes"]) == 1)
@@ -89,10 +99,13 @@ def calls(rounds: int) -> None:
     program = ["./calls", str(STEPS)]
     peer = ["uftrace", "record", "-d", "out/uftrace", "-P", "."]
     commands = {"alone": program, "inject": inject("-F", "*") + program, "uftrace": peer + program}
+    commands["with the summary"] = typed("-F", "*") + program
     commands |= {"--args": inject("--args", "*") + program, "uftrace -a": [*peer, "-a", *program]}
     runs = in_turn(commands, rounds, lambda totals: {STEPS, 2 * STEPS} <= {row["calls"] for row in totals["functions"]})
     show(f"calls.c, {3 * STEPS:,} calls", runs)
     judge("calls.c, of uftrace's added", ratios(added(runs, "inject"), added(runs, "uftrace")), 1 / 3, ".1%")
+    whole = ratios(added(runs, "with the summary"), added(runs, "uftrace"))
+    judge("calls.c, with the summary, of uftrace's added", whole, 1 / 3, ".1%")
     judge("calls.c, ns added to a call", [seconds / STEPS / 3 * 1e9 for seconds in added(runs, "inject")], None, ".0f")
     judge("calls.c, bytes an event", [one.disk_bytes / STEPS / 6 for one in runs["inject"]], 6, ".1f")
     judge("calls.c, --args, of uftrace's added", ratios(added(runs, "--args"), added(runs, "uftrace -a")), 1 / 3, ".1%")
@@ -125,7 +138,7 @@ def sampling(rounds: int) -> None:
             pairs = [on_one_core(command, preloaded) for _ in range(rounds)]
             if not is_right(summary()):
                 sys.exit(f"the totals of {preloaded} are wrong")
-            judge(f"{name}, sampled, the program's CPU", [ours / alone - 1 for alone, ours in pairs], most, ".1%")
+            judge(f"{name}, sampled, the program's CPU", [ours / alone - 1 for alone, ours in pairs], 0.02, ".1%")
 
 
 def own_peak_mib(prefix: Command, threads: int) -> float:
@@ -200,7 +213,7 @@ def leaks(rounds: int) -> None:
 
 def main() -> int:
     rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 11)
-    every_part = (recording, calls, sampling, threads, reports, subscribing, attaching, python, leaks, page)
+    every_part = (recording, calls, sampling, threads, builds, reports, stacks, subscribing, attaching, python, leaks, page)
     parts = {part.__name__: part for part in every_part}
     chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
     if not set(chosen) <= set(parts):

@@ -33,8 +33,13 @@ class Run:
     disk_bytes: int
 
 
+def typed(*options: str) -> Command:
+    """The command as users type it, which ends with a summary."""
+    return [f"{RELEASE}/inject-run", "-o", "out/trace", *options]
+
+
 def inject(*options: str) -> Command:
-    return [f"{RELEASE}/inject-run", "-q", "-o", "out/trace", *options]
+    return typed("-q", *options)
 
 
 def run(command: Command, keep_output: bool = False) -> Run:

@@ -23,6 +23,7 @@ def page(rounds: int) -> None:
     judge("page, MB", [path.stat().st_size / 1e6], 20, ".1f")
     opening_s = []
     answers_ms: dict[str, list[float]] = {"top-down": [], "bottom-up": []}
+    turning_ms: dict[str, list[float]] = {"top-down": [], "bottom-up": []}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path="/usr/bin/chromium")
         for number in range(rounds):
@@ -34,8 +35,11 @@ def page(rounds: int) -> None:
             if tab.get_attribute("#total-heap .count", "value") != str(2**20 + 1) or "no room" in tab.inner_text("#stacks"):
                 raise SystemExit("the page lacks some of the stacks")
             for direction, own in answers_ms.items():
-                own.append(tab.evaluate(SELECT, f"#from={1 + number % 8}&measure=allocated&direction={direction}"))
+                view = f"measure=allocated&direction={direction}"
+                turning_ms[direction].append(tab.evaluate(SELECT, f"#{view}"))
+                own.append(tab.evaluate(SELECT, f"#from={1 + number % 8}&{view}"))
             tab.close()
     judge("page, seconds to open", opening_s, 3, ".2f")
     for direction, own in answers_ms.items():
+        judge(f"page, ms to first show another view, {direction}", turning_ms[direction], None, ".0f")
         judge(f"page, ms to answer a selection, {direction}", own, 200, ".0f")

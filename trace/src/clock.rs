@@ -128,6 +128,15 @@ impl Clock {
         }
     }
 
+    /// A power of two of ticks that takes some microseconds: at most 17, since a counter runs at a gigahertz or says its rate.
+    pub(crate) fn grain(self) -> u64 {
+        match self {
+            Self::Counter if is_counter_forbidden() => 1,
+            Self::Counter => crate::arch::counter_grain(),
+            Self::System => 1 << 13,
+        }
+    }
+
     /// Reads this clock and the monotonic one together.
     pub fn sample(self) -> Sample {
         if self == Self::System {

@@ -102,9 +102,29 @@ fn unpack(payload: &mut &[u8], plane: &mut [u8], column: &mut [u64]) -> Option<u
     Some(length)
 }
 
+/// Which stamps may lose their low bits. Those are noise, and would be most of a trace.
+#[derive(Clone, Copy)]
+pub struct Rounding {
+    /// No stamp is rounded down to this one or below.
+    pub exact_until: u64,
+    /// A power of two. A stamp is made earlier by less than this.
+    pub grain: u64,
+}
+
+impl Rounding {
+    /// The stamp to store for a record. The one before it had the stamp `exact`, and was stored with `stored`.
+    #[inline(always)]
+    fn apply(self, head: Head, stamp: u64, exact: u64, stored: u64) -> u64 {
+        // After a pause, the thread may have been waiting for another process, whose events must stay before this one.
+        let is_in_burst = stamp.wrapping_sub(exact) < self.grain;
+        let may_round = head.is_of_block() & is_in_burst & (stored > self.exact_until);
+        if may_round { stored.wrapping_add(stamp.wrapping_sub(stored) & self.grain.wrapping_neg()) } else { stamp }
+    }
+}
+
 /// Encodes the whole records at the start of `words`, of which there are at most [`MAX_WORDS`], into
 /// `out`, which has [`MAX_ENCODED_BYTES`]. Returns how many words it took and how many bytes it wrote.
-pub fn encode(words: &[u64], columns: &mut Columns, out: &mut [u8]) -> (usize, usize) {
+pub fn encode(words: &[u64], rounding: Rounding, columns: &mut Columns, out: &mut [u8]) -> (usize, usize) {
     let [heads, stamps, addresses, sizes, lists] = &mut columns.values;
     let mut records = 0;
     let mut with_address = 0;
@@ -112,14 +132,17 @@ pub fn encode(words: &[u64], columns: &mut Columns, out: &mut [u8]) -> (usize, u
     let mut listed = 0;
     let mut rest = words;
     let mut last_stamp = 0;
+    let mut last_exact = 0;
     let mut last_address = 0;
     while let Some(&first) = rest.first()
         && let Some((record @ [_, stamp, operands @ ..], after)) = rest.split_at_checked(Head(first).words())
     {
         heads[records] = first;
-        stamps[records] = zigzag(stamp.wrapping_sub(last_stamp) as i64);
+        let stored = rounding.apply(Head(first), *stamp, last_exact, last_stamp);
+        stamps[records] = zigzag(stored.wrapping_sub(last_stamp) as i64);
         records += 1;
-        last_stamp = *stamp;
+        last_exact = *stamp;
+        last_stamp = stored;
         rest = after;
         if Head(first).shape() == Shape::List {
             lists[listed..][..operands.len()].copy_from_slice(operands);
@@ -195,10 +218,15 @@ mod tests {
 
     use super::*;
     use crate::drain::Scratch;
+    use crate::record::{CallId, Kind};
 
     fn round_trip(words: &[u64]) -> Vec<u64> {
+        rounded(words, Rounding { exact_until: u64::MAX, grain: 1 << 14 })
+    }
+
+    fn rounded(words: &[u64], rounding: Rounding) -> Vec<u64> {
         let mut out = vec![0; MAX_ENCODED_BYTES];
-        let (taken, written) = encode(words, &mut Scratch::boxed().columns, &mut out);
+        let (taken, written) = encode(words, rounding, &mut Scratch::boxed().columns, &mut out);
         Decoder::default().decode(&out[..written], taken).unwrap()
     }
 
@@ -219,6 +247,24 @@ mod tests {
             let whole = records[..records.len() - cut].concat();
             prop_assert_eq!(round_trip(&words[..words.len() - cut]), whole);
         }
+    }
+
+    #[test]
+    fn only_blocks_in_a_burst_after_the_last_definition_have_their_stamps_rounded() {
+        use Kind::{Enter, Free};
+        let cases = [
+            (Free, 990, 990),
+            (Free, 1001, 1001),
+            (Free, 1010, 1001),
+            (Free, 1020, 1017),
+            (Enter, 1021, 1021),
+            (Free, 1030, 1021),
+            (Free, 1047, 1047),
+        ];
+        let record = |kind, stamp| [Head::new(kind, CallId(0), 0, 0).0, stamp, 64];
+        let words = cases.map(|(kind, exact, _)| record(kind, exact)).concat();
+        let expected = cases.map(|(kind, _, stored)| record(kind, stored)).concat();
+        assert_eq!(rounded(&words, Rounding { exact_until: 1000, grain: 16 }), expected);
     }
 
     #[test]

@@ -10,10 +10,10 @@ use rustix::io::{self, Errno};
 
 use crate::chunk::{self, Content, HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_WORDS, Span};
 use crate::clock::Clock;
-use crate::codec::{self, Columns, MAX_ENCODED_BYTES};
+use crate::codec::{self, Columns, MAX_ENCODED_BYTES, Rounding};
 use crate::file::{File, check_size_limit};
 use crate::folder::{Folder, ImageFiles, ImageName, Place};
-use crate::live::{MappedSlot, RING_WORDS, Ring};
+use crate::live::{MappedSlot, RING_WORDS, Ring, Status};
 use crate::message::{Ending, Info, Seal};
 use crate::record::Head;
 use crate::residency::Residency;
@@ -45,9 +45,18 @@ fn append(file: &File, chunk: &[u8]) -> io::Result<()> {
     if io::retry_on_intr(|| io::write(file, chunk))? == chunk.len() { Ok(()) } else { Err(Errno::NOSPC) }
 }
 
+/// The image that a ring is drained for.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Destination<'a> {
+    pub events: &'a CStr,
+    pub status: &'a Status,
+    pub clock: Clock,
+}
+
 /// Stores what ring number `index` holds now, and gives its room back to the producer.
-pub fn drain(ring: Ring<'_>, index: u32, events: &CStr, clock: Clock, scratch: &mut Scratch) -> io::Result<()> {
-    drain_until(ring, index, events, clock, scratch, None)
+pub fn drain(ring: Ring<'_>, index: u32, to: Destination<'_>, scratch: &mut Scratch) -> io::Result<()> {
+    drain_until(ring, index, to, scratch, None)
 }
 
 /// The records in `words` that come before the first one that is later than `last_stamp`.
@@ -65,8 +74,7 @@ fn up_to(words: &[u64], last_stamp: u64) -> &[u64] {
 fn drain_until(
     ring: Ring<'_>,
     index: u32,
-    events: &CStr,
-    clock: Clock,
+    Destination { events, status, clock }: Destination<'_>,
     scratch: &mut Scratch,
     last_stamp: Option<u64>,
 ) -> io::Result<()> {
@@ -84,7 +92,9 @@ fn drain_until(
         if position >= goal || last_stamp.is_some() && words.is_empty() {
             return Ok(());
         }
-        let (taken, bytes) = codec::encode(words, &mut scratch.columns, &mut scratch.chunk[HEADER_BYTES..]);
+        // Asked after the copy, so that it covers whatever these records have come after.
+        let rounding = Rounding { exact_until: status.exact_until(index), grain: clock.grain() };
+        let (taken, bytes) = codec::encode(words, rounding, &mut scratch.columns, &mut scratch.chunk[HEADER_BYTES..]);
         if taken == 0 {
             // Something other than the producer has written to the ring.
             return Err(Errno::BADMSG);
@@ -142,7 +152,8 @@ pub fn seal(files: &ImageFiles, scratch: &mut Scratch) -> io::Result<()> {
         // The threads of a process that has been let go may still be writing. All their rings end at one moment, so that no
         // free is stored without its allocation.
         let last_stamp = status.last_stamp().filter(|_| index != 0);
-        drain_until(slot.ring(), index, &files.events, status.clock(), scratch, last_stamp).map(|()| slot.ring().tail())
+        let to = Destination { events: &files.events, status, clock: status.clock() };
+        drain_until(slot.ring(), index, to, scratch, last_stamp).map(|()| slot.ring().tail())
     };
     // The first ring goes last: it defines the stacks that the others refer to.
     let mut ends = vec![0];

@@ -4,6 +4,7 @@
 //! In the order that an event travels:
 //!
 //! - [`record`], [`gpu`], [`python`], [`tensor`], [`values`] and [`message`]: an event as words, stamped by a [`clock`].
+//!   An [`edit`] defines a stack by an earlier one.
 //! - [`ring`]: the queue that a thread puts it in, one of several in a [`live`] file.
 //! - [`drain`]: moves it into a checksummed `chunk`, compressed by the `codec`.
 //! - [`folder`]: where those files are.
@@ -16,6 +17,7 @@ mod chunk;
 pub mod clock;
 mod codec;
 pub mod drain;
+pub mod edit;
 pub mod file;
 pub mod folder;
 pub mod gpu;

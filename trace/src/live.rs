@@ -53,6 +53,8 @@ pub struct Status {
     /// The stamp of the moment at which the process was let go, or 0.
     last_stamp: AtomicU64,
     turnstile: Turnstile,
+    /// See [`Status::keep_exact_until`].
+    exact_until: AtomicU64,
 }
 
 impl Status {
@@ -136,6 +138,17 @@ impl Status {
     /// Asks the threads to leave the draining to the launcher, or no longer.
     pub fn reserve_drain(&self, reserved: bool) {
         self.drain_reserved.store(reserved.into(), Relaxed);
+    }
+
+    /// Has the records of the first thread's ring keep their exact stamps up to this one, and the record after that too.
+    /// It must be called before a record goes into any other ring, or the two could change places.
+    pub fn keep_exact_until(&self, stamp: u64) {
+        self.exact_until.fetch_max(stamp, Release);
+    }
+
+    /// The stamp up to which the records of a ring must keep theirs exactly.
+    pub(crate) fn exact_until(&self, ring: u32) -> u64 {
+        Some(self.exact_until.load(Acquire)).filter(|&stamp| stamp != 0 && ring == 1).unwrap_or(u64::MAX)
     }
 
     /// Where the image and its launcher arrange a scan.

@@ -65,6 +65,9 @@ pub enum Kind {
     TensorFree = 21 << 2 | 3,
     /// There was no memory for a tensor.
     TensorFailed = 22 << 2 | 3,
+    /// Defines the stack in the reference by an [`Edit`](crate::edit::Edit) of the latest stack whose record has the same call.
+    /// It is a native or a Python one as that is.
+    StackEdit = 23 << 2 | 3,
     /// The thread's innermost call has been off the CPU for this many nanoseconds. 0 only says that such times are recorded.
     OffCpu = 26 << 2 | 1,
     /// An [`Enter`](Self::Enter), and one word of [`values`](crate::values).
@@ -78,8 +81,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Every kind, the most frequent first.
-    pub const ALL: [Self; 27] = {
+    /// Every kind.
+    pub const ALL: [Self; 28] = {
         use Kind::*;
         [
             Alloc,
@@ -99,6 +102,7 @@ impl Kind {
             Discard,
             Protect,
             Stack,
+            StackEdit,
             Message,
             GpuAlloc,
             GpuFree,
@@ -114,7 +118,16 @@ impl Kind {
 
     #[inline]
     fn from_byte(byte: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|&kind| kind as u8 == byte)
+        const BY_BYTE: [Option<Kind>; 256] = {
+            let mut table = [None; 256];
+            let mut index = 0;
+            while index < Kind::ALL.len() {
+                table[Kind::ALL[index] as usize] = Some(Kind::ALL[index]);
+                index += 1;
+            }
+            table
+        };
+        BY_BYTE[usize::from(byte)]
     }
 }
 
@@ -162,6 +175,14 @@ impl Head {
             2 => Shape::Range,
             _ => Shape::List,
         }
+    }
+
+    /// Whether a block of the heap, or of Python's allocator, is allocated or freed.
+    #[inline(always)]
+    pub(crate) fn is_of_block(self) -> bool {
+        let bit = |kind: Kind| 1u64 << (kind as u8 >> 2);
+        let kinds = bit(Kind::Alloc) | bit(Kind::Free) | bit(Kind::PythonAlloc) | bit(Kind::PythonFree);
+        kinds >> (self.0 as u8 >> 2) & 1 == 1
     }
 
     pub(crate) fn call(self) -> CallId {

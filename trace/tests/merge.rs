@@ -47,7 +47,9 @@ impl Writer {
     }
 
     fn drain(&mut self, ring: u32) -> Result<(), Errno> {
-        drain::drain(self.slots[ring as usize].ring(), ring, &self.files.events, Clock::System, &mut self.scratch)
+        let to =
+            drain::Destination { events: &self.files.events, status: self.slots[0].status(), clock: Clock::System };
+        drain::drain(self.slots[ring as usize].ring(), ring, to, &mut self.scratch)
     }
 
     fn seal(mut self) {

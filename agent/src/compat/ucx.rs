@@ -4,9 +4,9 @@
 //! which every call of the function passes after the agent's hooks.
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, JumpTargets, Threads};
+use hook::{Call, Hook, Threads};
 
-use crate::loader::{Source, patcher};
+use crate::loader::{self, Source, patcher};
 use crate::record::modules::LoadedModule;
 use crate::sys::lock::{self, Held};
 
@@ -19,7 +19,7 @@ impl Source for Ucx {
 
     fn patch(&self, held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
         let Some(function) = Exports::of(&loaded.module).function("ucm_bistro_patch") else { return };
-        let jump_targets = JumpTargets::scan(&loaded.module, [function]);
+        let jump_targets = loader::jump_targets(held, &loaded.module, [function]);
         // If this fails, UCX says that it cannot patch, and hooks imports instead.
         // SAFETY: the function is the module's, was scanned, and takes five pointers.
         let _ =

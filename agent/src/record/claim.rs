@@ -175,6 +175,12 @@ impl Local {
             cell = cell.next().map_or_else(|| self.add(Some(cell)), Ok)?;
             depth += 1;
         }
+        if depth > 1 {
+            // SAFETY: the caller now holds the recorder.
+            let writer = unsafe { &(*cell.recorder.get()).writer };
+            // The hook that this one interrupts waits for it, unless that is another task's.
+            writer.image.status.keep_exact_until(if cell.is_shared.load(Relaxed) { u64::MAX } else { writer.now() });
+        }
         Ok(cell)
     }
 

@@ -50,7 +50,10 @@ impl Pool {
         is_first: bool,
         access: &Access,
     ) -> io::Result<&'static RecorderCell> {
-        NEEDS_FULL_CLOCK.fetch_or(is_first && !self.entries.is_empty(), SeqCst);
+        if is_first && !self.entries.is_empty() {
+            NEEDS_FULL_CLOCK.store(true, SeqCst);
+            image.status.keep_exact_until(u64::MAX);
+        }
         let key = thread::key();
         // A thread that had the same storage has ended.
         let predecessor = self.entries.iter().position(|entry| is_first && entry.key == key);

@@ -47,7 +47,7 @@ pub struct ProcessRecorder {
 pub fn message(held: Held<'_>, message: Message) {
     if let Some(mut recorder) = ProcessRecorder::get(held) {
         match message.into_words() {
-            Some(words) => _ = recorder.push_list(Kind::Message, thread::tid(), &words),
+            Some(words) => _ = recorder.push_list(Kind::Message, CallId(0), thread::tid(), &words),
             None => count_lost(Errno::NAMETOOLONG),
         }
     }
@@ -201,12 +201,14 @@ impl ProcessRecorder {
     }
 
     /// Records a list of words in the first ring. Returns false if it was lost.
-    pub(super) fn push_list(&mut self, kind: Kind, reference: u32, words: &[u64]) -> bool {
+    pub(super) fn push_list(&mut self, kind: Kind, call: CallId, reference: u32, words: &[u64]) -> bool {
         let scratch = self.scratch();
         let pushed = self.writer.as_mut().map_err(|cause| *cause).and_then(|writer| {
             writer.make_room(2 + words.len(), scratch)?;
-            let head = Head::new(kind, CallId(0), words.len() as u16, reference);
-            writer.push([head.0, writer.now()], words).then_some(()).ok_or(Errno::NOBUFS)
+            let head = Head::new(kind, call, words.len() as u16, reference);
+            let stamp = writer.now();
+            writer.image.status.keep_exact_until(stamp);
+            writer.push([head.0, stamp], words).then_some(()).ok_or(Errno::NOBUFS)
         });
         pushed.inspect_err(|&cause| count_lost(cause)).is_ok()
     }

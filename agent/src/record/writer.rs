@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::{self, Errno};
 use trace::clock::{Clock, monotonic_ns};
-use trace::drain::{Scratch, drain};
+use trace::drain::{Destination, Scratch, drain};
 use trace::live::{MappedSlot, Producer, RING_WORDS, Slot};
 
 use super::image::Image;
@@ -178,7 +178,13 @@ impl Writer {
                     Ok(_token) => {
                         let drained = sandbox::unless_confined(|| {
                             self.check_max_trace()?;
-                            drain(ring, self.index, &self.image.files.events, self.clock, scratch)
+                            let Image { files, status, .. } = self.image;
+                            drain(
+                                ring,
+                                self.index,
+                                Destination { events: &files.events, status, clock: self.clock },
+                                scratch,
+                            )
                         });
                         failure = Some(drained.err().unwrap_or(Errno::BADMSG));
                         continue;

@@ -6,12 +6,12 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, JumpTargets, Threads};
+use hook::{Call, Hook, Threads};
 use protocol::settings::Pinning;
 
 use super::on_demand;
 use crate::compat::vampir;
-use crate::loader::{Source, patcher};
+use crate::loader::{self, Source, patcher};
 use crate::record::modules::LoadedModule;
 use crate::subscribe::{abi, as_callback, slots};
 use crate::sys::lock::{self, Guarded, Held};
@@ -34,7 +34,7 @@ impl Source for Plugins {
         let Some(function) = Exports::of(&loaded.module).function("__libc_start_main").filter(|_| are_wanted) else {
             return;
         };
-        let jump_targets = JumpTargets::scan(&loaded.module, [function]);
+        let jump_targets = loader::jump_targets(held, &loaded.module, [function]);
         let hook = Hook::new(start_main, 0);
         // SAFETY: the function is the module's, was scanned, and takes seven pointers and integers.
         if let Err(refusal) = unsafe { patcher(held).attach(&loaded.module, function, &jump_targets, hook, threads) } {

@@ -4,6 +4,7 @@ use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use hook::Threads;
 use hook::symbols::Exports;
 use protocol::attach::{Lease, PATH_MARK};
 use protocol::claim::{ClaimError, claim, default_name, place_rings};
@@ -198,20 +199,25 @@ fn begin_trace(held: Held<'_>) -> Option<()> {
 }
 
 /// Hooks the modules that the process started with.
-fn hook_all(held: Held<'_>) {
+fn hook_all(held: Held<'_>, threads: Threads) {
     // SAFETY: the loader has relocated everything, and is running the first constructor.
-    unsafe { loader::discover_modules(held, loader::threads(), |_| true) };
-    DynamicLoader::follow(held, loader::threads());
+    unsafe { loader::discover_modules(held, threads, |_| true) };
+    DynamicLoader::follow(held, threads);
     if Heap.is_wanted() {
         heap::check_for_earlier_blocks(held);
     }
     heap::pin_mmap_threshold(held);
     diagnostics::install(held);
-    loader::enable(held, loader::threads(), |source| source.is_wanted());
+    loader::enable(held, threads, |source| source.is_wanted());
 }
 
 /// Starts the agent, if this process is to be recorded.
 pub fn start() {
-    sources::start(|held| begin_trace(held).is_some(), hook_all);
+    let install = |held: Held<'_>| match loader::threads() {
+        // SAFETY: there is no other thread, and hooking runs none of the program's code.
+        Threads::Absent => unsafe { hook::with_code_kept_writable(|| hook_all(held, Threads::Absent)) },
+        threads => hook_all(held, threads),
+    };
+    sources::start(|held| begin_trace(held).is_some(), install);
     functions::measure_cost();
 }

@@ -94,9 +94,9 @@ impl LiveImage {
 
     /// Drains each ring that is full enough, and says whether there was one.
     fn drain(&mut self, scratch: &mut Scratch) -> bool {
-        let clock = self.status().clock();
         let unmapped = self.slots.len() as u32..self.status().rings();
         self.slots.extend(unmapped.map_while(|index| MappedSlot::open(&self.files.rings, index).ok()));
+        let to = drain::Destination { events: &self.files.events, status: self.status(), clock: self.status().clock() };
         let mut drained = false;
         for (index, ring) in self.slots.iter().map(|slot| slot.ring()).enumerate().rev() {
             // The first ring defines the stacks in the others, and must not lag behind them in the file.
@@ -104,7 +104,7 @@ impl LiveImage {
             if ring.head().saturating_sub(ring.tail()) >= threshold
                 && let Ok(_token) = ring.take_token(monotonic_ns() | 1, None)
             {
-                drained |= drain::drain(ring, index as u32, &self.files.events, clock, scratch).is_ok();
+                drained |= drain::drain(ring, index as u32, to, scratch).is_ok();
             }
         }
         drained

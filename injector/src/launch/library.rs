@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use protocol::handoff::can_preload;
+use protocol::handoff::{JUMP_CACHE_FOLDER, can_preload};
 use protocol::settings::Settings;
 use rustix::fs::StatVfsMountFlags;
 use rustix::process::{getegid, geteuid};
@@ -60,6 +60,8 @@ fn unpack_in(parent: &Path, name: &str) -> anyhow::Result<PathBuf> {
         let mut file = tempfile::NamedTempFile::new_in(&folder)?;
         file.write_all(AGENT)?;
         file.persist(&path)?;
+        // Without it, processes only start more slowly.
+        let _ = DirBuilder::new().mode(0o700).create(folder.join(JUMP_CACHE_FOLDER));
     }
     Ok(path)
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use protocol::notice::Notice;
 use protocol::settings::Settings;
-use report::Search;
 use report::live::{Aggregator, Overflow, Printer};
+use report::{Search, Tally};
 use trace::folder::{Folder, ImageName};
 use trace::message::Ending;
 use trace::read::{Event, Image, Tail};
@@ -60,6 +60,7 @@ pub struct Watch<'a> {
     viewer: Option<Box<Viewer<'a>>>,
     aggregator: Option<Aggregator>,
     scanner: Option<Scanner>,
+    tally: Option<Tally>,
     last_delivery: Instant,
     keeping: Keeping,
     /// Whether the drainer's folder is only one that events pass through, and not the trace.
@@ -86,6 +87,7 @@ impl<'a> Watch<'a> {
             printer: (settings.backtrace || settings.backtrace_signal.is_some()).then(Printer::default),
             tail,
             viewer: None,
+            tally: None,
             scanner: settings
                 .leaks
                 .then(|| Scanner::new(Search { debug_folders: settings.debug_folders.clone(), ..Search::default() })),
@@ -120,6 +122,7 @@ impl<'a> Watch<'a> {
         aggregator.replace_events(overflow, self.start.elapsed());
         let _ = aggregator.keep_up(&self.tail);
         self.drainer.reserve_drain();
+        self.tally = None;
         self.tail.consume();
         self.tail.reuse_numbers();
         self.keeping = Keeping::CatchingUp;
@@ -143,6 +146,15 @@ impl<'a> Watch<'a> {
         if self.limit.is_some() {
             self.aggregator.get_or_insert_with(|| Aggregator::new(self.folder.for_late_totals()));
         }
+    }
+
+    /// Has the events added up for the summary as they come, when the rings leave time for that.
+    pub fn set_tally(&mut self, tally: Tally) {
+        self.tally = Some(tally);
+    }
+
+    pub fn take_tally(&mut self) -> Option<Tally> {
+        self.tally.take()
     }
 
     /// Has every process let go after this long.
@@ -198,7 +210,7 @@ impl<'a> Watch<'a> {
             self.last_busy = Instant::now();
         }
         // A ring may have filled up again meanwhile. During a sleep its thread would drain it, and not run the program.
-        if has_drained {
+        if has_drained || self.tally.as_mut().is_some_and(Tally::advance) {
             return Duration::ZERO;
         }
         // If a thread fills its ring during a long sleep, it drains the ring itself, or waits.

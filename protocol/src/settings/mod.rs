@@ -61,6 +61,7 @@ pub struct Values {
     /// 0 if there is no limit.
     pub duration_ns: u64,
     pub ring_budget_bytes: u64,
+    pub summary_budget_bytes: u64,
     pub ring_folder: Option<PathBuf>,
     pub python_frames: bool,
     pub python_objects: bool,

@@ -167,6 +167,14 @@ pub const TABLE: &[Setting] = &[
         ..SIZE
     },
     Setting {
+        name: "SUMMARY_BUDGET",
+        default: "64M",
+        allowed: "a size such as 64M, or a share of physical memory such as 1%; 0 for none",
+        help: "inject-run adds events up for its summary while the program runs, until it has this much memory itself. The rest waits until the program has ended.",
+        apply: |to, value| set(&mut to.summary_budget_bytes, size_or_share(value)),
+        ..SIZE
+    },
+    Setting {
         name: "RING_DIR",
         help: "A folder on local storage for the rings, if the trace is on a shared file system.",
         apply: |to, value| set(&mut to.ring_folder, path(value)),

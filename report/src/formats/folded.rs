@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use super::Out;
 use crate::sums::{Measure, Sums};
+use crate::symbols::ByFrame;
 use crate::words::printable;
 
 /// Each path of calls, with its own nanoseconds.
@@ -22,14 +23,19 @@ pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
         return write_time(sums, out);
     }
     let measure = sums.options.by.unwrap_or(Measure::Allocated);
+    let mut names = ByFrame::default();
     let mut lines = BTreeMap::<String, u64>::new();
     for (space, ledger) in sums.summed_spaces() {
         for (stack, totals) in sums.rows(ledger, measure) {
-            let mut names = Vec::from_iter(
-                sums.frames_to_root(stack).iter().rev().map(|frame| printable(&*frame.label()).replace(';', ",")),
-            );
-            names.extend((space != "heap" || names.is_empty()).then(|| format!("[{space}]")));
-            let sum = lines.entry(names.join(";")).or_default();
+            let mut line = String::new();
+            for frame in sums.frames_to_root(stack).iter().rev() {
+                line += names.get(frame, |frame| printable(&*frame.label()).replace(';', ",") + ";").as_str();
+            }
+            if space != "heap" || line.is_empty() {
+                line += &format!("[{space}];");
+            }
+            line.pop();
+            let sum = lines.entry(line).or_default();
             *sum = sum.saturating_add(measure.of(&totals));
         }
     }

@@ -5,18 +5,17 @@ use std::io::{self, Write};
 use super::Out;
 use crate::summary::Totals;
 use crate::sums::{Measure, Sums};
+use crate::symbols::Frame;
 use crate::tree::Tree;
 use crate::words::printable;
 
 fn write_tree(sums: &Sums<'_>, measure: Measure, out: &mut Out<'_>) -> io::Result<()> {
-    let path = |(stack, totals): (_, Totals)| {
-        let name = |frame: &std::rc::Rc<crate::symbols::Frame>| match (&frame.file, frame.line) {
-            (Some(file), Some(line)) => printable(format!("0x0: {} ({file}:{line})", frame.function)),
-            _ => printable(format!("0x0: {} (in {})", frame.function, frame.module.as_deref().unwrap_or("???"))),
-        };
-        (sums.frames_to_root(stack).iter().map(name).collect(), measure.of(&totals))
+    let name = |frame: &Frame| match (&frame.file, frame.line) {
+        (Some(file), Some(line)) => printable(format!("0x0: {} ({file}:{line})", frame.function)),
+        _ => printable(format!("0x0: {} (in {})", frame.function, frame.module.as_deref().unwrap_or("???"))),
     };
-    let tree = Tree::of(sums.summary.heap.stacks().filter(|(_, totals)| measure.of(totals) > 0).map(path));
+    let path = |(stack, totals): (_, Totals)| (sums.frames_to_root(stack), measure.of(&totals));
+    let tree = Tree::of(sums.summary.heap.stacks().filter(|(_, totals)| measure.of(totals) > 0).map(path), name);
     tree.walk(10_000).try_for_each(|node| {
         let name =
             if node.depth == 0 { "(heap allocation functions) malloc/new/new[], --alloc-fns, etc." } else { node.name };

@@ -11,6 +11,7 @@ use crate::model::calls::Measured;
 use crate::stacks::Stack;
 use crate::summary::Totals;
 use crate::sums::Sums;
+use crate::symbols::{ByFrame, Frame};
 
 #[derive(Message)]
 struct Profile {
@@ -82,9 +83,9 @@ const TYPES: [[&str; 2]; 6] = [
 /// The types of a profile of calls. The last is there only if it was recorded.
 const TIME_TYPES: [[&str; 2]; 3] = [["calls", "count"], ["time", "nanoseconds"], ["off_cpu", "nanoseconds"]];
 
-fn write_compressed(profile: &Profile, out: &mut Out<'_>) -> io::Result<()> {
+fn write_compressed(parts: &[Vec<u8>], out: &mut Out<'_>) -> io::Result<()> {
     let mut compressed = GzEncoder::new(out, flate2::Compression::fast());
-    compressed.write_all(&profile.encode_to_vec()).and_then(|()| compressed.try_finish())
+    parts.iter().try_for_each(|part| compressed.write_all(part)).and_then(|()| compressed.try_finish())
 }
 
 /// A sample for each path of calls.
@@ -105,7 +106,7 @@ fn write_time(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
     profile.locations = (1..=functions.len() as u64).map(|id| Location { id, line: Pair(id, 0) }).collect();
     profile.functions = (1..).zip(functions).map(|(id, name)| Function { id, name, file: 0 }).collect();
     profile.strings = strings.into_iter().map(Into::into).collect();
-    write_compressed(&profile, out)
+    write_compressed(&[profile.encode_to_vec()], out)
 }
 
 pub fn write(sums: &Sums<'_>, out: &mut Out<'_>) -> io::Result<()> {
@@ -147,13 +148,15 @@ fn write_rows<'a>(
     profile.default_sample_type = string(default_type);
     profile.period_type = Some(Pair(string("space"), string("bytes")));
     profile.period = sums.summary.sample_bytes().unwrap_or(1);
+    let mut known = ByFrame::default();
+    let mut samples = Vec::new();
     for (space, stack, totals) in rows {
-        let mut locations = Vec::new();
-        for frame in sums.frames_to_root(stack) {
+        let mut locate = |frame: &Frame| {
             let function =
                 functions.insert_full((string(&frame.function), string(frame.file.as_deref().unwrap_or_default()))).0;
-            locations.push(lines.insert_full((function as u64 + 1, frame.line.unwrap_or(0))).0 as u64 + 1);
-        }
+            lines.insert_full((function as u64 + 1, frame.line.unwrap_or(0))).0 as u64 + 1
+        };
+        let locations = sums.frames_to_root(stack).iter().map(|frame| *known.get(frame, &mut locate)).collect();
         let values = [
             totals.allocations,
             totals.bytes_allocated,
@@ -163,11 +166,13 @@ fn write_rows<'a>(
             totals.short_lived,
         ];
         let label = Pair(string("space"), string(space));
-        profile.samples.push(Sample { locations, values: values[..types].into(), label: Some(label) });
+        // Encoded at once, a sample takes a tenth of the memory. Messages that follow one another are read as one.
+        let sample = Sample { locations, values: values[..types].into(), label: Some(label) };
+        Profile { samples: vec![sample], ..Profile::default() }.encode(&mut samples)?;
     }
     profile.functions = (1..).zip(functions).map(|(id, (name, file))| Function { id, name, file }).collect();
     profile.locations =
         (1..).zip(lines).map(|(id, (function, line))| Location { id, line: Pair(function, line.into()) }).collect();
     profile.strings = strings.into_iter().collect();
-    write_compressed(&profile, out)
+    write_compressed(&[profile.encode_to_vec(), samples], out)
 }

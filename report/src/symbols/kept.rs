@@ -82,10 +82,10 @@ fn replace(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
 
 /// Saves the symbols in the trace. Only symbol tables are read.
 pub fn keep(stacks: &Stacks, search: &Search, folder: &Path) {
-    let symbols_at = |(module, offsets): (&Module, Vec<u64>)| {
+    let symbols_at = |(module, mut offsets): (&Module, Vec<u64>)| {
         let names = Some(ModuleNames::load(search, module, false)).filter(|names| names.why_missing.is_none())?;
-        let symbol = |offset| Some((offset, names.table.name_at(offset)?));
-        Some((module.clone(), offsets.into_iter().filter_map(symbol).collect()))
+        offsets.sort_unstable();
+        Some((module.clone(), names.into_symbols(&offsets).collect()))
     };
     let symbols: ByAddress<String> = offsets_by_module(stacks).filter_map(symbols_at).collect();
     let mut bytes = Vec::new();

@@ -109,6 +109,23 @@ impl Frame {
     }
 }
 
+/// Something that is worked out once for each frame of one [`Symbols`].
+pub struct ByFrame<T>(HashMap<*const Frame, (Rc<Frame>, T)>);
+
+impl<T> Default for ByFrame<T> {
+    fn default() -> Self {
+        Self(HashMap::default())
+    }
+}
+
+impl<T> ByFrame<T> {
+    #[inline]
+    pub fn get(&mut self, frame: &Rc<Frame>, make: impl FnOnce(&Frame) -> T) -> &T {
+        // Holding the frame keeps another from getting its address.
+        &self.0.entry(Rc::as_ptr(frame)).or_insert_with(|| (Rc::clone(frame), make(frame))).1
+    }
+}
+
 /// Whether the function that the others at an address are inlined into has a name.
 fn has_name(frames: &[RawFrame]) -> bool {
     frames.last().is_some_and(|outermost| outermost.symbol.is_some())
@@ -123,7 +140,10 @@ pub struct Symbols {
     modules: HashMap<Module, ModuleNames>,
     /// The modules in which an address has lacked a name.
     explained: HashSet<Module>,
-    frames: HashMap<CallSite, Vec<Rc<Frame>>>,
+    /// By call site. Those that have not been looked up have none.
+    frames: Vec<Vec<Rc<Frame>>>,
+    /// The frames that stand for a stack's outer part, by name.
+    roots: HashMap<&'static str, Rc<Frame>>,
     own_extensions: HashMap<CallSite, bool>,
     /// Why some modules have no names.
     pub warnings: Vec<String>,
@@ -136,29 +156,36 @@ impl Symbols {
     }
 
     /// The frames at a call site, innermost first. There is at least one.
+    #[inline]
     pub fn frames(&mut self, stacks: &Stacks, site: CallSite) -> &[Rc<Frame>] {
-        if !self.frames.contains_key(&site) {
-            let Address { module, offset, .. } = stacks.address(site);
-            let frames = match (stacks.code(site), module.map(|index| stacks.module(index))) {
-                (Some(code), _) => vec![Frame::of_python(code, offset)],
-                (None, None) if stacks.is_cut(site) => vec![Frame::truncated()],
-                (None, None) => self.look_up(None, offset),
-                (None, Some(module)) => {
-                    let raw = self.raw_frames(module, offset);
-                    if !has_name(&raw) {
-                        self.explain_missing_name(stacks, module);
-                    }
-                    raw.into_iter().map(|raw| Frame::of_native(raw, Some(module), offset)).collect()
-                }
-            };
-            self.frames.insert(site, frames.into_iter().map(Rc::new).collect());
+        let index = site.0 as usize;
+        if self.frames.get(index).is_none_or(Vec::is_empty) {
+            self.frames.resize_with(self.frames.len().max(index + 1), Vec::new);
+            self.frames[index] = self.find_frames(stacks, site).into_iter().map(Rc::new).collect();
         }
-        &self.frames[&site]
+        &self.frames[index]
+    }
+
+    #[cold]
+    fn find_frames(&mut self, stacks: &Stacks, site: CallSite) -> Vec<Frame> {
+        let Address { module, offset, .. } = stacks.address(site);
+        match (stacks.code(site), module.map(|index| stacks.module(index))) {
+            (Some(code), _) => vec![Frame::of_python(code, offset)],
+            (None, None) if stacks.is_cut(site) => vec![Frame::truncated()],
+            (None, None) => self.look_up(None, offset),
+            (None, Some(module)) => {
+                let raw = self.raw_frames(module, offset);
+                if !has_name(&raw) {
+                    self.explain_missing_name(stacks, module);
+                }
+                raw.into_iter().map(|raw| Frame::of_native(raw, Some(module), offset)).collect()
+            }
+        }
     }
 
     /// All the frames at these sites, in order.
     pub fn of_sites(&mut self, stacks: &Stacks, sites: &[CallSite]) -> Vec<Rc<Frame>> {
-        let mut frames = Vec::new();
+        let mut frames = Vec::with_capacity(sites.len() + 1);
         sites.iter().for_each(|&site| frames.extend_from_slice(self.frames(stacks, site)));
         frames
     }
@@ -189,7 +216,8 @@ impl Symbols {
             // By now, the file at a perf map's path may be another process's.
             Some(kept) if has_line(&kept) || perf_map::is_map(module) => kept,
             kept => {
-                let found = self.names_of(module).frames(offset);
+                let symbol = kept.as_ref().and_then(|frames| frames.last()?.symbol.clone());
+                let found = self.names_of(module).frames(offset, symbol);
                 kept.filter(|_| !has_name(&found)).unwrap_or(found)
             }
         }
@@ -209,7 +237,7 @@ impl Symbols {
                 (why.is_some() && !was_there).then(|| advice::for_generated_code(stacks))
             }
             Some(why) if !was_there => Some(advice::for_missing_file(module, why)),
-            _ if is_folded || names.table.is_full || !module.path().is_absolute() => None,
+            _ if is_folded || names.table().is_full || !module.path().is_absolute() => None,
             _ => Some(advice::for_stripped_file(module)),
         };
         self.warnings.extend(warning.filter(|warning| !self.warnings.contains(warning)));

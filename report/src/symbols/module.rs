@@ -1,11 +1,13 @@
 //! Reads the functions and lines at one module's addresses.
 
+use std::cell::{Cell, OnceCell};
+
 use addr2line::Loader;
 use protocol::symbols::perf_map;
 use serde::{Deserialize, Serialize};
 use trace::message::Module;
 
-use super::files::{self, Search};
+use super::files::{self, ElfFile, Search};
 use super::table::SymbolTable;
 
 /// One function at an address, as a file has it.
@@ -21,7 +23,9 @@ pub struct RawFrame {
 /// What the files of a module say.
 #[derive(Default)]
 pub struct ModuleNames {
-    pub table: SymbolTable,
+    /// It is made from `unread` when it is first needed, since the trace often has the symbols.
+    table: OnceCell<SymbolTable>,
+    unread: Cell<Vec<ElfFile>>,
     dwarf: Option<Loader>,
     /// Why there is no file with its names.
     pub why_missing: Option<String>,
@@ -48,13 +52,13 @@ impl ModuleNames {
         if perf_map::is_map(module) {
             let table = saved_lines(search, module).or_else(|| runtimes_map(search, module));
             let why_missing = table.is_none().then(|| "there is no perf map".into());
-            return Self { table: table.unwrap_or_default(), why_missing, ..Self::default() };
+            return Self { table: table.unwrap_or_default().into(), why_missing, ..Self::default() };
         }
         let mut files = search.files(module);
         let mut warnings = std::mem::take(&mut files.warnings);
         if files.all.is_empty() {
             let table = saved_lines(search, module).unwrap_or_default();
-            return Self { table, dwarf: None, why_missing: files.why_missing, warnings };
+            return Self { table: table.into(), why_missing: files.why_missing, warnings, ..Self::default() };
         }
         let dwarf = files.dwarf().filter(|_| wants_lines).and_then(|dwarf| {
             let path = dwarf.path.display();
@@ -66,11 +70,21 @@ impl ModuleNames {
             let loader = Loader::new_with_sup(&dwarf.path, files.shared.as_ref().map(|shared| &shared.path));
             loader.map_err(|error| warnings.push(format!("cannot read the debug information in {path}: {error}"))).ok()
         });
-        Self { table: SymbolTable::of_files(files.all), dwarf, why_missing: None, warnings }
+        Self { table: OnceCell::new(), unread: files.all.into(), dwarf, why_missing: None, warnings }
     }
 
-    /// The functions at an address, innermost first. There is at least one.
-    pub fn frames(&self, offset: u64) -> Vec<RawFrame> {
+    pub fn table(&self) -> &SymbolTable {
+        self.table.get_or_init(|| SymbolTable::of_files(self.unread.take(), None))
+    }
+
+    /// The symbols at some addresses, which are in rising order.
+    pub fn into_symbols(self, offsets: &[u64]) -> impl Iterator<Item = (u64, String)> {
+        let table = self.table.into_inner().unwrap_or_else(|| SymbolTable::of_files(self.unread.take(), Some(offsets)));
+        offsets.iter().filter_map(move |&offset| Some((offset, table.name_at(offset)?)))
+    }
+
+    /// The functions at an address, innermost first. There is at least one. `kept` is the symbol there, if that is known.
+    pub fn frames(&self, offset: u64, kept: Option<String>) -> Vec<RawFrame> {
         let mut found = Vec::new();
         if let Some(Ok(mut frames)) = self.dwarf.as_ref().map(|dwarf| dwarf.find_frames(offset)) {
             while let Ok(Some(addr2line::Frame { function, location, .. })) = frames.next() {
@@ -82,8 +96,9 @@ impl ModuleNames {
         let mut outermost = found.pop().unwrap_or_default();
         // The symbol table has the qualified name of a C++ function that is local to its file.
         if !outermost.symbol.as_ref().is_some_and(|name| name.starts_with("_Z")) {
-            let in_table =
-                self.table.name_at(offset).filter(|name| outermost.symbol.is_none() || name.starts_with("_Z"));
+            let in_table = kept
+                .or_else(|| self.table().name_at(offset))
+                .filter(|name| outermost.symbol.is_none() || name.starts_with("_Z"));
             outermost.symbol = in_table.or(outermost.symbol);
         }
         found.push(outermost);

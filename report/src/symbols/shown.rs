@@ -184,8 +184,14 @@ impl Symbols {
         if let Some(outermost) = frames.iter().rposition(|frame| !frame.is_runtime) {
             frames.truncate(outermost + 1);
         }
-        let root = |name| Rc::new(Frame { function: format!("({name})"), is_runtime: true, ..Frame::default() });
-        frames.extend(purpose.name().map(root).or_else(|| is_truncated.then(|| Frame::truncated().into())));
+        let root = match purpose.name() {
+            Some(name) => self.roots.entry(name).or_insert_with(|| {
+                Frame { function: format!("({name})"), is_runtime: true, ..Frame::default() }.into()
+            }),
+            None if is_truncated => self.roots.entry("truncated").or_insert_with(|| Frame::truncated().into()),
+            None => return frames,
+        };
+        frames.push(Rc::clone(root));
         frames
     }
 }

@@ -1,11 +1,14 @@
 //! Turns records, which come in time order, into events.
 
+use std::collections::BTreeMap;
+
 use super::calls::{Calls, Visit};
 use super::event::{Event, Parsed, What, parse};
 use super::execs::Execs;
 use super::index::Image;
+use crate::edit::Edit;
 use crate::message::Message;
-use crate::record::Head;
+use crate::record::{Head, Kind, StackId};
 
 /// The image and thread that a ring's next records come from.
 #[derive(Clone, Copy)]
@@ -17,6 +20,14 @@ pub struct Origin {
     pub has_gap: bool,
 }
 
+/// A stack that the next one may be an edit of.
+#[derive(Default)]
+struct Base {
+    is_python: bool,
+    number: u32,
+    frames: Vec<u64>,
+}
+
 #[derive(Default)]
 pub struct Dispatch {
     pub calls: Calls,
@@ -24,6 +35,8 @@ pub struct Dispatch {
     pub warnings: Vec<String>,
     /// The time of the last event. No later event gets an earlier one.
     time_ns: u64,
+    /// By image, and by the call in their records' heads.
+    bases: BTreeMap<(usize, u8), Base>,
 }
 
 impl Dispatch {
@@ -49,6 +62,10 @@ impl Dispatch {
         match parse(head, operands) {
             Some(Parsed::Event(what)) => visit(&Event { image, tid, track, time_ns, what })?,
             Some(Parsed::Call(mark)) => self.calls.apply(track, mark, time_ns, visit)?,
+            Some(Parsed::Stack(kind, operands)) => match self.define(image, kind, head, operands) {
+                Some(what) => visit(&Event { image, tid, track, time_ns, what })?,
+                None => origin.has_gap = true,
+            },
             Some(Parsed::Thread(tid)) => {
                 origin.tid = tid;
                 origin.track = self.calls.track(image, tid);
@@ -57,6 +74,21 @@ impl Dispatch {
             None => origin.has_gap = true,
         }
         Ok(())
+    }
+
+    /// The stack that a record defines, unless it is an edit of one that is missing.
+    #[inline(never)]
+    fn define(&mut self, image: usize, kind: Kind, head: Head, operands: &[u64]) -> Option<What<'_>> {
+        let base = self.bases.entry((image, head.call().0)).or_default();
+        if kind == Kind::StackEdit {
+            Edit::apply(operands, base.number, &mut base.frames)?;
+        } else {
+            base.is_python = kind == Kind::PythonStack;
+            operands.clone_into(&mut base.frames);
+        }
+        base.number = head.reference();
+        let Base { is_python, number, ref frames } = *base;
+        Some(if is_python { What::PythonStack { number, frames } } else { What::Stack { id: StackId(number), frames } })
     }
 
     #[inline(never)]
@@ -107,6 +139,7 @@ impl Dispatch {
     ) -> Result<(), E> {
         self.warnings.extend(has_gap.then(|| format!("{} has a gap in its record", images[origin.image])));
         self.time_ns = self.time_ns.max(time_ns);
+        self.bases.extract_if((origin.image, 0)..=(origin.image, u8::MAX), |_, _| true).for_each(drop);
         self.calls.end(origin.image, self.time_ns, visit)?;
         self.emit(origin, time_ns, What::End, visit)
     }

@@ -190,7 +190,12 @@ pub enum Parsed<'a> {
     Thread(u32),
     Call(Mark<'a>),
     Event(What<'a>),
-    Message { tid: u32, message: Box<Message> },
+    /// The operands of a `Stack`, a `PythonStack` or a `StackEdit`.
+    Stack(Kind, &'a [u64]),
+    Message {
+        tid: u32,
+        message: Box<Message>,
+    },
 }
 
 /// Decodes a record, unless it is damaged.
@@ -229,8 +234,7 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
         (kind @ (Kind::TensorAlloc | Kind::TensorFree | Kind::TensorFailed), words) => {
             What::Tensor { kind, call, storage: words.first_chunk()?, stack }
         }
-        (Kind::Stack, frames) => What::Stack { id: stack, frames },
-        (Kind::PythonStack, frames) => What::PythonStack { number: head.reference(), frames },
+        (kind @ (Kind::Stack | Kind::PythonStack | Kind::StackEdit), words) => return Some(Parsed::Stack(kind, words)),
         (Kind::MixedStack, words) => What::MixedStack { id: stack, stack: MixedStack::from_words(words)? },
         (Kind::Thread, _) => return Some(Parsed::Thread(head.reference())),
         (Kind::Message, words) => {

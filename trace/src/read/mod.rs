@@ -179,6 +179,11 @@ impl Trace {
         self.images.iter_mut().for_each(|image| image.info.events &= families.0);
     }
 
+    /// Whether all its images are sealed, and indexing them has shown nothing amiss.
+    pub fn seems_whole(&self) -> bool {
+        self.warnings.is_empty() && self.images.iter().all(|image| image.sealed)
+    }
+
     /// Warnings that do not mean missing events.
     pub fn remarks(&self) -> &[String] {
         &self.remarks

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::sync::atomic::AtomicU64;
 
 use prost::Message as _;
 
@@ -16,7 +17,7 @@ use super::reading::Reading;
 use super::reclaim::{self, Ended};
 use super::scan::{Found, Scanner};
 use super::timeline::{self, Scale, nanoseconds};
-use crate::chunk::Content;
+use crate::chunk::{Content, MAX_WORDS};
 use crate::clock::{Clock, Sample};
 use crate::codec::Decoder;
 use crate::folder::{Folder, ImageFiles, ImageName, Place};
@@ -140,6 +141,10 @@ pub struct Tail {
     allowance: u64,
     /// The time up to which all events have been shown.
     shown_ns: u64,
+    /// About the most words that one poll reads.
+    words_at_once: usize,
+    /// How far a round stops short of the present, in [`Scale::fine`] time.
+    lag: u64,
     /// The consumed images whose files are still there.
     ended: Ended,
     merge: Merge,
@@ -165,6 +170,8 @@ impl Tail {
             watermark: None,
             allowance: SCANNED_AT_ONCE,
             shown_ns: 0,
+            words_at_once: WORDS_AT_ONCE,
+            lag: 0,
             ended: Ended::default(),
             merge: Merge::default(),
             fetcher: Fetcher::Inline(Decoder::default()),
@@ -196,6 +203,26 @@ impl Tail {
     /// does not grow with the number of processes that come and go.
     pub fn reuse_numbers(&mut self) {
         self.merge.dispatch.calls.reuses_tracks = true;
+    }
+
+    /// Has each poll read only a chunk or two, and stay `lag_ns` behind the present. By then nearly every thread has
+    /// published its records, so they come in the order in which a reader of the finished trace gets them.
+    pub fn take_small_steps(&mut self, lag_ns: u32) {
+        self.words_at_once = MAX_WORDS;
+        self.lag = timeline::fine(lag_ns.into());
+    }
+
+    /// Shows `visit` all events up to now, and decodes them on a second thread.
+    pub fn read_to_end(&mut self, visit: impl FnMut(&[Image], &Event<'_>)) {
+        self.words_at_once = usize::MAX;
+        self.lag = 0;
+        let rings = self.followed.values().map(|followed| followed.slots.len().max(2)).sum();
+        let progress = AtomicU64::new(0);
+        std::thread::scope(|scope| {
+            let inline = std::mem::replace(&mut self.fetcher, Fetcher::threaded(scope, rings, &progress));
+            self.poll(true, visit);
+            self.fetcher = inline;
+        });
     }
 
     /// The images so far, by [`Event::image`].
@@ -320,7 +347,7 @@ impl Tail {
         let indices = Vec::from_iter(self.followed.keys().copied());
         let watermark = indices.into_iter().filter_map(|index| self.collect(index, now)).min();
         // A ring that fills slowly is drained late, so a chunk that has not been scanned may hold records of any age.
-        watermark.filter(|_| self.allowance > 0).unwrap_or(0)
+        watermark.filter(|_| self.allowance > 0).unwrap_or(0).saturating_sub(self.lag)
     }
 
     fn forget_ended_images(&mut self) {
@@ -361,7 +388,7 @@ impl Tail {
         loop {
             let watermark = self.watermark.take().unwrap_or_else(|| self.begin_round());
             let images = &self.images;
-            let limit = Limit { watermark, words: WORDS_AT_ONCE };
+            let limit = Limit { watermark, words: self.words_at_once };
             let Ok(is_finished) = self.merge.run(images, &mut self.fetcher, limit, |event: &Event<'_>| {
                 visit(images, event);
                 shown += 1;

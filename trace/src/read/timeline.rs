@@ -45,6 +45,11 @@ pub fn nanoseconds(fine: u64) -> u64 {
     fine >> FRACTION_BITS
 }
 
+/// Nanoseconds as a [`Scale::fine`] time.
+pub fn fine(nanoseconds: u64) -> u64 {
+    nanoseconds << FRACTION_BITS
+}
+
 /// The two clocks of a sample are read within about this time of each other.
 const SAMPLE_ERROR_NS: f64 = 200.0;
 

@@ -14,8 +14,8 @@ use hook::Registers;
 use trace::record::{Kind, MAX_STACK_DEPTH, Owner, StackId, TRUNCATED};
 
 use self::cache::StackCache;
-use self::store::Rule;
 pub use self::store::forget_code;
+use self::store::{RecentRules, Rule};
 use super::own_stack::Reader;
 use super::python::{self, NativeFrame, PythonUnwinder};
 use super::stack_ids::{MIXED_AND_NATIVE, generation};
@@ -64,11 +64,17 @@ pub fn intern(frames: &[u64]) -> StackId {
 }
 
 /// The frames that a stack has, each with its part of the stack's memory.
-fn native_frames(first: Frame, mut reader: Reader, start: Start) -> impl Iterator<Item = NativeFrame> {
+fn native_frames(
+    rules: &mut RecentRules,
+    first: Frame,
+    mut reader: Reader,
+    start: Start,
+) -> impl Iterator<Item = NativeFrame> {
+    let generation = generation();
     let mut next = Some(first);
     let step = move |index: usize| {
         let frame = next?;
-        let rule = Rule::at(frame.address);
+        let rule = rules.at(frame.address, generation);
         next = caller_of(frame, rule.step(), |address| reader.read(address).map(strip_signature));
         let memory = frame.stack_pointer()..next.unwrap_or(frame).stack_pointer();
         Some(start.keeps(index, rule).then_some(NativeFrame { address: frame.address, memory }))
@@ -117,6 +123,7 @@ pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
 #[repr(C)]
 pub struct Unwinder {
     cache: StackCache,
+    rules: RecentRules,
     /// With room for [`TRUNCATED`].
     frames: [u64; MAX_STACK_DEPTH + 1],
     python: PythonUnwinder,
@@ -133,10 +140,12 @@ impl Unwinder {
             Err(key) => self.capture_slowly(registers, start, depth, key),
         };
         if python::is_present() && depth > 0 {
-            let walk = move || {
-                native_frames(Frame::of(registers), Reader::from_frame(registers.frame_pointer_slot), start).take(depth)
-            };
-            return Stack { id: self.python.capture(native.id, depth, walk), ..native };
+            let rules = &mut self.rules;
+            let id = self.python.capture(native.id, depth, move || {
+                let reader = Reader::from_frame(registers.frame_pointer_slot);
+                native_frames(rules, Frame::of(registers), reader, start).take(depth)
+            });
+            return Stack { id, ..native };
         }
         native
     }
@@ -146,18 +155,19 @@ impl Unwinder {
     pub fn add_python_frames(&mut self, native: StackId, first: Frame, depth: usize) -> StackId {
         let mut last_address = 0;
         let is_new = move |frame: &NativeFrame| std::mem::replace(&mut last_address, frame.address) != frame.address;
-        let walk = || native_frames(first, Reader::wary(), Start::Caller).filter(is_new).take(depth);
-        if python::is_present() { self.python.capture(native, depth, walk) } else { native }
+        let frames = native_frames(&mut self.rules, first, Reader::wary(), Start::Caller).filter(is_new).take(depth);
+        if python::is_present() { self.python.capture(native, depth, || frames) } else { native }
     }
 
     /// Captures a stack that is new, or is not the thread's own. `key` is where it belongs if it is the thread's own.
     #[inline(never)]
     fn capture_slowly(&mut self, registers: Registers, start: Start, depth: usize, mut key: cache::Key) -> Stack {
-        let Self { cache, frames, .. } = self;
+        let Self { cache, rules, frames, .. } = self;
+        let generation = generation();
         let mut reader = Reader::from_frame(registers.frame_pointer_slot);
         let is_own_stack = reader.is_on_own_stack();
         if !is_own_stack {
-            match cache.look_up(registers, generation(), false, |address| reader.read(address)) {
+            match cache.look_up(registers, generation, false, |address| reader.read(address)) {
                 Ok(stack) => return stack,
                 Err(other) => key = other,
             }
@@ -177,7 +187,7 @@ impl Unwinder {
         let mut is_whole = false;
         // The bound also ends a walk that goes round in circles through frames that are not kept.
         for index in 0..2 * MAX_STACK_DEPTH {
-            let rule = Rule::at(frame.address);
+            let rule = rules.at(frame.address, generation);
             is_whole = rule.step() == Step::OUTERMOST;
             if start.keeps(index, rule) {
                 caller = caller.or((!rule.is_interposer()).then(|| rule.owner()));
@@ -204,5 +214,6 @@ impl Unwinder {
     /// Empties the cache: its entries are of another thread's stack, or a capture that was cut short has left it half changed.
     pub fn forget_stacks(&mut self) {
         self.cache.invalidate();
+        self.rules.invalidate();
     }
 }

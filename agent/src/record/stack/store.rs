@@ -112,3 +112,35 @@ impl Rule {
         self.0 & Self::COMPILED != 0
     }
 }
+
+/// The rules that one thread has used lately, each a single load away. All zeros is an empty one.
+#[repr(C)]
+pub struct RecentRules {
+    /// Counts the times that it was emptied.
+    epoch: u64,
+    /// An address, its rule, and the sum of the epoch and the generation in which that was looked up.
+    entries: [[u64; 3]; 1 << Self::BITS],
+}
+
+impl RecentRules {
+    const BITS: u32 = 10;
+
+    pub fn invalidate(&mut self) {
+        self.epoch += 1;
+    }
+
+    /// [`Rule::at`], in a walk that began in this [`generation`](crate::record::stack_ids::generation).
+    #[inline(always)]
+    pub fn at(&mut self, address: usize, generation: u64) -> Rule {
+        let age = self.epoch + generation;
+        let entry = &mut self.entries[address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - Self::BITS)];
+        if entry[0] == address as u64 && entry[2] == age {
+            return Rule(entry[1]);
+        }
+        let rule = Rule::at(address);
+        if rule.0 != Rule::UNKNOWN.0 {
+            *entry = [address as u64, rule.0, age];
+        }
+        rule
+    }
+}

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hook::symbols::{Exports, Function};
-use hook::{Handler, Hook, Import, JumpTargets, Module, Preserve, Refusal, Threads, Thunk};
+use hook::{Handler, Hook, Import, Module, Preserve, Refusal, Threads, Thunk};
 use trace::record::Owner;
 
 use super::traced::{TRACED, Traced};
 use super::values::{Plan, Plans};
 use super::{fast_path, handlers};
-use crate::loader::{hookable_modules, patcher};
+use crate::loader::{self, hookable_modules, patcher};
 use crate::record::modules::{LoadedModule, modules};
 use crate::sys::lock::{Guarded, Held};
 
@@ -70,7 +70,7 @@ pub fn guard(held: Held<'_>, threads: Threads) {
         let rows = GUARDS.iter().flat_map(|&(names, handler)| names.split(' ').map(move |name| (name, handler)));
         let defined = rows.filter_map(|(name, handler)| Some((name, handler, Exports::of(&module).function(name)?)));
         let new = Vec::from_iter(defined.filter(|(.., function)| GUARDED.borrow_mut(held).insert(function.address)));
-        let jump_targets = JumpTargets::scan(&module, new.iter().map(|&(.., function)| function));
+        let jump_targets = loader::jump_targets(held, &module, new.iter().map(|&(.., function)| function));
         for (name, handler, function) in new {
             // SAFETY: the function is the module's and was scanned, and the handler suits any signature.
             let patched = unsafe { patcher(held).attach(&module, function, &jump_targets, ahead(handler), threads) };
@@ -95,7 +95,7 @@ pub fn functions(
     threads: Threads,
 ) -> Vec<Outcome> {
     let module = &loaded.module;
-    let jump_targets = JumpTargets::scan(module, wanted.iter().map(|&(_, function)| function));
+    let jump_targets = loader::jump_targets(held, module, wanted.iter().map(|&(_, function)| function));
     // With `-finstrument-functions`, and on aarch64 with `-pg`, every function looks at its caller, only to tell the profiler.
     let is_instrumented = || {
         let mut found = module.imports().any(|import| is_among(import.name, "__cyg_profile_func_enter _mcount"));

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, JumpTargets};
+use hook::{Call, Hook};
 use trace::record::Owner;
 
 use crate::loader::{self, patcher};
@@ -33,7 +33,7 @@ pub fn watch(held: Held<'_>) {
         Some((loaded.module, function))
     });
     let Some((libc, function)) = found else { return };
-    let jump_targets = JumpTargets::scan(&libc, [function]);
+    let jump_targets = loader::jump_targets(held, &libc, [function]);
     let hook = Hook::new(on_exit, 0);
     // SAFETY: the function is the module's, was scanned, and takes an integer.
     if let Err(refusal) = unsafe { patcher(held).attach(&libc, function, &jump_targets, hook, loader::threads()) } {

@@ -15,10 +15,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use hook::symbols::Exports;
-use hook::{Hook, Import, JumpTargets, Module, Threads};
+use hook::{Hook, Import, Module, Threads};
 
 use self::table::ROWS;
-use crate::loader::{Source, patcher};
+use crate::loader::{self, Source, patcher};
 use crate::record::modules::LoadedModule;
 use crate::record::{self, CallNames};
 use crate::subscribe::abi;
@@ -97,7 +97,7 @@ fn patch_driver(held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
             found.entry(function.address).or_insert((index, function));
         }
     }
-    let jump_targets = JumpTargets::scan(module, found.values().map(|&(_, function)| function));
+    let jump_targets = loader::jump_targets(held, module, found.values().map(|&(_, function)| function));
     for &(index, function) in found.values() {
         // SAFETY: the function is the module's, was scanned, and has the signature of its row.
         let outcome = unsafe { patcher(held).attach(module, function, &jump_targets, hook(index), threads) };

@@ -12,7 +12,7 @@ use super::align::{self, Aligner, USUAL_ALIGNMENT};
 use super::functions::{self, FUNCTIONS, Quirk, Shape};
 use super::target::Target;
 use super::{callback_heap, gates, handlers};
-use crate::loader::patcher;
+use crate::loader::{self, patcher};
 use crate::record;
 use crate::record::allocator_scope::has_gates;
 use crate::record::modules::{LoadedModule, modules};
@@ -205,7 +205,7 @@ pub fn patch(held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
         return;
     }
     let found = defined_in(module);
-    let jump_targets = JumpTargets::scan(module, found.values().copied());
+    let jump_targets = loader::jump_targets(held, module, found.values().copied());
     // Only within a program can the compiler be sure which `malloc` it calls, and keep values in the registers that it spares.
     let preserve = if module.is_program() { Preserve::Everything } else { Preserve::Convention };
     let installer = Installer { held, loaded, found, jump_targets, preserve, threads };

@@ -6,11 +6,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, JumpTargets, Threads};
+use hook::{Call, Hook, Threads};
 use protocol::scan::{Caller, Stage};
 use trace::record::Owner;
 
-use crate::loader::{Source, patcher};
+use crate::loader::{self, Source, patcher};
 use crate::record::modules::LoadedModule;
 use crate::record::{self, scan};
 use crate::sys::arch::{self, CalleeSaved, WithRegisters};
@@ -61,7 +61,7 @@ fn patch_exits(held: Held<'_>, libc: &LoadedModule, threads: Threads) {
     let exports = Exports::of(&libc.module);
     let wanted: [(&str, WithRegisters); 2] = [("exit", on_exit), ("_exit", on_final_exit)];
     let found = Vec::from_iter(wanted.into_iter().filter_map(|(name, then)| Some((exports.function(name)?, then))));
-    let jump_targets = JumpTargets::scan(&libc.module, found.iter().map(|&(function, _)| function));
+    let jump_targets = loader::jump_targets(held, &libc.module, found.iter().map(|&(function, _)| function));
     for (function, then) in found {
         LIBC[0].store(libc.range().start, Relaxed);
         LIBC[1].store(libc.range().end, Relaxed);

@@ -4,9 +4,9 @@
 //! would change every run and hide a real sanitizer. It fills in the imports that the loader has left empty.
 
 use hook::symbols::{self, Exports, Function};
-use hook::{Call, Hook, JumpTargets, Preserve, Threads};
+use hook::{Call, Hook, Preserve, Threads};
 
-use crate::loader::patcher;
+use crate::loader::{self, patcher};
 use crate::record::modules::{LoadedModule, modules};
 use crate::record::scan;
 use crate::sys::foreign;
@@ -62,7 +62,7 @@ pub fn patch(held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
     let module = &loaded.module;
     let found = defined_in(loaded);
     if !found.is_empty() {
-        let jump_targets = JumpTargets::scan(module, found.iter().map(|&(_, function)| function));
+        let jump_targets = loader::jump_targets(held, module, found.iter().map(|&(_, function)| function));
         for (row, function) in found {
             let hook = Hook { preserve: Preserve::Everything, ..Hook::new(on_call, row) };
             // SAFETY: the function is the module's, was scanned, and takes at most a pointer.

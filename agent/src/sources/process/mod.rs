@@ -12,11 +12,11 @@ mod thread_name;
 mod wait;
 
 use hook::symbols::Exports;
-use hook::{Handler, Hook, JumpTargets, Threads};
+use hook::{Handler, Hook, Threads};
 use trace::record::Owner;
 
 pub use self::exec::{is_launched, set_handoff};
-use crate::loader::{Source, SyscallHandler, patcher, system_calls};
+use crate::loader::{self, Source, SyscallHandler, patcher, system_calls};
 use crate::record;
 use crate::record::modules::LoadedModule;
 use crate::sys::lock::Held;
@@ -80,7 +80,7 @@ impl Source for Process {
         let found = Vec::from_iter(
             wanted.filter_map(|(name, handler, context)| Some((exports.function(name)?, Hook::new(handler, context)))),
         );
-        let jump_targets = JumpTargets::scan(&loaded.module, found.iter().map(|&(function, _)| function));
+        let jump_targets = loader::jump_targets(held, &loaded.module, found.iter().map(|&(function, _)| function));
         for (function, hook) in found {
             // Without one of them nothing is lost silently: the image stays unsealed, or its losses are counted.
             // SAFETY: the function is the module's, was scanned, and takes only integers and pointers.

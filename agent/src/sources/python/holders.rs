@@ -1,11 +1,11 @@
 //! Lets a scan name Python's holders: describes the interpreter, and has them found before it clears its modules.
 
 use hook::symbols::Exports;
-use hook::{Call, Hook, JumpTargets, Threads};
+use hook::{Call, Hook, Threads};
 use trace::scan::{Clue, Interpreter};
 
 use super::build::Build;
-use crate::loader::{Source, patcher};
+use crate::loader::{self, Source, patcher};
 use crate::record::modules::LoadedModule;
 use crate::record::python::Layout;
 use crate::record::scan;
@@ -29,7 +29,7 @@ impl Source for PythonHolders {
         scan::hint(held, Clue::Interpreter(interpreter));
         // The shutdown collects garbage first. Where that call has been inlined, its next allocation is noticed instead.
         if let Some(function) = Exports::of(module).function("PyGC_Collect") {
-            let jump_targets = JumpTargets::scan(module, [function]);
+            let jump_targets = loader::jump_targets(held, module, [function]);
             // SAFETY: the function is the module's, was scanned, and takes no argument.
             let _ = unsafe { patcher(held).attach(module, function, &jump_targets, Hook::new(on_collect, 0), threads) };
         }

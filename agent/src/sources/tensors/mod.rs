@@ -7,11 +7,11 @@ use std::collections::BTreeSet;
 use std::ffi::CStr;
 
 use hook::symbols::Exports;
-use hook::{Call, Handler, Hook, Import, JumpTargets, Threads};
+use hook::{Call, Handler, Hook, Import, Threads};
 use trace::record::{Head, Kind};
 use trace::tensor::{Device, Storage};
 
-use crate::loader::{Source, patcher};
+use crate::loader::{self, Source, patcher};
 use crate::record::modules::LoadedModule;
 use crate::record::stack::Start;
 use crate::record::{self, CallNames, with_recorder};
@@ -86,7 +86,7 @@ impl Source for Tensors {
         if found.iter().all(Option::is_none) {
             return;
         }
-        let jump_targets = JumpTargets::scan(&loaded.module, found.iter().flatten().copied());
+        let jump_targets = loader::jump_targets(held, &loaded.module, found.iter().flatten().copied());
         for ((index, row), function) in ROWS.iter().enumerate().zip(found) {
             let hook = Hook::new(row.handler, index);
             // SAFETY: the function is the module's, was scanned, and has the signature that its mangled name says.

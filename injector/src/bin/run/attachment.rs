@@ -214,5 +214,5 @@ pub fn record(
     warnings.extend(saved.err().map(|error| format!("cannot keep the process's symbols in the trace: {error}")));
     warn(settings, &warnings);
     let exit = Exit { ending: Ending::Exit(0), is_by_ctrl_c: false };
-    Ok(Recording { exit, is_traced: true, writer_pid: None, folder: folder.clone(), _locks: locks })
+    Ok(Recording { exit, is_traced: true, writer_pid: None, folder: folder.clone(), tally: None, _locks: locks })
 }

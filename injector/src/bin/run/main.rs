@@ -41,6 +41,7 @@ use trace::read::Trace;
 
 use self::messages::{say, warn};
 use self::options::Options;
+use self::recording::Recording;
 
 #[global_allocator]
 static ALLOCATOR: HugePages = HugePages;
@@ -50,18 +51,19 @@ const FAILED: u8 = 125;
 
 /// The summary, warnings and verdict of a run. A rank reads only its own part, since the others are still writing.
 fn sum_up(
-    folder: &Folder,
+    recording: &mut Recording,
     filter: Filter,
     job: Job,
     settings: &Settings,
     report_options: &report::formats::Options,
     quiet: bool,
 ) -> Epilogue {
+    let Recording { folder, tally, .. } = recording;
     match Trace::open(folder.path()) {
         Ok(trace) => {
             let view = View::of(trace, folder.path(), filter);
             let keep_names_in = (job.rank.is_none() && settings.save_symbols).then_some(folder.path());
-            report::live::epilogue(&view, report_options, quiet || job.rank.is_some(), keep_names_in)
+            report::live::epilogue(&view, report_options, quiet || job.rank.is_some(), keep_names_in, tally.take())
         }
         Err(error) => {
             let verdict = Verdict { fails: report_options.budget.is_set(), lines: Vec::new() };
@@ -106,18 +108,19 @@ fn run(options: &Options) -> anyhow::Result<u8> {
     let folder = Folder::new(&path).context("cannot find the working directory")?;
     report_options.search.debug_folders = settings.debug_folders.clone();
     report_options.search.traces = vec![folder.path().into()];
-    let recording = match target {
+    let mut recording = match target {
         Some(target) => attachment::record(options, &settings, &report_options, target, &path, &folder)?,
-        None => recording::record(options, &settings, job, &path, &folder)?,
+        None => recording::record(options, &settings, &report_options, job, &path, &folder)?,
     };
 
     let quiet = options.quiet || !recording.is_traced;
     let has_to_read = job.rank.is_none() || report_options.budget.is_set();
     let epilogue = if has_to_read {
-        sum_up(&recording.folder, options.filter(), job, &settings, &report_options, quiet)
+        sum_up(&mut recording, options.filter(), job, &settings, &report_options, quiet)
     } else {
         Epilogue::default()
     };
+    std::mem::forget(epilogue.memory);
     epilogue.lines.iter().for_each(|line| say(line));
     warn(&settings, &epilogue.warnings);
     epilogue.verdict.lines.iter().for_each(|line| say(line));

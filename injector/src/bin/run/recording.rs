@@ -18,7 +18,7 @@ use protocol::job::Job;
 use protocol::program::Obstacle;
 use protocol::settings::Settings;
 use report::live::Aggregator;
-use report::{Debuginfod, Search};
+use report::{Debuginfod, Search, Tally};
 use trace::clock::Clock;
 use trace::drain::{self, Scratch};
 use trace::folder::{Folder, Place};
@@ -39,6 +39,8 @@ pub struct Recording {
     pub writer_pid: Option<u32>,
     /// What this launcher has recorded into: the trace's folder, or a rank's part of it.
     pub folder: Folder,
+    /// What has been added up of it already.
+    pub tally: Option<Tally>,
     /// Keep other runs from overwriting the trace while the launcher sums it up.
     pub _locks: Vec<OwnedFd>,
 }
@@ -83,6 +85,7 @@ pub fn begin_watch(
 pub fn record(
     options: &Options,
     settings: &Settings,
+    report_options: &report::formats::Options,
     job: Job,
     path: &Path,
     trace: &Folder,
@@ -116,6 +119,11 @@ pub fn record(
     let adapt = |drainer: Drainer| if job.rank.is_some() { drainer.for_rank() } else { drainer };
     let (mut watch, destination) = begin_watch(options, settings, trace, folder, aggregates, adapt)?;
     let destination = &destination;
+    let wants_summary = !options.quiet || report_options.budget.is_set() || settings.leaks;
+    let is_of_all = job.rank.is_none() && options.filter().programs.is_empty();
+    if wants_summary && is_of_all && !aggregates && settings.summary_budget_bytes > 0 {
+        watch.set_tally(Tally::new(folder.clone(), report_options, settings.summary_budget_bytes));
+    }
     if settings.duration_ns > 0 {
         watch.set_duration(Duration::from_nanos(settings.duration_ns));
     }
@@ -133,6 +141,7 @@ pub fn record(
     let exit = child.wait(&mut watch)?;
 
     let is_traced = watch.has_recorded(pid);
+    let tally = watch.take_tally();
     let is_outlived = watch.finish().context("cannot write the totals")?;
     let writer_pid = is_outlived.then(|| writer::leave_behind(watch, folder)).transpose().unwrap_or_else(|error| {
         warn(settings, &[format!("cannot leave a writer behind for the processes that are still running: {error}")]);
@@ -151,5 +160,5 @@ pub fn record(
         }
     }
     signals.accept_interrupts();
-    Ok(Recording { exit, is_traced, writer_pid, folder: own, _locks: locks })
+    Ok(Recording { exit, is_traced, writer_pid, folder: own, tally, _locks: locks })
 }

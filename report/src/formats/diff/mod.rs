@@ -4,10 +4,11 @@
 mod time;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::io::{self, Write};
-use std::rc::Rc;
 
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
 use super::{Out, write_json};
@@ -17,28 +18,40 @@ use crate::model::prose::stack_lines;
 use crate::stacks::Stack;
 use crate::summary::{Ledger, OUTER_SPACES, SPACES};
 use crate::sums::{Measure, Sums};
-use crate::symbols::Frame;
+use crate::symbols::{ByFrame, Frame};
 
-/// The user's functions on a stack, without those that are inlined, and without the suffixes of a compiler's copies. Unless
-/// `by_python`, those are the native ones, the interpreter's too.
-fn key(sums: &Sums<'_>, stack: Stack, by_python: bool) -> Vec<String> {
-    let stacks = &sums.summary.stacks;
-    let sites = if by_python && stacks.has_python(stack) {
-        sums.outline(stack).sites
-    } else {
-        stacks.sites(stack).iter().copied().filter(|&site| stacks.code(site).is_none()).collect()
-    };
-    let mut symbols = sums.symbols.borrow_mut();
-    let frames = sites.iter().filter_map(|&site| symbols.frames(stacks, site).last().cloned());
-    let plain = |frame: Rc<Frame>| {
-        let name = &frame.function;
-        if let Some(file) = frame.file.as_ref().filter(|_| frame.is_python()) {
-            return Some(format!("{name} in {}", file.rsplit('/').next().unwrap_or(file)));
+/// The name by which a frame is matched, if it is of the user's code: without the suffixes of a compiler's copies.
+fn plain_name(frame: &Frame) -> Option<String> {
+    let name = &frame.function;
+    if let Some(file) = frame.file.as_ref().filter(|_| frame.is_python()) {
+        return Some(format!("{name} in {}", file.rsplit('/').next().unwrap_or(file)));
+    }
+    let name = name.split(" [clone").next().and_then(|name| name.split(['.', '+']).next()).unwrap_or(name);
+    (!frame.is_runtime).then(|| name.to_owned())
+}
+
+/// Gives the stacks of two traces keys to match them by.
+struct Keys {
+    /// If it is false, the native frames count, the interpreter's too.
+    by_python: bool,
+    names: IndexSet<String>,
+    indices: ByFrame<Option<u32>>,
+}
+
+impl Keys {
+    /// A 64-bit hash of the names of the user's functions on a stack, without those that are inlined.
+    fn of(&mut self, sums: &Sums<'_>, stack: Stack) -> u64 {
+        let stacks = &sums.summary.stacks;
+        let by_python = self.by_python && stacks.has_python(stack);
+        let sites = if by_python { sums.outline(stack).sites } else { stacks.sites(stack).into() };
+        let mut symbols = sums.symbols.borrow_mut();
+        let mut key = Vec::with_capacity(sites.len());
+        for &site in sites.iter().filter(|&&site| by_python || stacks.code(site).is_none()) {
+            let index = |frame: &Frame| Some(self.names.insert_full(plain_name(frame)?).0 as u32);
+            key.extend(symbols.frames(stacks, site).last().and_then(|frame| *self.indices.get(frame, index)));
         }
-        let name = name.split(" [clone").next().and_then(|name| name.split(['.', '+']).next()).unwrap_or(name);
-        (!frame.is_runtime).then(|| name.to_owned())
-    };
-    frames.filter_map(plain).collect()
+        foldhash::quality::FixedState::default().hash_one(key)
+    }
 }
 
 /// An amount in the two traces.
@@ -59,13 +72,14 @@ impl Change {
 /// The stacks of the new trace that have more than they had, with the most growth first.
 fn growth(old: &Sums<'_>, before: &Ledger, new: &Sums<'_>, after: &Ledger, measure: Measure) -> Vec<(Stack, Change)> {
     let by_python = [old, new].iter().all(|sums| sums.summary.stacks.has_any_python());
-    let mut rows = BTreeMap::new();
+    let mut keys = Keys { by_python, names: IndexSet::new(), indices: ByFrame::default() };
+    let mut rows = IndexMap::<_, _, RandomState>::default();
     for (stack, totals) in new.rows(after, measure) {
-        let (_, change) = rows.entry(key(new, stack, by_python)).or_insert((stack, Change::default()));
+        let (_, change) = rows.entry(keys.of(new, stack)).or_insert((stack, Change::default()));
         change.new = change.new.saturating_add(measure.of(&totals));
     }
     for (stack, totals) in old.rows(before, measure) {
-        if let Some((_, change)) = rows.get_mut(&key(old, stack, by_python)) {
+        if let Some((_, change)) = rows.get_mut(&keys.of(old, stack)) {
             change.old = change.old.saturating_add(measure.of(&totals));
         }
     }

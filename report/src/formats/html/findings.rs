@@ -64,9 +64,7 @@ fn failures(sums: &Sums<'_>, process: &Process) -> Vec<Finding> {
 fn top(sums: &Sums<'_>, kind: &'static str, mut all: impl Iterator<Item = Finding>) -> Vec<Finding> {
     let mut shown = Vec::from_iter(all.by_ref().take(sums.options.top));
     let rest = all.count() as u64;
-    shown.extend(
-        (rest > 0).then(|| finding(kind, format!("and {}; --top shows more", count(rest, "other")), None)),
-    );
+    shown.extend((rest > 0).then(|| finding(kind, format!("and {}; --top shows more", count(rest, "other")), None)));
     shown
 }
 

@@ -37,6 +37,8 @@ macro_rules! modules {
 }
 
 const MODULES: &[(&str, &str)] = &modules![
+    "branches",
+    "buffers",
     "calls",
     "controls",
     "data",

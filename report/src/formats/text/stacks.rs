@@ -17,14 +17,13 @@ impl Page<'_, '_> {
 
     fn tree(&mut self, rows: Vec<(Stack, Totals)>, measure: Measure, direction: Direction) -> io::Result<()> {
         let path = |(stack, totals): (Stack, Totals)| {
-            let mut names =
-                Vec::from_iter(self.sums.path(stack).iter().map(|frame| shortened(&*frame.label(), MAX_WIDTH)));
+            let mut frames = self.sums.path(stack);
             if direction == Direction::TopDown {
-                names.reverse();
+                frames.reverse();
             }
-            (names, measure.of(&totals))
+            (frames, measure.of(&totals))
         };
-        let tree = Tree::of(rows.into_iter().map(path));
+        let tree = Tree::of(rows.into_iter().map(path), |frame| shortened(&*frame.label(), MAX_WIDTH));
         let mut whole = 0;
         writeln!(self.out)?;
         // With the default `--top` of five, nodes down to a hundredth of the whole are shown.

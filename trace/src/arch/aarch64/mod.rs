@@ -25,6 +25,14 @@ pub fn counter_unordered() -> u64 {
     value
 }
 
+/// A power of two of ticks that takes some microseconds.
+pub fn counter_grain() -> u64 {
+    let hertz: u64;
+    // SAFETY: the instruction touches no memory, and the kernel lets programs read the register.
+    unsafe { asm!("mrs {}, cntfrq_el0", out(reg) hertz, options(nostack, preserves_flags)) };
+    (hertz / 200_000).next_power_of_two()
+}
+
 /// Reads a clock with a system call.
 pub fn kernel_time(clock: ClockId) -> Timespec {
     let mut time = Timespec::default();

@@ -21,6 +21,11 @@ pub fn counter_unordered() -> u64 {
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
+/// A power of two of ticks that takes some microseconds.
+pub fn counter_grain() -> u64 {
+    1 << 14
+}
+
 /// Reads a clock with a system call.
 pub fn kernel_time(clock: ClockId) -> Timespec {
     let mut time = Timespec::default();

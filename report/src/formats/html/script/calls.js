@@ -12,7 +12,7 @@ import { count, shortened, time } from "#page/words.js";
 /** The calls and the own time of each function in a selection. @param {Selected} selected @param {Tree} tree @returns {Usage[]} */
 function usageIn({ state, owners }, tree) {
   if (!overview.functions.length || (isTimed(state) && !figures.hasTimedCalls)) return [];
-  const sums = sum(current.cells, current.cells.stack, STACKS, state, owners, CALLS);
+  const sums = sum("calls", current.cells, current.cells.stack, STACKS, state, owners, CALLS);
   const [calls, own] = [new Float64Array(labels.length), new Float64Array(labels.length)];
   tree.leaf.forEach((node, stack) => {
     calls[tree.label[node]] += sums.count?.[stack] ?? 0;

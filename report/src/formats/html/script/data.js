@@ -10,13 +10,13 @@ function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate-raw")));
 }
 
-/** @param {Uint8Array} bytes @param {[name: string, length: number, isRising: boolean][]} lengths */
+/** Amounts may be large, and all other columns are indices. @param {Uint8Array} bytes @param {[name: string, length: number, isRising: boolean][]} lengths */
 function readColumns(bytes, lengths) {
-  /** @type {Map<string, Float64Array>} */
+  /** @type {Map<string, Float64Array | Int32Array>} */
   const all = new Map();
   let at = 0;
   for (const [name, length, isRising] of lengths) {
-    const values = new Float64Array(length);
+    const values = /(blocks|bytes|lived)$/i.test(name) ? new Float64Array(length) : new Int32Array(length);
     for (let index = 0, before = 0; index < length; index++) {
       const isNegative = bytes[at] & 1;
       let value = (bytes[at] & 127) >> 1;

@@ -1,8 +1,9 @@
 // Draws the flame graph, and what is known of the box under the pointer or the keyboard.
 
+import { ROOT, frameIn } from "#page/branches.js";
 import { figures, frames, labels } from "#page/data.js";
 import { copier, find, make } from "#page/dom.js";
-import { ROOT, SMALLER, amountsIn, merge } from "#page/merge.js";
+import { SMALLER, amountsIn, merge } from "#page/merge.js";
 import { read, update } from "#page/state.js";
 import { within } from "#page/tree.js";
 import { colourOf, counted, fileAndLine, measuresOf, share, shortened, signed } from "#page/words.js";
@@ -27,9 +28,10 @@ function describe(graph, flame, show) {
   const amounts = amountsIn(graph, graph.weights);
   /** @type {Map<number, number>} */
   const byFrame = new Map();
-  for (let at = 0; at < flame.nodes.length && flame.label >= 0; at++) {
-    const frame = graph.tree.frame[flame.nodes[at]];
-    if (frames[frame].file && amounts[flame.sources[at]]) byFrame.set(frame, (byFrame.get(frame) ?? 0) + amounts[flame.sources[at]]);
+  for (const source of flame.label >= 0 ? flame.branch.sources : []) {
+    if (!amounts[source]) continue;
+    const frame = frameIn(graph.tree, flame.branch, source);
+    if (frames[frame].file) byFrame.set(frame, (byFrame.get(frame) ?? 0) + amounts[source]);
   }
   const lines = [...byFrame].sort((one, other) => other[1] - one[1]);
   const rest = lines.splice(MAX_LINES);
@@ -101,7 +103,7 @@ export function drawFlames(selected, graph) {
   /** @param {Box} box */
   const colour = ({ data }) => {
     if (matches?.[data.label]) return "#e879f9";
-    return graph.old ? changeColour(data) : data.label < 0 ? "var(--runtime)" : colourOf(frames[graph.tree.frame[data.nodes[0]]]);
+    return graph.old ? changeColour(data) : data.label < 0 ? "var(--runtime)" : colourOf(frames[frameIn(graph.tree, data.branch, data.branch.sources[0])]);
   };
   /** @param {Box} box */
   const text = ({ data, x0, x1 }) => {

@@ -19,8 +19,8 @@ function draw() {
   const state = read();
   const selected = select(state);
   const tree = treeOf(state.frames);
-  const weights = weigh(tree, selected.stacks[selected.measure] ?? new Float64Array(STACKS));
-  const graph = { tree, weights, old: selected.old && weigh(tree, selected.old), isBottomUp: state.direction === "bottom-up" };
+  const weights = weigh("new", tree, selected.stacks[selected.measure] ?? new Float64Array(STACKS));
+  const graph = { tree, weights, old: selected.old && weigh("old", tree, selected.old), isBottomUp: state.direction === "bottom-up" };
   drawTimeline(selected, tree);
   drawFlames(selected, graph);
   drawControls(selected);

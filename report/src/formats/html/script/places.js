@@ -1,6 +1,6 @@
 // The tables of the lines and the functions that the selection is put down to.
 
-import { STACKS, frames, labels } from "#page/data.js";
+import { frames, labels } from "#page/data.js";
 import { link, make } from "#page/dom.js";
 import { openStack } from "#page/stack.js";
 import { update } from "#page/state.js";
@@ -8,16 +8,17 @@ import { drawTable } from "#page/table.js";
 import { byFunction } from "#page/tree.js";
 import { fileAndLine, measuresOf, place, shortened, signed } from "#page/words.js";
 
+/** @param {Int32Array} frameOf @param {Float64Array} amounts */
+function byFrame(frameOf, amounts) {
+  const sums = new Float64Array(frames.length);
+  for (let stack = 0; stack < amounts.length; stack++) sums[frameOf[stack]] += amounts[stack];
+  return sums;
+}
+
 /** @param {Selected} selected @param {Tree} tree */
-export function drawLines({ state, stacks, measure }, { leaf, blamed }) {
+export function drawLines({ state, stacks, measure }, { blamedOf: frameOf }) {
   const measures = Object.entries(measuresOf(state.space)).filter(([key]) => stacks[key] && state.space !== "calls");
-  const frameOf = new Int32Array(STACKS);
-  for (let stack = 0; stack < STACKS; stack++) frameOf[stack] = blamed[leaf[stack]];
-  const sums = measures.map(([key]) => {
-    const [amounts, byFrame] = [stacks[key] ?? [], new Float64Array(frames.length)];
-    for (let stack = 0; stack < STACKS; stack++) byFrame[frameOf[stack]] += amounts[stack];
-    return byFrame;
-  });
+  const sums = measures.map(([key]) => byFrame(frameOf, stacks[key] ?? new Float64Array()));
   /** @param {number} frame */
   const openLargest = (frame) => {
     const [amounts, counts] = [stacks[measure] ?? [], stacks.count ?? []];

@@ -49,7 +49,7 @@ export function drawRanks() {
 /** @param {Selected} selected */
 export function drawProcesses({ state, stacks }) {
   const space = SPACES.indexOf(state.space);
-  const byOwner = sum(current.cells, current.cells.owner, owners.length, state, null, space);
+  const byOwner = sum("owners", current.cells, current.cells.owner, owners.length, state, null, space);
   const isKnown = figures.hasProcesses && (space === CALLS || overview.recorded[space]);
   const measures = Object.entries(measuresOf(state.space)).filter(([key]) => isKnown && stacks[key] && byOwner[key] && key !== "short-lived");
   /** @param {(all: Float64Array) => Float64Array} regroup @returns {Column<number>[]} */

@@ -1,5 +1,6 @@
 // Adds up the cells of a selection, by the rules of `inject-report`, and says which command gives the same.
 
+import { zeros } from "#page/buffers.js";
 import { CALLS, PERIODS, SPACES, STACKS, current, figures, old, overview } from "#page/data.js";
 import { measuresOf } from "#page/words.js";
 
@@ -15,11 +16,12 @@ export const hasProcess = (state, index) => (state.process < 0 || state.process 
 
 /**
  * Sums by group. `groups` has the group of each cell, and only those of the `owners`, and of the `space` if it is given, count.
- * @param {Cells} cells @param {Float64Array} groups @param {number} length
+ * The sums are valid until the next ones of the same `use`.
+ * @param {string} use @param {Cells} cells @param {Int32Array} groups @param {number} length
  * @param {{from: number, to: number}} time @param {Uint8Array | null} owners @returns {Sums<Float64Array>}
  */
-export function sum(cells, groups, length, { from, to }, owners, space = -1) {
-  const all = ADDED.map(() => new Float64Array(length));
+export function sum(use, cells, groups, length, { from, to }, owners, space = -1) {
+  const all = ADDED.map((name) => zeros(`${use} ${name}`, length));
   const [allocated, count, leaked, shortLived, held, grew] = all;
   const { owner, born, period, blocks, bytes, goneBytes } = cells;
   const end = space < 0 ? groups.length : cells.space.lastIndexOf(space) + 1;
@@ -38,7 +40,7 @@ export function sum(cells, groups, length, { from, to }, owners, space = -1) {
   return Object.fromEntries(ADDED.slice(0, from > 0 ? undefined : -2).map((name, index) => [name, all[index]]));
 }
 
-/** The same for the peak of a process. @param {Peaks} peaks @param {Float64Array} groups @param {number} length @param {number} process */
+/** The same for the peak of a process. @param {Peaks} peaks @param {Int32Array} groups @param {number} length @param {number} process */
 export function sumPeaks(peaks, groups, length, process, space = -1) {
   const sums = new Float64Array(length);
   for (let at = 0; at < groups.length; at++) {
@@ -60,8 +62,8 @@ export function select(state) {
   const owners = Uint8Array.from(figures.owners, (owner) => Number(has(owner)));
   const { cells, peaks } = current;
   const space = SPACES.indexOf(state.space);
-  const bySpace = sum(cells, cells.space, SPACES.length, state, owners);
-  const stacks = sum(cells, cells.stack, STACKS, state, owners, space);
+  const bySpace = sum("spaces", cells, cells.space, SPACES.length, state, owners);
+  const stacks = sum("stacks", cells, cells.stack, STACKS, state, owners, space);
   const process = processOfPeak(state);
   if (process !== null) {
     bySpace.peak = sumPeaks(peaks, peaks.space, SPACES.length, process);
@@ -75,7 +77,7 @@ export function select(state) {
   const measure = known.includes(state.measure) ? state.measure : known[0];
   const before = () => measure === "peak"
     ? sumPeaks(old.peaks, old.peaks.stack, STACKS, -1, space)
-    : (sum(old.cells, old.cells.stack, STACKS, state, null, space)[measure] ?? null);
+    : (sum("old", old.cells, old.cells.stack, STACKS, state, null, space)[measure] ?? null);
   return { state, owners, totals, stacks: space === CALLS && lacksCalls ? {} : stacks, measure, old: isCompared ? before() : null };
 }
 

@@ -1,5 +1,6 @@
 // The stacks as a tree of frames, and sums over it.
 
+import { zeros } from "#page/buffers.js";
 import { columnsOf, frames, labels } from "#page/data.js";
 
 /** @type {Map<string, Tree>} */
@@ -35,8 +36,10 @@ function build(mode) {
     const isPurpose = above > 0 && own.isRuntime && labels[outer.label].startsWith("(");
     blamed[node] = isOuters || isPurpose ? blamed[above] : frame[node];
   }
+  const blamedOf = new Int32Array(leaf.length);
+  for (let stack = 0; stack < leaf.length; stack++) blamedOf[stack] = blamed[leaf[stack]];
   const isOutermost = new Uint8Array(frame.length);
-  const tree = { parent, frame: new Int32Array(frame), label, firstChild, sibling, isOutermost, blamed, leaf: new Int32Array(leaf) };
+  const tree = { parent, frame, label, firstChild, sibling, isOutermost, blamed, leaf, blamedOf };
   markOutermost(tree);
   return tree;
 }
@@ -55,11 +58,11 @@ export function framesOf(tree, node) {
   return all;
 }
 
-/** Puts amounts by stack on the tree. Those below zero are left out. @param {Tree} tree @param {Float64Array} amounts @returns {Weights} */
-export function weigh({ parent, leaf }, amounts) {
-  const own = new Float64Array(parent.length);
+/** Puts amounts by stack on the tree. Those below zero are left out. @param {string} use @param {Tree} tree @param {Float64Array} amounts @returns {Weights} */
+export function weigh(use, { parent, leaf }, amounts) {
+  const [own, total] = ["own", "total"].map((name) => zeros(`${use} ${name}`, parent.length));
   for (let stack = 0; stack < amounts.length; stack++) if (amounts[stack] > 0) own[leaf[stack]] += amounts[stack];
-  const total = own.slice();
+  total.set(own);
   for (let node = parent.length - 1; node > 0; node--) total[parent[node]] += total[node];
   return { own, total };
 }

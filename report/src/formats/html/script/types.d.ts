@@ -4,12 +4,10 @@
 declare const uPlot: any, d3: any;
 
 /** What happened in one `period` to the blocks that one `owner` had allocated from one `stack` in the period `born`. */
-type Cells = Record<
-  "space" | "stack" | "owner" | "born" | "period" | "blocks" | "bytes" | "goneBytes" | "leftBytes" | "shortLived",
-  Float64Array
->;
+type Cells = Record<"space" | "stack" | "owner" | "born" | "period", Int32Array>
+  & Record<"blocks" | "bytes" | "goneBytes" | "leftBytes" | "shortLived", Float64Array>;
 /** What a stack held at the peak of a process, or of all if that is -1. */
-type Peaks = Record<"space" | "process" | "stack" | "bytes", Float64Array>;
+type Peaks = Record<"space" | "process" | "stack", Int32Array> & { bytes: Float64Array };
 type Side = { cells: Cells; peaks: Peaks };
 
 type Frame = { label: number; file: string; line: number; isRuntime: boolean; isPython: boolean; source: string | null };
@@ -77,19 +75,24 @@ type Tree = {
   parent: Int32Array; frame: Int32Array; label: Int32Array; firstChild: Int32Array; sibling: Int32Array;
   /** By node: whether no node above it has its label, and the frame to blame for a stack that ends there. */
   isOutermost: Uint8Array; blamed: Int32Array;
-  /** By stack: its innermost node. */
-  leaf: Int32Array;
+  /** By stack: its innermost node, and the frame to blame. */
+  leaf: Int32Array; blamedOf: Int32Array;
 };
 /** An amount by node: that of the stacks which end there, and that of all which pass. */
 type Weights = { own: Float64Array; total: Float64Array };
 
-/** Nodes with one label, as one box of a flame graph. A label of -1 is the root, and -2 is what is too small to draw. */
-type Flame = {
-  label: number; path: number[]; nodes: Int32Array;
-  /** For each of the nodes, the node whose weight it has. */
+/** The nodes that one path of labels leads to, from the root or from the stacks' inner ends. The root's label is -1. */
+type Branch = {
+  label: number; depth: number;
+  /** The nodes whose weights it has: its own, or from the bottom up those at which its stacks end. */
   sources: Int32Array;
-  value: number; old: number; children: Flame[];
+  /** Only from the bottom up, until it is split: for each source, the node one level further. */
+  next: Int32Array | null;
+  /** Null until it is split. From the bottom up, `ending` has the sources that are in no child. */
+  children: Branch[] | null; ending: Int32Array;
 };
+/** One box of a flame graph. A label of -2 is what is too small to draw. */
+type Flame = { label: number; path: number[]; branch: Branch; value: number; old: number; children: Flame[] };
 
 type Column<Row> = {
   heading: string;
