@@ -63,7 +63,14 @@ impl Choices {
     fn options(self) -> Options {
         let limit = self.has(BUDGET).then_some(0);
         let mut options = Options {
-            budget: Budget { peak: limit, leaked: limit, lost: limit, resident: limit, growth: limit, warm_up_ns: None },
+            budget: Budget {
+                peak: limit,
+                leaked: limit,
+                lost: limit,
+                resident: limit,
+                growth: limit,
+                warm_up_ns: None,
+            },
             stacks: self.has(STACKS),
             tree: self.has(TREE).then_some(Direction::TopDown),
             by: usize::from(self.view >> 4).checked_sub(1).and_then(|index| Some(Measure::ALL.get(index)?.1)),

@@ -213,7 +213,20 @@ def leaks(rounds: int) -> None:
 
 def main() -> int:
     rounds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 11)
-    every_part = (recording, calls, sampling, threads, builds, reports, stacks, subscribing, attaching, python, leaks, page)
+    every_part = (
+        recording,
+        calls,
+        sampling,
+        threads,
+        builds,
+        reports,
+        stacks,
+        subscribing,
+        attaching,
+        python,
+        leaks,
+        page,
+    )
     parts = {part.__name__: part for part in every_part}
     chosen = [word for word in sys.argv[1:] if not word.isdigit()] or list(parts)
     if not set(chosen) <= set(parts):

@@ -32,7 +32,9 @@ def page(rounds: int) -> None:
             tab.goto(path.as_uri())
             tab.wait_for_selector("main:not([aria-busy]) #flames .frame")
             opening_s.append(time.perf_counter() - start)
-            if tab.get_attribute("#total-heap .count", "value") != str(2**20 + 1) or "no room" in tab.inner_text("#stacks"):
+            if tab.get_attribute("#total-heap .count", "value") != str(2**20 + 1) or "no room" in tab.inner_text(
+                "#stacks"
+            ):
                 raise SystemExit("the page lacks some of the stacks")
             for direction, own in answers_ms.items():
                 view = f"measure=allocated&direction={direction}"

@@ -16,7 +16,9 @@ class Folder:
         self.path = path
 
     def run(self, script):
-        done = subprocess.run(["bash", "-ec", script, TESTS], cwd=self.path, capture_output=True, text=True)
+        done = subprocess.run(
+            ["bash", "-ec", script, TESTS], cwd=self.path, capture_output=True, text=True, check=False
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 

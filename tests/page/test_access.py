@@ -27,7 +27,9 @@ def test_the_keyboard_selects_sorts_and_zooms(folder, visit):
     reached = []
     for _ in range(60):
         page.keyboard.press("Tab")
-        reached.append(page.evaluate("document.activeElement.id || document.activeElement.parentElement.closest('[id]')?.id"))
+        reached.append(
+            page.evaluate("document.activeElement.id || document.activeElement.parentElement.closest('[id]')?.id")
+        )
     assert {"finding-list", "process", "legend", "from", "to", "search", "flames", "lines"} <= set(reached)
     page.focus("#from")
     page.keyboard.press("ArrowRight")
@@ -55,5 +57,7 @@ def test_the_selection_stands_out_in_both_themes(folder, visit):
     for theme in ["light", "dark"]:
         page = visit(folder.page("trace") + "#from=20&to=40", color_scheme=theme).page
         left = round(page.locator(".u-select").bounding_box()["x"] - page.locator(".u-over").bounding_box()["x"])
-        outside, edge, inside = page.evaluate(brightness, [list(page.locator(".u-over").screenshot()), [left - 9, left + 1, left + 9]])
+        outside, edge, inside = page.evaluate(
+            brightness, [list(page.locator(".u-over").screenshot()), [left - 9, left + 1, left + 9]]
+        )
         assert abs(edge - outside) > 80 and abs(inside - outside) > 15, theme

@@ -11,7 +11,9 @@ KEYS = {"leaked": "leaked_bytes", "peak": "peak_bytes", "allocated": "bytes_allo
 def check(tab, folder):
     summary = folder.summary(tab.command())
     heap = tab.totals("heap")
-    assert {key: heap[key] for key in heap.keys() & KEYS} == {key: summary["heap"][KEYS[key]] for key in heap.keys() & KEYS}
+    assert {key: heap[key] for key in heap.keys() & KEYS} == {
+        key: summary["heap"][KEYS[key]] for key in heap.keys() & KEYS
+    }
     assert tab.totals("mapped").get("leaked", 0) == summary["mapped"]["leaked_bytes"]
     assert sum(int(row["allocated"]) for row in tab.table("lines")) == heap["allocated"] > 0
     return summary
@@ -91,7 +93,9 @@ def test_a_job_shows_its_spread_and_leads_to_its_outlier(folder, visit):
 
 
 def test_a_served_page_has_the_same_figures(folder, visit):
-    with subprocess.Popen(["inject-report", "trace", "--serve", "0"], cwd=folder.path, stderr=subprocess.PIPE) as server:
+    with subprocess.Popen(
+        ["inject-report", "trace", "--serve", "0"], cwd=folder.path, stderr=subprocess.PIPE
+    ) as server:
         try:
             tab = visit(server.stderr.readline().split()[-1].decode())
             tab.drag(0.2, 0.7)

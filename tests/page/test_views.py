@@ -101,7 +101,11 @@ def test_a_difference_has_both_traces(folder, visit):
     folder.run("inject-run -q -o larger ./shop more")
     tab = visit(folder.page("larger --diff trace"))
     first = tab.table("functions")[0]
-    assert [first[key] for key in ["with its callees", "in the old trace", "change"]] == ["4000000", "2000000", "2000000"]
+    assert [first[key] for key in ["with its callees", "in the old trace", "change"]] == [
+        "4000000",
+        "2000000",
+        "2000000",
+    ]
     assert "+1.9 MiB, from 1.9 MiB to 3.8 MiB" in tab.box("remember").get_attribute("title")
 
 

@@ -147,13 +147,14 @@ impl Builder<'_> {
 
     /// Gives a root to the nodes that are alive though nothing may point to them.
     fn add_unreached(&mut self) {
+        type Test = fn(Kind, Role) -> bool;
         let pointers = self.pointers;
-        let classes: [(&str, &dyn Fn(Kind, Role) -> bool); 5] = [
-            ("the dynamic loader", &|_, role| role == Role::Loader),
-            ("memory inherited from the parent", &|kind, _| kind == Kind::Inherited),
-            ("mapped memory that nothing points to", &|kind, _| kind == Kind::Mapping),
-            ("garbage that Python has not collected", &|kind, _| matches!(kind, Kind::Object | Kind::Pooled)),
-            ("memory from before attaching that nothing points to", &|kind, _| kind == Kind::Chunk),
+        let classes: [(&str, Test); 5] = [
+            ("the dynamic loader", |_, role| role == Role::Loader),
+            ("memory inherited from the parent", |kind, _| kind == Kind::Inherited),
+            ("mapped memory that nothing points to", |kind, _| kind == Kind::Mapping),
+            ("garbage that Python has not collected", |kind, _| matches!(kind, Kind::Object | Kind::Pooled)),
+            ("memory from before attaching that nothing points to", |kind, _| kind == Kind::Chunk),
         ];
         for (name, has) in classes {
             for (vertex, node) in (0..).zip(&pointers.nodes.all) {

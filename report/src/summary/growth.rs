@@ -111,7 +111,8 @@ mod tests {
     #[test]
     fn only_what_rises_to_the_end_grows() {
         assert_eq!(slope_of(|step| step * 10), Some(10));
-        assert_eq!(slope_of(|step| step * 10 + step % 3 * 20), Some(10), "a leak under a buffer");
+        assert_eq!(slope_of(|step| step * 10 + (step + 1) % 3 * 20), Some(10), "a leak under a buffer");
+        assert_eq!(slope_of(|step| step * 10 + step % 3 * 20), Some(11), "one under a buffer that ends full");
         assert!(slope_of(|step| step.saturating_sub(15) * 10).is_some(), "a leak after a long start");
         assert!(slope_of(|step| step.next_power_of_two() * 10).is_some(), "a vector");
         for full in [5, 20, 30, 40] {

@@ -41,6 +41,7 @@ mod releases;
 mod reports;
 mod runtimes;
 mod settings;
+mod shortcuts;
 mod signals;
 mod subscribers;
 mod ucm;

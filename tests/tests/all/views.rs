@@ -120,7 +120,7 @@ fn the_runtimes_own_buffers_are_no_leaks_and_what_it_hands_out_is() {
     let sandbox = Sandbox::with(&["programs/tidy.cpp"]);
     sandbox.launch(&["--max-leaked", "0", "./tidy"]).run().quiet();
     let outcome = sandbox.launch(&["--max-leaked", "0", "./tidy", "sixsix"]).run();
-    assert!(outcome.status == 23 && outcome.stderr.contains("leaked 7 B"), "{outcome:?}");
+    assert!(outcome.status == 23 && outcome.stderr.contains("still held 7 B"), "{outcome:?}");
 }
 
 #[test]

@@ -60,10 +60,13 @@ struct Slicer<'a> {
     threads: HashMap<usize, Thread>,
     /// By [`Callee::index`](trace::read::Callee::index).
     functions: HashMap<usize, u32>,
-    /// Calls and nanoseconds, by process, thread, node, the period of the entry, and period.
-    sums: HashMap<(u32, Option<u32>, u32, u8, u8), [u64; 2]>,
+    /// Calls and nanoseconds.
+    sums: HashMap<CellKey, [u64; 2]>,
     calls: Calls,
 }
+
+/// A process, thread and node, the period of the call's entry, and the period that is counted.
+type CellKey = (u32, Option<u32>, u32, u8, u8);
 
 fn thread_of(summary: &Summary, image: &Image, tid: u32) -> Thread {
     let is_its = |last: &Image| {

@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use base64::prelude::*;
+
 use super::*;
 
 struct Server {
@@ -34,6 +36,14 @@ impl Server {
 
     fn get(&self, path: &str) -> (u16, String) {
         self.request(&format!("GET {path}"), &self.address)
+    }
+
+    /// The JSON that the page is drawn from.
+    fn data_of_page(&self) -> String {
+        let (_, page) = self.get("/");
+        let (_, element) = page.split_once("<script id=\"data\"").unwrap();
+        let packed = BASE64_STANDARD.decode(element.split(['>', '<']).nth(1).unwrap()).unwrap();
+        std::io::read_to_string(flate2::read::DeflateDecoder::new(&*packed)).unwrap()
     }
 
     /// Waits until the metrics have all these values.
@@ -71,7 +81,7 @@ fn the_server_goes_on_when_events_give_way_to_totals() {
     server.wait_for(&[("heap_bytes", 1_007_001)]);
     service.ask("bbs");
     server.wait_for(&[("heap_bytes", 1_107_001), ("allocations_total", 2_002_101), ("events_missing", 0)]);
-    assert!(server.get("/").1.contains("--max-trace of"));
+    assert!(server.data_of_page().contains("--max-trace of"));
 }
 
 #[test]

@@ -14,6 +14,17 @@ export const hasEveryOwner = (state) => state.rank < 0 && state.process < 0;
 /** @param {State} state @param {number} index */
 export const hasProcess = (state, index) => (state.process < 0 || state.process === index) && (state.rank < 0 || state.rank === processes[index].rank);
 
+/** Where the cells of a space, or else of a later one, begin. @param {Cells} cells @param {number} space */
+function firstOfSpace(cells, space) {
+  let [low, high] = [0, cells.space.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (cells.space[middle] < space) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
 /**
  * Sums by group. `groups` has the group of each cell, and only those of the `owners`, and of the `space` if it is given, count.
  * The sums are valid until the next ones of the same `use`.
@@ -24,17 +35,28 @@ export function sum(use, cells, groups, length, { from, to }, owners, space = -1
   const all = ADDED.map((name) => zeros(`${use} ${name}`, length));
   const [allocated, count, leaked, shortLived, held, grew] = all;
   const { owner, born, period, blocks, bytes, goneBytes } = cells;
-  const end = space < 0 ? groups.length : cells.space.lastIndexOf(space) + 1;
-  for (let at = space < 0 ? 0 : Math.max(cells.space.indexOf(space), 0); at < end; at++) {
-    if (period[at] >= to || (owners && !owners[owner[at]])) continue;
+  const end = space < 0 ? groups.length : firstOfSpace(cells, space + 1);
+  // A run of cells in one group is added up apart, which is several times quicker.
+  for (let at = space < 0 ? 0 : firstOfSpace(cells, space); at < end; ) {
     const group = groups[at];
-    held[group] += bytes[at] - goneBytes[at];
-    if (period[at] >= from) grew[group] += bytes[at] - goneBytes[at];
-    if (born[at] < from) continue;
-    allocated[group] += bytes[at];
-    count[group] += blocks[at];
-    leaked[group] += bytes[at] - goneBytes[at];
-    shortLived[group] += cells.shortLived[at];
+    let ownAllocated = 0, ownCount = 0, ownLeaked = 0, ownShortLived = 0, ownHeld = 0, ownGrew = 0;
+    for (; at < end && groups[at] === group; at++) {
+      if (period[at] >= to || (owners && !owners[owner[at]])) continue;
+      const change = bytes[at] - goneBytes[at];
+      ownHeld += change;
+      if (period[at] >= from) ownGrew += change;
+      if (born[at] < from) continue;
+      ownAllocated += bytes[at];
+      ownCount += blocks[at];
+      ownLeaked += change;
+      ownShortLived += cells.shortLived[at];
+    }
+    allocated[group] += ownAllocated;
+    count[group] += ownCount;
+    leaked[group] += ownLeaked;
+    shortLived[group] += ownShortLived;
+    held[group] += ownHeld;
+    grew[group] += ownGrew;
   }
   // From the start on, the last two are the same as what is still held.
   return Object.fromEntries(ADDED.slice(0, from > 0 ? undefined : -2).map((name, index) => [name, all[index]]));
