@@ -90,9 +90,10 @@ impl Builder<'_> {
     fn add_nodes(&mut self, memory: &mut Memory<'_>, objects: Option<&Objects>) {
         let pointers = self.pointers;
         let borrowed = |vertex, node: &_| objects.map_or([0..0, 0..0], |objects| objects.borrowed_words(vertex, node));
-        pointers.each_edge(memory, borrowed, |from, to, _| {
+        pointers.each_edge(memory, borrowed, |from, to, word| {
             self.graph.advance_to(from);
-            self.point_to(Some(to));
+            let is_stale = objects.is_some_and(|objects| objects.is_stale(pointers.nodes, from, to, word));
+            self.point_to((!is_stale).then_some(to));
         });
         self.graph.advance_to(pointers.nodes.all.len() as Vertex);
     }

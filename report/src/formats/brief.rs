@@ -1,5 +1,7 @@
 //! The few lines that `inject-run` ends with.
 
+use std::collections::BTreeSet;
+
 use trace::message::Ending;
 
 use crate::model::leaks::Leaks;
@@ -26,7 +28,10 @@ fn blamed(sums: &Sums<'_>, amount: &str, how: &str, stack: Stack) -> impl Iterat
 /// What keeps growing, what is lost, and what holds the rest.
 fn findings(sums: &Sums<'_>) -> Vec<String> {
     let mut lines = Vec::new();
-    let growing = growth::groups(sums, 1);
+    let mut growing = growth::groups(sums, 1);
+    // Python's large objects are in the heap too, and would take two of the few places.
+    let mut culprits = BTreeSet::new();
+    growing.retain(|one| blame(sums, one.stack).is_none_or(|culprit| culprits.insert(culprit)));
     lines.extend(growing.first().map(|_| "growing all through the run:".into()));
     for one in growing.iter().take(MAX_LISTED) {
         let own = Vec::from_iter(blamed(sums, &growth::rate(one), &growth::extent(one), one.stack));

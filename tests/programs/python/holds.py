@@ -1,5 +1,7 @@
 """Keeps objects in an attribute of a module's object, and fewer in a plain list."""
 
+from array import array
+
 
 class Entry:
     def __init__(self, number):
@@ -16,3 +18,6 @@ cache = Cache()
 recent = [str(number) * 50 for number in range(3000)]
 for number in range(5000):
     cache.entries[number] = Entry(number)
+blobs = [bytes(3_000_000)]
+# What a block's last owner might have left in it.
+leftover = array("Q", [id(blobs[0]) + 100_000])

@@ -35,6 +35,8 @@ pub mod flag {
 
 /// The collector's links come just before an object, and the managed dictionary before those.
 const PREFIX_BYTES: u64 = 16;
+/// How far into a block its owner's pointer may lead, for a header or for alignment.
+const MAX_OWNERS_OFFSET: u64 = 256;
 /// A type is larger than this.
 const MIN_TYPE_BYTES: u64 = 400;
 const MAX_BASES: usize = 16;
@@ -153,6 +155,15 @@ impl Objects {
     /// The address of a node's object.
     pub fn address(&self, vertex: Vertex, nodes: &Nodes) -> Option<u64> {
         Some(self.types[self.type_of(vertex)? as usize].prefix_bytes + nodes[vertex].start)
+    }
+
+    /// Whether a word of Python's is taken to be a leftover, since it points deep into a block. Python does not clear
+    /// its blocks, and keeps an object or a table by an address near its start.
+    #[inline(always)]
+    pub fn is_stale(&self, nodes: &Nodes, from: Vertex, to: Vertex, word: u64) -> bool {
+        (matches!(nodes[from].kind, Kind::Object | Kind::Pooled) || self.type_of(from).is_some())
+            && matches!(nodes[to].kind, Kind::Heap | Kind::Object | Kind::Chunk | Kind::Pooled)
+            && word - nodes[to].start > MAX_OWNERS_OFFSET
     }
 
     /// The words of a node that keep nothing alive: the collector's links, and what a weak reference refers to.
