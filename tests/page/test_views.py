@@ -91,7 +91,7 @@ def test_a_long_name_is_cut_to_its_useful_part_and_can_be_copied_whole(folder, v
 def test_python_has_its_own_frames_or_the_native_ones(folder, visit):
     folder.run('inject-run -q -o python --python-objects /usr/bin/python3 "$0/programs/python/holds.py"')
     tab = visit(folder.page("python") + "#space=python&measure=peak")
-    assert "Entry.__init__ (holds.py:6)" in tab.flames() and "bytes(2000" in tab.page.inner_text("#lines")
+    assert "Entry.__init__ (holds.py:8)" in tab.flames() and "bytes(2000" in tab.page.inner_text("#lines")
     assert tab.totals("python")["peak"] == folder.summary(tab.command())["python"]["peak_bytes"]
     tab.page.select_option("#frames", "native")
     assert not any("holds.py" in name for name in tab.flames()) and any("PyEval" in name for name in tab.flames())

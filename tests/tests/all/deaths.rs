@@ -51,6 +51,8 @@ fn with_no_surviving_process_the_rings_are_read_and_the_trace_is_called_incomple
         [(Mode::Preload, "kill"), (Mode::Preload, "segv"), (Mode::Preload, "abort"), (Mode::Launcher, "kill_group")]
     {
         assert!(sandbox.traced(mode, &["./dies", way]).run().status > 128);
+        // The launcher may be gone before the program, which has killed them both, has had its turn to die.
+        wait_until(|| check_last_events(&sandbox) != "running");
         assert_eq!(check_last_events(&sandbox), "running or killed");
         assert_eq!(sandbox.summary()["complete"], false);
     }
