@@ -50,10 +50,10 @@ fn stacks_that_differ_in_a_few_frames_are_all_told_apart() {
 
 #[test]
 fn a_damaged_cache_of_jumps_is_made_again() {
-    let script = "inject-run -q -o first true; cd $(dirname $(inject-run --agent-path))/jumps; cksum * >../sums
+    let script = "inject-run -q -o first ./churn 9; cd $(dirname $(inject-run --agent-path))/jumps; cksum * >../sums
         for file in *; do printf x | dd of=$file bs=1 seek=9 conv=notrunc status=none; truncate -s -8 $file; done
-        (cd $OLDPWD; inject-run -q -o trace true); cksum * | cmp - ../sums";
-    let sandbox = Sandbox::default();
+        (cd $OLDPWD; inject-run -q -o trace ./churn 9); cksum * | cmp - ../sums";
+    let sandbox = Sandbox::with(&["workloads/churn.c"]);
     sandbox.shell(script).run().quiet();
     sandbox.exact_summary();
 }
