@@ -19,11 +19,9 @@ impl Source for Ucx {
 
     fn patch(&self, held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
         let Some(function) = Exports::of(&loaded.module).function("ucm_bistro_patch") else { return };
-        let jump_targets = loader::jump_targets(held, &loaded.module, [function]);
         // If this fails, UCX says that it cannot patch, and hooks imports instead.
-        // SAFETY: the function is the module's, was scanned, and takes five pointers.
-        let _ =
-            unsafe { patcher(held).attach(&loaded.module, function, &jump_targets, Hook::new(on_patch, 0), threads) };
+        // SAFETY: the function is the module's, and takes five pointers.
+        let _ = unsafe { loader::attach(held, &loaded.module, function, Hook::new(on_patch, 0), threads) };
     }
 }
 

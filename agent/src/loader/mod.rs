@@ -1,8 +1,10 @@
 //! Follows which modules are loaded, and tells each [`Source`] of events of a load, an unload, a fork and the exit.
 //!
 //! `modules` finds and `classify` describes them. `system_calls` patches their system-call sites for the sources that
-//! want those, and `dlopen` uses the loader's own sites to learn when to look. `jump_cache` saves patches a search of their code.
+//! want those, and `dlopen` uses the loader's own sites to learn when to look.
+//! `attach` patches their functions, and `jump_cache` saves it a search of their code.
 
+mod attach;
 mod classify;
 mod dlopen;
 mod jump_cache;
@@ -10,6 +12,7 @@ mod modules;
 mod source;
 pub mod system_calls;
 
+pub use self::attach::{attach, attach_where_possible};
 pub use self::classify::holds_agent;
 pub use self::dlopen::{DynamicLoader, before_constructors, discover_in_running_process};
 pub use self::jump_cache::jump_targets;

@@ -5,7 +5,7 @@ use trace::message::{Message, ThreadName};
 
 use super::message;
 use crate::sys::lock::Held;
-use crate::sys::{sandbox, thread};
+use crate::sys::{environment, sandbox, thread};
 
 /// The kernel keeps this many bytes of a name.
 const MAX_NAME_BYTES: usize = 15;
@@ -18,11 +18,7 @@ pub fn record(held: Held<'_>, tid: u32, name: &[u8]) {
 
 /// The name that the kernel gave the first thread, which says no more than the command does.
 fn programs_name() -> &'static [u8] {
-    // SAFETY: the entry is null, or points to a string on the first stack.
-    let path = unsafe { (libc::getauxval(libc::AT_EXECFN) as *const libc::c_char).as_ref() };
-    // SAFETY: that string ends with a NUL, and stays where it is.
-    let path = path.map_or(&[][..], |start| unsafe { std::ffi::CStr::from_ptr(start) }.to_bytes());
-    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
+    let name = environment::program_name();
     &name[..name.len().min(MAX_NAME_BYTES)]
 }
 

@@ -11,7 +11,7 @@ use protocol::settings::Pinning;
 
 use super::on_demand;
 use crate::compat::vampir;
-use crate::loader::{self, Source, patcher};
+use crate::loader::{self, Source};
 use crate::record::modules::LoadedModule;
 use crate::subscribe::{abi, as_callback, slots};
 use crate::sys::lock::{self, Guarded, Held};
@@ -34,10 +34,9 @@ impl Source for Plugins {
         let Some(function) = Exports::of(&loaded.module).function("__libc_start_main").filter(|_| are_wanted) else {
             return;
         };
-        let jump_targets = loader::jump_targets(held, &loaded.module, [function]);
         let hook = Hook::new(start_main, 0);
-        // SAFETY: the function is the module's, was scanned, and takes seven pointers and integers.
-        if let Err(refusal) = unsafe { patcher(held).attach(&loaded.module, function, &jump_targets, hook, threads) } {
+        // SAFETY: the function is the module's, and takes seven pointers and integers.
+        if let Err(refusal) = unsafe { loader::attach(held, &loaded.module, function, hook, threads) } {
             log::print_raw(format_args!(
                 "cannot load subscribers: __libc_start_main cannot be patched, because {refusal}"
             ));

@@ -1,6 +1,6 @@
 //! Starts a preloaded agent: finds out whether to record, with which settings and where, and hooks the process.
 
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -22,7 +22,7 @@ use crate::record::ProcessRecorder;
 use crate::sources::heap::{self, Heap};
 use crate::sources::{functions, process};
 use crate::sys;
-use crate::sys::environment::Environment;
+use crate::sys::environment::{Environment, program_name};
 use crate::sys::lock::Held;
 use crate::sys::log::{self, print_raw};
 
@@ -114,14 +114,6 @@ fn first_of_run(environment: &Environment) -> Option<(Settings, Folder)> {
     }
 }
 
-/// The file name that the process's exec was given.
-fn program_name() -> Vec<u8> {
-    // SAFETY: it only reads what the kernel passed to the process. The value is 0, or the address of a string on the first stack.
-    let path = unsafe { (libc::getauxval(libc::AT_EXECFN) as *const c_char).as_ref().map(|path| CStr::from_ptr(path)) };
-    let name = path.and_then(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next()).unwrap_or_default();
-    name[..name.len().min(libc::NAME_MAX as usize)].into()
-}
-
 /// Describes the image that this process is about to begin.
 pub fn describe<'a>(command: impl IntoIterator<Item = &'a [u8]>, settings: &Settings, place: Place) -> Info {
     let clock = if settings.system_clock || !clock::counter_is_reliable() { Clock::System } else { Clock::Counter };
@@ -137,7 +129,7 @@ pub fn describe<'a>(command: impl IntoIterator<Item = &'a [u8]>, settings: &Sett
         function_globs: settings.function_globs().map(ToString::to_string).collect(),
         sample_bytes: settings.sample_bytes,
         wants_scan: settings.leaks,
-        program: program_name(),
+        program: program_name().into(),
         stated_hertz,
         rate_tolerance: settings.counter_tolerance,
         ..Info::of_this_process(place, clock, command)

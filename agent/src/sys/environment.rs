@@ -18,6 +18,14 @@ pub fn initial_stack_top() -> usize {
     unsafe { __libc_stack_end as usize }
 }
 
+/// The file name that the process's exec was given.
+pub fn program_name() -> &'static [u8] {
+    // SAFETY: the entry is null, or points to a string on the first stack, which ends with a NUL and stays where it is.
+    let path = unsafe { (libc::getauxval(libc::AT_EXECFN) as *const c_char).as_ref().map(|path| CStr::from_ptr(path)) };
+    let name = path.and_then(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next()).unwrap_or_default();
+    &name[..name.len().min(libc::NAME_MAX as usize)]
+}
+
 /// The strings of a null-terminated array such as `argv`.
 ///
 /// # Safety

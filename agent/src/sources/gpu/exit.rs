@@ -10,7 +10,7 @@ use hook::symbols::Exports;
 use hook::{Call, Hook};
 use trace::record::Owner;
 
-use crate::loader::{self, patcher};
+use crate::loader;
 use crate::record;
 use crate::record::modules::modules;
 use crate::sys::fork;
@@ -33,10 +33,9 @@ pub fn watch(held: Held<'_>) {
         Some((loaded.module, function))
     });
     let Some((libc, function)) = found else { return };
-    let jump_targets = loader::jump_targets(held, &libc, [function]);
     let hook = Hook::new(on_exit, 0);
-    // SAFETY: the function is the module's, was scanned, and takes an integer.
-    if let Err(refusal) = unsafe { patcher(held).attach(&libc, function, &jump_targets, hook, loader::threads()) } {
+    // SAFETY: the function is the module's, and takes an integer.
+    if let Err(refusal) = unsafe { loader::attach(held, &libc, function, hook, loader::threads()) } {
         let reason = format!("cannot patch exit, because {refusal}; GPU memory that is leaked may count as freed");
         record::mark_incomplete(held, reason);
     }

@@ -10,7 +10,7 @@ use hook::{Call, Hook, Threads};
 use protocol::scan::{Caller, Stage};
 use trace::record::Owner;
 
-use crate::loader::{self, Source, patcher};
+use crate::loader::{self, Source};
 use crate::record::modules::LoadedModule;
 use crate::record::{self, scan};
 use crate::sys::arch::{self, CalleeSaved, WithRegisters};
@@ -60,15 +60,13 @@ impl Source for Leaks {
 fn patch_exits(held: Held<'_>, libc: &LoadedModule, threads: Threads) {
     let exports = Exports::of(&libc.module);
     let wanted: [(&str, WithRegisters); 2] = [("exit", on_exit), ("_exit", on_final_exit)];
-    let found = Vec::from_iter(wanted.into_iter().filter_map(|(name, then)| Some((exports.function(name)?, then))));
-    let jump_targets = loader::jump_targets(held, &libc.module, found.iter().map(|&(function, _)| function));
-    for (function, then) in found {
-        LIBC[0].store(libc.range().start, Relaxed);
-        LIBC[1].store(libc.range().end, Relaxed);
-        let hook = Hook::new(arch::with_callee_saved, then as usize);
-        // SAFETY: the function is the module's, was scanned, and takes an integer.
-        let _ = unsafe { patcher(held).attach(&libc.module, function, &jump_targets, hook, threads) };
-    }
+    let hooks = wanted
+        .into_iter()
+        .filter_map(|(name, then)| Some((exports.function(name)?, Hook::new(arch::with_callee_saved, then as usize))));
+    LIBC[0].store(libc.range().start, Relaxed);
+    LIBC[1].store(libc.range().end, Relaxed);
+    // SAFETY: the functions are the module's, and take an integer.
+    unsafe { loader::attach_where_possible(held, &libc.module, &Vec::from_iter(hooks), threads) };
 }
 
 /// Notes where the program is. The frames that are made from here on have slots that are never written, and pointers

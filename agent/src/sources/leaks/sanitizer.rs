@@ -6,7 +6,7 @@
 use hook::symbols::{self, Exports, Function};
 use hook::{Call, Hook, Preserve, Threads};
 
-use crate::loader::{self, patcher};
+use crate::loader;
 use crate::record::modules::{LoadedModule, modules};
 use crate::record::scan;
 use crate::sys::foreign;
@@ -60,15 +60,10 @@ fn defined_in(loaded: &LoadedModule) -> Vec<(usize, Function)> {
 
 pub fn patch(held: Held<'_>, loaded: &LoadedModule, threads: Threads) {
     let module = &loaded.module;
-    let found = defined_in(loaded);
-    if !found.is_empty() {
-        let jump_targets = loader::jump_targets(held, module, found.iter().map(|&(_, function)| function));
-        for (row, function) in found {
-            let hook = Hook { preserve: Preserve::Everything, ..Hook::new(on_call, row) };
-            // SAFETY: the function is the module's, was scanned, and takes at most a pointer.
-            let _ = unsafe { patcher(held).attach(module, function, &jump_targets, hook, threads) };
-        }
-    }
+    let hook = |row| Hook { preserve: Preserve::Everything, ..Hook::new(on_call, row) };
+    let hooks = Vec::from_iter(defined_in(loaded).into_iter().map(|(row, function)| (function, hook(row))));
+    // SAFETY: the functions are the module's, and take at most a pointer.
+    unsafe { loader::attach_where_possible(held, module, &hooks, threads) };
     // A running thread could find one of them filled in, and call another that is not yet.
     if threads == Threads::Stopped {
         return;

@@ -16,7 +16,7 @@ use hook::{Handler, Hook, Threads};
 use trace::record::Owner;
 
 pub use self::exec::{is_launched, set_handoff};
-use crate::loader::{self, Source, SyscallHandler, patcher, system_calls};
+use crate::loader::{self, Source, SyscallHandler, system_calls};
 use crate::record;
 use crate::record::modules::LoadedModule;
 use crate::sys::lock::Held;
@@ -80,11 +80,8 @@ impl Source for Process {
         let found = Vec::from_iter(
             wanted.filter_map(|(name, handler, context)| Some((exports.function(name)?, Hook::new(handler, context)))),
         );
-        let jump_targets = loader::jump_targets(held, &loaded.module, found.iter().map(|&(function, _)| function));
-        for (function, hook) in found {
-            // Without one of them nothing is lost silently: the image stays unsealed, or its losses are counted.
-            // SAFETY: the function is the module's, was scanned, and takes only integers and pointers.
-            let _ = unsafe { patcher(held).attach(&loaded.module, function, &jump_targets, hook, threads) };
-        }
+        // Without one of them nothing is lost silently: the image stays unsealed, or its losses are counted.
+        // SAFETY: the functions are the module's, and take only integers and pointers.
+        unsafe { loader::attach_where_possible(held, &loaded.module, &found, threads) };
     }
 }

@@ -5,7 +5,7 @@ use hook::{Call, Hook, Threads};
 use trace::scan::{Clue, Interpreter};
 
 use super::build::Build;
-use crate::loader::{self, Source, patcher};
+use crate::loader::{self, Source};
 use crate::record::modules::LoadedModule;
 use crate::record::python::Layout;
 use crate::record::scan;
@@ -29,9 +29,8 @@ impl Source for PythonHolders {
         scan::hint(held, Clue::Interpreter(interpreter));
         // The shutdown collects garbage first. Where that call has been inlined, its next allocation is noticed instead.
         if let Some(function) = Exports::of(module).function("PyGC_Collect") {
-            let jump_targets = loader::jump_targets(held, module, [function]);
-            // SAFETY: the function is the module's, was scanned, and takes no argument.
-            let _ = unsafe { patcher(held).attach(module, function, &jump_targets, Hook::new(on_collect, 0), threads) };
+            // SAFETY: the function is the module's, and takes no argument.
+            let _ = unsafe { loader::attach(held, module, function, Hook::new(on_collect, 0), threads) };
         }
     }
 }
