@@ -18,6 +18,11 @@ pub enum Direction {
     BottomUp,
 }
 
+impl Direction {
+    /// Each, with its name for `--tree`.
+    pub const ALL: [(&str, Self); 2] = [("top-down", Self::TopDown), ("bottom-up", Self::BottomUp)];
+}
+
 struct Path {
     /// Its part of [`Tree::steps`].
     steps: Range<usize>,

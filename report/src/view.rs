@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use foldhash::{HashMap, HashSet};
 use glob::Pattern;
 use protocol::processes::ProcessTable;
-use protocol::settings::Glob;
+use protocol::settings::{Glob, list_events};
 use shell_quote::{Bash, QuoteRefExt};
 use trace::folder::ImageName;
 use trace::message::{Ending, Info};
 use trace::read::{Event, Image, OpenError, Trace, What};
-use trace::record::{Events, Kind, StackId};
+use trace::record::{Kind, StackId};
 
 use crate::call_filter::Limits;
 use crate::options::Options;
@@ -64,12 +64,6 @@ impl Filter {
         }
         let Limits { not_functions, call_depth, min_duration_ns, events } = &self.limits;
         let time = |ns: u64| format!("{ns}ns");
-        let families = [(Events::HEAP, "heap"), (Events::MAP, "map"), (Events::MODULE, "module"), (Events::GPU, "gpu")];
-        let list = |events: Events| {
-            let names =
-                Vec::from_iter(families.iter().filter(|&&(family, _)| events.contains(family)).map(|&(_, name)| name));
-            if names.is_empty() { "none".into() } else { names.join(",") }
-        };
         [
             each("--process", &self.programs),
             each("--rank", &self.ranks),
@@ -79,7 +73,7 @@ impl Filter {
             each("-N", not_functions),
             each("--call-depth", Some(call_depth).filter(|&&depth| depth > 0)),
             each("--min-duration", Some(*min_duration_ns).filter(|&ns| ns > 0).map(time)),
-            each("--events", events.map(list)),
+            each("--events", events.map(list_events)),
             each("--from", self.from_ns.map(time)),
             each("--to", self.to_ns.map(time)),
         ]

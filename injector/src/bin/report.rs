@@ -25,9 +25,6 @@ use trace::record::Events;
 #[global_allocator]
 static ALLOCATOR: HugePages = HugePages;
 
-const DIRECTIONS: [(&str, Direction); 2] = [("top-down", Direction::TopDown), ("bottom-up", Direction::BottomUp)];
-const FRAMES: [(&str, Frames); 3] = [("mixed", Frames::Mixed), ("python", Frames::Python), ("native", Frames::Native)];
-
 fn number<T: std::str::FromStr>(text: &str) -> Result<T, T::Err> {
     text.trim().parse()
 }
@@ -95,10 +92,10 @@ struct Arguments {
     #[arg(long, value_name = "MEASURE", value_parser = OneOf(Measure::ALL.iter().map(|&(name, _)| name).chain(["time"]).map(Into::into).collect()))]
     by: Option<usize>,
     /// Show call stacks as a tree
-    #[arg(long, value_name = "DIRECTION", value_parser = OneOf(DIRECTIONS.map(|(name, _)| name.into()).into()))]
+    #[arg(long, value_name = "DIRECTION", value_parser = OneOf(Direction::ALL.map(|(name, _)| name.into()).into()))]
     tree: Option<usize>,
     /// Which frames a call stack shows
-    #[arg(long, default_value = "mixed", value_parser = OneOf(FRAMES.map(|(name, _)| name.into()).into()))]
+    #[arg(long, default_value = "mixed", value_parser = OneOf(Frames::ALL.map(|(name, _)| name.into()).into()))]
     frames: usize,
     /// Show call stacks of these kinds of memory alone
     #[arg(long, value_delimiter = ',', value_parser = OneOf(SPACES.map(Into::into).into()))]
@@ -271,11 +268,11 @@ impl Arguments {
             top: self.top,
             stacks: self.stacks,
             full_stacks: self.full_stacks,
-            frames: FRAMES[self.frames].1,
+            frames: Frames::ALL[self.frames].1,
             spaces: self.space.iter().map(|&index| SPACES[index]).collect(),
             by: self.by.and_then(|index| Measure::ALL.get(index)).map(|&(_, measure)| measure),
             by_time: self.by == Some(Measure::ALL.len()),
-            tree: self.tree.map(|index| DIRECTIONS[index].1),
+            tree: self.tree.map(|index| Direction::ALL[index].1),
             search: Search {
                 sysroots: self.sysroot.clone(),
                 debug_folders: self.debug_dir.clone(),

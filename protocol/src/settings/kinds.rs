@@ -4,13 +4,20 @@ use trace::record::Events;
 
 use super::values::{bits, choice, yes_or_no};
 
-/// Reads the value of `EVENTS`.
+const FAMILIES: [(&str, Events); 4] =
+    [("heap", Events::HEAP), ("map", Events::MAP), ("module", Events::MODULE), ("gpu", Events::GPU)];
+
 /// Reads a list of families of events, as `EVENTS` takes it.
 pub fn parse_events(value: &[u8]) -> Option<Events> {
-    let names = [("heap", Events::HEAP), ("map", Events::MAP), ("module", Events::MODULE), ("gpu", Events::GPU)];
     choice(value, &[("none", Events(0)), ("all", Events::ALL)])
         .or_else(|| yes_or_no(value).map(|yes| if yes { Events::ALL } else { Events(0) }))
-        .or_else(|| bits(value, &names.map(|(name, family)| (name, family.0))).map(Events))
+        .or_else(|| bits(value, &FAMILIES.map(|(name, family)| (name, family.0))).map(Events))
+}
+
+/// Writes such a list.
+pub fn list_events(events: Events) -> String {
+    let names = Vec::from_iter(FAMILIES.iter().filter(|&&(_, family)| events.contains(family)).map(|&(name, _)| name));
+    if names.is_empty() { "none".into() } else { names.join(",") }
 }
 
 /// How mapping calls are caught.

@@ -15,7 +15,7 @@ use trace::record::Events;
 
 pub use self::explain::{SettingError, describe, strangers};
 pub use self::glob::Glob;
-pub use self::kinds::{Backtracer, Level, MmapHookMode, Pinning, Rate, parse_events};
+pub use self::kinds::{Backtracer, Level, MmapHookMode, Pinning, Rate, list_events, parse_events};
 pub use self::table::{Flag, Setting, TABLE};
 pub use self::values::{duration_ns, join_paths, size};
 

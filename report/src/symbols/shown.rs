@@ -19,6 +19,11 @@ pub enum Frames {
     Native,
 }
 
+impl Frames {
+    /// Each, with its name for `--frames`.
+    pub const ALL: [(&str, Self); 3] = [("mixed", Self::Mixed), ("python", Self::Python), ("native", Self::Native)];
+}
+
 /// A stack without the native frames that only carry out its Python frames.
 pub struct Outline<'a> {
     pub sites: Cow<'a, [CallSite]>,

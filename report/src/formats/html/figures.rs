@@ -229,7 +229,7 @@ impl Figures {
         named: Vec<Stack>,
         columns: &mut Columns,
     ) -> Value {
-        let all_modes = [Frames::Mixed, Frames::Python, Frames::Native];
+        let all_modes = Frames::ALL.map(|(_, mode)| mode);
         let modes = if sums.summary.stacks.has_any_python() { &all_modes[..] } else { &all_modes[..1] };
         let ranked = self.ranked(&named);
         // A peak takes less room than a cell, and a stack has about as many of either.
@@ -250,7 +250,7 @@ impl Figures {
                         self.numbers[kind as usize].resize(stack.index(), 0);
                         self.numbers[kind as usize].push(number);
                     }
-                    trees.iter().zip(["mixed", "python", "native"]).for_each(|(tree, name)| tree.store(name, columns));
+                    trees.iter().zip(Frames::ALL).for_each(|(tree, (name, _))| tree.store(name, columns));
                     return frames.as_json(old.is_some());
                 }
             }

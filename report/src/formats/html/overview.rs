@@ -64,19 +64,18 @@ fn process(process: &Process, number_of: &impl Fn(Stack) -> u32) -> Value {
     })
 }
 
+fn name_in<T: PartialEq>(all: &[(&'static str, T)], wanted: T) -> Option<&'static str> {
+    all.iter().find(|(_, one)| *one == wanted).map(|&(name, _)| name)
+}
+
 /// The view that the options ask the page to open with.
 fn start(sums: &Sums<'_>) -> Value {
     let options = sums.options;
-    let measure = |by: Measure| Measure::ALL.iter().find(|&&(_, one)| one == by).map(|&(name, _)| name);
     json!({
         "space": if sums.shows_time() { Some("calls") } else { options.spaces.first().copied() },
-        "measure": options.by.and_then(measure),
-        "direction": if options.tree == Some(Direction::BottomUp) { "bottom-up" } else { "top-down" },
-        "frames": match options.frames {
-            Frames::Mixed => "mixed",
-            Frames::Python => "python",
-            Frames::Native => "native",
-        },
+        "measure": options.by.and_then(|by| name_in(&Measure::ALL, by)),
+        "direction": name_in(&Direction::ALL, options.tree.unwrap_or(Direction::TopDown)),
+        "frames": name_in(&Frames::ALL, options.frames),
     })
 }
 
