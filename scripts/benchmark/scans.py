@@ -2,7 +2,7 @@
 
 import subprocess
 
-from measure import SOURCES, Command, Summary, in_turn, inject, judge, ratios, run, show, summary
+from measure import SOURCES, Command, Summary, in_turn, inject, judge, ratios, run, show, summary, typed
 
 MEMCHECK = ["valgrind", "--leak-check=full"]
 FEW_BLOCKS = 1_000_000
@@ -23,10 +23,9 @@ def scan_graph(blocks: int, shape: Command) -> tuple[float, float]:
 
 
 def scans(programs: dict[str, Command], rounds: int) -> None:
-    with_summary = [word for word in inject("--leaks") if word != "-q"]
     for name in ("queries.sql", "objects.py"):
         command = programs[name]
-        commands = {"alone": command, "--leaks": with_summary + command, "memcheck": MEMCHECK + command}
+        commands = {"alone": command, "--leaks": typed("--leaks") + command, "memcheck": MEMCHECK + command}
         runs = in_turn(commands, rounds, is_scanned)
         show(name, runs)
         ours, theirs = ([one.wall_s for one in runs[way]] for way in ("--leaks", "memcheck"))

@@ -199,7 +199,7 @@ impl Running {
     #[inline]
     fn observe(&mut self, image: &Image, what: What<'_>) {
         let pages = |call, address: u64, size: u64| {
-            let grain = if image.call_name(call) == "brk" { 1 } else { image.info.page_size.max(1) };
+            let grain = image.grain_of(call);
             Some(address..address.checked_add(size.checked_next_multiple_of(grain)?)?).filter(|range| !range.is_empty())
         };
         match what {

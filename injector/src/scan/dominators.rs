@@ -19,7 +19,7 @@ pub struct Dominators {
     others: Vec<(Place, Place)>,
     /// By place: its parent in the walk.
     parents: Vec<Place>,
-    /// By place: that of the root from which it was first reached.
+    /// The places of the roots, in order. What one has reached first comes before the next.
     first_roots: Vec<Place>,
 }
 

@@ -66,9 +66,10 @@ fn stack_around(address: u64, thread: &Thread, memory: &Memory<'_>, holdings: &H
     let has_guard = memory.mapping_at(mapping.range.start.wrapping_sub(1)).is_some_and(|below| !below.is_readable);
     let is_threads = has_guard && (address..mapping.range.end).contains(&thread.thread_pointer);
     let top = mapping.range.end.min(thread.thread_pointer.saturating_add(hook::page_size() as u64));
-    match () {
-        () if mapping.name == "[stack]" => Some(mapping.range.clone()),
-        () => (is_threads && holdings.has_earlier_heap).then_some(mapping.range.start..top),
+    if mapping.name == "[stack]" {
+        Some(mapping.range.clone())
+    } else {
+        (is_threads && holdings.has_earlier_heap).then_some(mapping.range.start..top)
     }
 }
 

@@ -109,13 +109,12 @@ impl Pause {
         if let debugger @ 1.. = process.status()?.number("TracerPid") {
             bail!("its threads cannot be stopped while a debugger, process {debugger}, is tracing it");
         }
-        let traced = open(pid)?;
         let (report, reported) = mpsc::channel();
         let (release, released) = mpsc::channel();
         let hold = move || {
-            let stopped = Stopped::all_of(&traced, STOP_TIMEOUT.max(spent), &|_| false);
+            let stopped = Stopped::all_of(&process, STOP_TIMEOUT.max(spent), &|_| false);
             let threads = stopped.as_ref().and_then(|stopped| {
-                stopped.threads.iter().map(|held| Thread::of_stopped(&traced, &held.thread, caller).ok()).collect()
+                stopped.threads.iter().map(|held| Thread::of_stopped(&process, &held.thread, caller).ok()).collect()
             });
             let _ = report.send(threads);
             let _ = released.recv();

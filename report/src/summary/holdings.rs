@@ -189,9 +189,7 @@ impl Summary {
     /// Counts an event that maps, unmaps or protects a range.
     pub(super) fn change_ranges(&mut self, image: &Image, held: &mut Holdings, event: &Event<'_>) {
         let moving = held.moving.take();
-        let pages = |call, address: u64, size: u64| {
-            extent(address, size, if image.call_name(call) == "brk" { 1 } else { image.info.page_size })
-        };
+        let pages = |call, address: u64, size: u64| extent(address, size, image.grain_of(call));
         let is_accessible_at = |held: &Holdings, address: u64| {
             held.ranges.within(address..address.saturating_add(1)).first().is_none_or(|(_, piece)| piece.is_accessible)
         };

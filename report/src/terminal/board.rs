@@ -1,8 +1,5 @@
 //! The figures and names that the view shows, for one query of one snapshot.
 
-use std::rc::Rc;
-
-use foldhash::HashMap;
 use trace::folder::ImageName;
 
 use crate::follow::Snapshot;
@@ -10,7 +7,7 @@ use crate::model::prose::{MAX_WIDTH, describe};
 use crate::stacks::Stack;
 use crate::summary::{Activity, Process, SERIES, Selection};
 use crate::sums::Sums;
-use crate::symbols::Frame;
+use crate::symbols::{ByFrame, Frame};
 use crate::words::{self, printable, shortened};
 
 /// How many stacks are listed. A filter finds the others.
@@ -174,11 +171,8 @@ fn apply_filter(rows: &mut Vec<(Stack, Activity)>, sums: &Sums<'_>, text: &str) 
         let parts = [Some(&frame.function), place.as_ref(), frame.module.as_ref()];
         parts.into_iter().flatten().any(|part| part.to_lowercase().contains(&text))
     };
-    // By the frame's address. The frame is kept too, so that no other gets that address.
-    let mut verdicts = HashMap::<*const Frame, (bool, Rc<Frame>)>::default();
-    let mut matches =
-        |frame: Rc<Frame>| verdicts.entry(Rc::as_ptr(&frame)).or_insert_with(|| (has_text(&frame), frame)).0;
-    rows.retain(|&(stack, _)| sums.frames(stack).into_iter().any(&mut matches));
+    let mut verdicts = ByFrame::default();
+    rows.retain(|&(stack, _)| sums.frames(stack).iter().any(|frame| *verdicts.get(frame, has_text)));
 }
 
 fn process_rows(snapshot: &Snapshot, space: &str) -> Vec<ProcessRow> {

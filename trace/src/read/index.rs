@@ -73,6 +73,11 @@ impl Image {
     pub fn call_name(&self, call: CallId) -> &str {
         self.info.calls.get(usize::from(call.0)).map_or("?", String::as_str)
     }
+
+    /// The number of bytes that the kernel rounds the size of a mapping call up to a multiple of.
+    pub fn grain_of(&self, call: CallId) -> u64 {
+        if self.call_name(call) == "brk" { 1 } else { self.info.page_size.max(1) }
+    }
 }
 
 impl fmt::Display for Image {

@@ -48,6 +48,8 @@ pub struct Type {
     pub flags: u64,
     /// How far its objects start into their blocks.
     prefix_bytes: u64,
+    /// Whether the collector's links are the last of those bytes.
+    has_links: bool,
     is_weak_reference: bool,
 }
 
@@ -118,6 +120,7 @@ impl Objects {
             address,
             flags,
             prefix_bytes: PREFIX_BYTES * (u64::from(has_links) + u64::from(is_managed)),
+            has_links,
             is_weak_reference: names.iter().any(|name| name.starts_with("weakref") || name.ends_with("weakproxy")),
             name: names.into_iter().next()?,
         })
@@ -171,8 +174,10 @@ impl Objects {
     pub fn borrowed_words(&self, vertex: Vertex, node: &Node) -> [Range<u64>; 2] {
         let Some(own) = self.type_of(vertex).map(|number| &self.types[number as usize]) else { return [0..0, 0..0] };
         let object = node.start + own.prefix_bytes;
-        let has_links = own.flags & flag::HAVE_GC != 0 && !self.interpreter.is_free_threaded;
         let referent = object + self.interpreter.object_bytes;
-        [object - PREFIX_BYTES * u64::from(has_links)..object, referent..referent + u64::from(own.is_weak_reference)]
+        [
+            object - PREFIX_BYTES * u64::from(own.has_links)..object,
+            referent..referent + u64::from(own.is_weak_reference),
+        ]
     }
 }

@@ -43,15 +43,12 @@ impl FrameTable {
     pub fn as_json(&self, is_compared: bool) -> Value {
         let mut labels = IndexSet::<String, RandomState>::default();
         let mut files = IndexSet::<&str, RandomState>::default();
-        let describe = |(frame, source): (&Rc<Frame>, &Option<String>)| -> Value {
+        let frames = Vec::from_iter(self.all.iter().zip(&self.sources).map(|(frame, source)| {
             let label = if is_compared { frame.function.clone() } else { frame.label().into_owned() };
+            let file = frame.file.as_deref().or(frame.module.as_deref()).unwrap_or_default();
             let kind = 2 * u8::from(frame.is_python()) + u8::from(frame.is_runtime);
-            json!([labels.insert_full(label).0, 0, frame.line.unwrap_or(0), kind, source])
-        };
-        let mut frames = Vec::from_iter(self.all.iter().zip(&self.sources).map(describe));
-        for (row, frame) in frames.iter_mut().zip(&self.all) {
-            row[1] = files.insert_full(frame.file.as_deref().or(frame.module.as_deref()).unwrap_or_default()).0.into();
-        }
+            json!([labels.insert_full(label).0, files.insert_full(file).0, frame.line.unwrap_or(0), kind, source])
+        }));
         json!({"labels": labels, "files": files, "frames": frames})
     }
 }
