@@ -9,7 +9,7 @@ def test_markup_in_names_stays_text(folder, visit):
     name = MARKUP.replace("=", "/")
     folder.run(f"objcopy --strip-debug --redefine-sym {shlex.quote(f'serve={name}')} shop marked")
     folder.run(f"inject-run -q -o markup -F '*script*' ./marked {shlex.quote(MARKUP)}")
-    tab = visit(folder.page("markup") + "#measure=count&stack=1&from=x&space=<b>&process=99&focus=9.x")
+    tab = visit(folder.page("markup") + "#measure=count&stack=1&from=x&space=<b>&process=99&focus=9999.x")
     assert MARKUP in tab.page.inner_text("h1") and name in tab.flames() and name in tab.page.inner_text("#calls")
     assert tab.page.locator("img").count() == 0
 

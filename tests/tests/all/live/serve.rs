@@ -68,6 +68,7 @@ fn metrics_follow_the_heap_and_counters_never_fall() {
         server.wait_for(&[("heap_bytes", 3_007_001), ("allocations_total", 202), ("frees_total", 200)]);
         let (status, page) = server.get("/");
         assert!(status == 200 && page.starts_with("<!doctype html>"));
+        assert!(server.data_of_page().contains("make_workspace"));
         service.stop();
         server.wait_for(&[("heap_bytes", 0), ("allocations_total", 202), ("running", 0), ("events_missing", 0)]);
     }
