@@ -72,6 +72,7 @@ impl Records {
             Kind::Unmap | Kind::Discard => self.push(kind, 0, 0, &[MAPPED + 0x1000, 0x1000]),
             Kind::Protect => self.push(kind, 0, 0, &[MAPPED, 0x1000]),
             Kind::Stack => self.push_list(kind, 1, &[CODE + 16, CODE + 32, 5, trace::record::TRUNCATED]),
+            Kind::FrameAddress => self.push_list(kind, 0, &[CODE + 16]),
             Kind::Enter => (1..4).for_each(|depth| self.push(kind, 0, 1, &[0x9000 - 64 * depth])),
             Kind::Exit => self.push(kind, 0, 1, &[0x9000 - 128]),
             Kind::EnterWithWord => self.push(kind, 0, 1, &[0x8000, 7]),
@@ -86,9 +87,8 @@ impl Records {
             Kind::PythonFree => self.push(kind, 0, 0, &[MAPPED + 64]),
             Kind::PythonStack => self.push_list(kind, 1, &[3, 9].map(|line| Frame { code: 1, line }.to_word())),
             Kind::StackEdit => {
-                let [old, new] = [[3, 9], [4, 9]].map(|lines| lines.map(|line| Frame { code: 1, line }.to_word()));
-                let edit = trace::edit::Edit::between(1, &old, &old);
-                self.push_list(kind, 2, &Vec::from_iter(edit.operands(&[old, new].concat())));
+                let edit = trace::edit::Edit::new(1, 1, 1, 1);
+                self.push_list(kind, 2, &[edit.to_word(), Frame { code: 1, line: 4 }.to_word()]);
             }
             Kind::MixedStack => {
                 let evaluation = Evaluation { native_index: 1, python_frames: 2 };

@@ -33,8 +33,13 @@ impl Coverage {
     }
 
     pub fn absorb(&mut self, other: Self) {
-        self.modules.extend(other.modules);
+        for (module, functions) in other.modules {
+            let most = self.modules.entry(module).or_default();
+            *most = functions.max(*most);
+        }
         self.unhooked.extend(other.unhooked);
+        self.matched.extend(other.matched);
+        self.remarks.extend(other.remarks);
     }
 
     pub fn hooked(&self) -> u64 {

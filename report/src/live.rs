@@ -169,7 +169,7 @@ pub fn epilogue(view: &View, options: &Options, quiet: bool, keep_in: Option<&Pa
     };
     let wants_scan = view.images().iter().any(|image| image.info.wants_scan);
     if quiet && !options.budget.is_set() && !wants_scan && view.trace.totals().is_empty() {
-        // No totals are needed, so read only the first ring of each image, which has the stacks and messages.
+        // No totals are needed, so read only the first ring of each image, which has the messages and the stacks' addresses.
         let mut own = Summary::default();
         let gaps = view.trace.check(|event| {
             own.coverage.observe(&view.images()[event.image], &event.what);

@@ -1,5 +1,6 @@
 //! Makes a trace that can be read without any other file.
 
+use std::convert::Infallible;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -54,7 +55,10 @@ pub fn pack(trace: &Path, copy_to: Option<&Path>, options: &Options) -> io::Resu
     let view = View::open(folder, Filter::default()).map_err(io::Error::other)?;
     let (stacks, gaps) = if view.trace.totals().is_empty() {
         let mut stacks = Stacks::default();
-        let gaps = view.trace.check(|event| stacks.observe(event));
+        let Ok(gaps) = view.trace.replay(|event| {
+            stacks.observe(event);
+            Ok::<_, Infallible>(())
+        });
         (stacks, gaps)
     } else {
         let summary = view.summary(options);

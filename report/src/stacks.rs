@@ -59,7 +59,8 @@ struct ImageView {
     generated: Option<u32>,
     /// A cache by address, which saves most frames the search in `by_start`.
     sites: HashMap<u64, CallSite>,
-    /// By ID, from 1. If a damaged trace lacks one, the later ones are in `after_gap`.
+    /// By ID, from `first_id` on. Those that lie far from the others, as in a damaged trace, are in `after_gap`.
+    first_id: u32,
     stacks: Vec<Stack>,
     after_gap: HashMap<StackId, Stack>,
     /// By the image's numbers: the index of each piece of Python code, and the sites of each Python stack.
@@ -71,7 +72,7 @@ impl ImageView {
     #[inline]
     fn find(&self, id: StackId) -> Stack {
         self.stacks
-            .get((id.0 as usize).wrapping_sub(1))
+            .get(id.0.wrapping_sub(self.first_id) as usize)
             .or_else(|| self.after_gap.get(&id))
             .copied()
             .unwrap_or_default()
@@ -91,11 +92,17 @@ impl ImageView {
     }
 
     fn define(&mut self, id: StackId, stack: Stack) {
-        if id.0 as usize == self.stacks.len() + 1 {
-            self.stacks.push(stack);
-        } else {
+        // Threads take their IDs in one order, and may record them in another.
+        const MAX_GAP: usize = 256;
+        self.first_id = if self.stacks.is_empty() { id.0 } else { self.first_id };
+        let index = id.0.wrapping_sub(self.first_id) as usize;
+        if index > self.stacks.len() + MAX_GAP {
             self.after_gap.insert(id, stack);
+            return;
         }
+        let skipped = (self.stacks.len()..=index).map(|index| StackId(self.first_id.wrapping_add(index as u32)));
+        self.stacks.extend(skipped.map(|id| self.after_gap.remove(&id).unwrap_or_default()));
+        self.stacks[index] = stack;
     }
 }
 
@@ -132,30 +139,73 @@ fn split_at_cuts<'a>(
     sites.split_at(sites.iter().rposition(is_real).map_or(0, |last| last + 1))
 }
 
+/// What has been added to some [`Stacks`] during a time. It refers to earlier modules, code and addresses by their indices there.
+pub struct Additions {
+    modules: Vec<Module>,
+    codes: Vec<Code>,
+    addresses: Vec<Address>,
+    pub stacks: Vec<Box<[CallSite]>>,
+}
+
+/// How many modules, pieces of code, addresses and stacks have been among earlier [`Additions`].
+#[derive(Default)]
+pub struct Sent([usize; 4]);
+
+/// For the modules, code and addresses of other [`Stacks`], the indices that they have in these.
+#[derive(Default)]
+pub struct Translation {
+    modules: Vec<u32>,
+    codes: Vec<u32>,
+    sites: Vec<CallSite>,
+}
+
 impl Stacks {
+    /// What has been added since the last call with the same `sent`.
+    pub fn additions(&self, Sent([modules, codes, addresses, stacks]): &mut Sent) -> Additions {
+        fn rest<T: Clone>(all: &IndexSet<T, RandomState>, sent: &mut usize) -> Vec<T> {
+            all[std::mem::replace(sent, all.len())..].iter().cloned().collect()
+        }
+        Additions {
+            modules: rest(&self.modules, modules),
+            codes: rest(&self.codes, codes),
+            addresses: rest(&self.addresses, addresses),
+            stacks: rest(&self.stacks, stacks),
+        }
+    }
+
+    /// Adds all but the stacks of some `additions`, and returns those with their sites translated. Fails if they are damaged.
+    pub fn translate(&mut self, additions: Additions, known: &mut Translation) -> Option<Vec<Box<[CallSite]>>> {
+        let Additions { modules, codes, addresses, mut stacks } = additions;
+        known.modules.extend(modules.into_iter().map(|module| self.modules.insert_full(module).0 as u32));
+        known.codes.extend(codes.into_iter().map(|code| self.codes.insert_full(code).0 as u32));
+        let renumbered = |index: Option<u32>, numbers: &[u32]| {
+            index.map_or(Some(None), |index| numbers.get(index as usize).copied().map(Some))
+        };
+        for Address { module, offset, code } in addresses {
+            let address =
+                Address { module: renumbered(module, &known.modules)?, offset, code: renumbered(code, &known.codes)? };
+            known.sites.push(CallSite(self.addresses.insert_full(address).0 as u32));
+        }
+        for site in stacks.iter_mut().flatten() {
+            *site = *known.sites.get(site.0 as usize)?;
+        }
+        Some(stacks)
+    }
+
+    /// The stack with these sites, which is added if it is new.
+    pub fn insert(&mut self, sites: Box<[CallSite]>) -> Stack {
+        Stack(self.stacks.insert_full(sites).0 as u32)
+    }
+
     /// Adds the stacks of `other`, and returns the number that each has here. Fails if `other` is damaged.
     pub fn absorb(&mut self, other: &Self) -> Option<Vec<Stack>> {
-        let mut site = |site: &CallSite| {
-            let Address { module, offset, code } = *other.addresses.get_index(site.0 as usize)?;
-            let module = match module {
-                Some(index) => {
-                    Some(self.modules.insert_full(other.modules.get_index(index as usize)?.clone()).0 as u32)
-                }
-                None => None,
-            };
-            let code = match code {
-                Some(index) => Some(self.codes.insert_full(other.codes.get_index(index as usize)?.clone()).0 as u32),
-                None => None,
-            };
-            Some(CallSite(self.addresses.insert_full(Address { module, offset, code }).0 as u32))
-        };
-        other
-            .stacks
-            .iter()
-            .map(|sites| {
-                Some(Stack(self.stacks.insert_full(sites.iter().map(&mut site).collect::<Option<_>>()?).0 as u32))
-            })
-            .collect()
+        let stacks = self.translate(other.additions(&mut Sent::default()), &mut Translation::default())?;
+        Some(stacks.into_iter().map(|sites| self.insert(sites)).collect())
+    }
+
+    /// How many stacks there are, with the empty one.
+    pub fn count(&self) -> usize {
+        self.stacks.len()
     }
 
     /// Whether there is no stack but the empty one.
@@ -179,13 +229,11 @@ impl Stacks {
         all.map(|(&start, loaded)| (start..loaded.end, self.module(loaded.module)))
     }
 
-    /// [`Self::observe`], for a reader that needs only the native [addresses](Self::addresses), and no stack.
+    /// [`Self::observe`], for a reader of the first ring that needs only the native [addresses](Self::addresses).
     pub fn observe_addresses(&mut self, event: &Event<'_>) {
         match (event.what, self.images.get_mut(event.image)) {
-            (What::Stack { frames, .. }, Some(view)) => {
-                frames.iter().for_each(|&address| _ = view.site(address, &mut self.addresses));
-            }
-            (What::Code(_) | What::PythonStack { .. } | What::MixedStack { .. }, _) => {}
+            (What::FrameAddress(address), Some(view)) => _ = view.site(address, &mut self.addresses),
+            (What::Stack { .. } | What::Code(_) | What::PythonStack { .. } | What::MixedStack { .. }, _) => {}
             _ => self.observe(event),
         }
     }

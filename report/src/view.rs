@@ -17,7 +17,9 @@ use trace::record::{Kind, StackId};
 use crate::call_filter::Limits;
 use crate::options::Options;
 use crate::stacks::{Stack, Stacks};
-use crate::summary::{Adder, Part, Summary, lacks_history, running_remark, runs_any_of};
+use crate::summary::{
+    Adder, MAX_SHARDS, Part, Summary, add_up_in_parallel, lacks_history, running_remark, runs_any_of,
+};
 use crate::symbols::{Frames, Search, Symbols};
 use crate::thread_filter::ThreadFilter;
 
@@ -333,7 +335,12 @@ impl View {
     }
 
     pub(crate) fn summary(&self, options: &Options) -> Summary {
-        self.summary_by(Adder::new(options.budget.is_set()), options)
+        let is_whole = !self.filter.selects_events() && !self.filter.has_limits() && self.trace.totals().is_empty();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        match &self.trace.split(if is_whole { cores.min(MAX_SHARDS) } else { 1 })[..] {
+            [_] => self.summary_by(Adder::new(options.budget.is_set()), options),
+            groups => add_up_in_parallel(&self.trace, groups, options.budget.is_set(), self.remarks()),
+        }
     }
 
     /// The summary, with a history to select from.

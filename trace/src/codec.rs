@@ -1,15 +1,17 @@
 //! Compresses records: each field goes to a column of like values, as a difference where that is
-//! small. A column is cut into planes, one for each byte of its values, and each goes through LZ4.
+//! small. An address that has occurred shortly before is only its distance from there. A column is cut into planes, one for each byte of its values, and each goes through LZ4.
 //!
 //! Unlike numbers of varying length, planes cost no branch that depends on a value. The encoder never
 //! allocates.
+
+use std::hint::select_unpredictable;
 
 use prost::bytes::{Buf, BufMut};
 
 use crate::chunk::MAX_WORDS;
 use crate::record::{Head, Shape};
 
-const COLUMNS: usize = 5;
+const COLUMNS: usize = 6;
 const COLUMN_HEADER_BYTES: usize = 11;
 /// This much of a plane is tried, to see whether compressing it is worth the time.
 const SAMPLE_BYTES: usize = 256;
@@ -38,6 +40,37 @@ fn fold_address(difference: u64) -> u64 {
 
 fn unfold_address(value: u64) -> u64 {
     unzigzag(value & u64::MAX >> 4) << 4 | value >> 60
+}
+
+/// The last 256 addresses in a chunk. Allocators hand out what has just been freed, and most blocks are short-lived.
+struct Recent {
+    addresses: [u64; 256],
+    next: u8,
+}
+
+impl Recent {
+    const NONE: Self = Self { addresses: [0; _], next: 0 };
+
+    #[inline(always)]
+    fn get(&self, distance: u8) -> u64 {
+        self.addresses[usize::from(self.next.wrapping_sub(distance))]
+    }
+
+    #[inline(always)]
+    fn push(&mut self, address: u64) {
+        self.addresses[usize::from(self.next)] = address;
+        self.next = self.next.wrapping_add(1);
+    }
+
+    /// Adds an address, and returns how far back it is there already, or 0. `places` says where the last with each hash went.
+    #[inline(always)]
+    fn find_and_push(&mut self, address: u64, places: &mut [u8; 1024]) -> u8 {
+        let place = &mut places[(address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize];
+        let distance = self.next.wrapping_sub(std::mem::replace(place, self.next));
+        let found = select_unpredictable(self.get(distance) == address, distance, 0);
+        self.push(address);
+        found
+    }
 }
 
 /// Whether a plane looks like random bytes, as those of hashes and of many arguments do. LZ4 is at its slowest on them.
@@ -125,7 +158,10 @@ impl Rounding {
 /// Encodes the whole records at the start of `words`, of which there are at most [`MAX_WORDS`], into
 /// `out`, which has [`MAX_ENCODED_BYTES`]. Returns how many words it took and how many bytes it wrote.
 pub fn encode(words: &[u64], rounding: Rounding, columns: &mut Columns, out: &mut [u8]) -> (usize, usize) {
-    let [heads, stamps, addresses, sizes, lists] = &mut columns.values;
+    let [heads, stamps, addresses, sizes, lists, distances] = &mut columns.values;
+    let mut recent = Recent::NONE;
+    let mut places = [0; _];
+    let mut new_addresses = 0;
     let mut records = 0;
     let mut with_address = 0;
     let mut with_size = 0;
@@ -148,16 +184,25 @@ pub fn encode(words: &[u64], rounding: Rounding, columns: &mut Columns, out: &mu
             lists[listed..][..operands.len()].copy_from_slice(operands);
             listed += operands.len();
         } else if let &[address, ..] = operands {
-            addresses[with_address] = fold_address(address.wrapping_sub(last_address));
-            // Store without a branch. If this record has no size, the next one's overwrites it.
+            let distance = recent.find_and_push(address, &mut places);
+            distances[with_address] = distance.into();
+            // Store without a branch. If this record has no new address or no size, the next one's overwrites it.
+            addresses[new_addresses] = fold_address(address.wrapping_sub(last_address));
             sizes[with_size] = record[record.len() - 1];
             with_address += 1;
+            new_addresses += usize::from(distance == 0);
             with_size += operands.len() - 1;
-            last_address = address;
+            last_address = select_unpredictable(distance == 0, address, last_address);
         }
     }
-    let filled =
-        [&heads[..records], &stamps[..records], &addresses[..with_address], &sizes[..with_size], &lists[..listed]];
+    let filled = [
+        &heads[..records],
+        &stamps[..records],
+        &addresses[..new_addresses],
+        &sizes[..with_size],
+        &lists[..listed],
+        &distances[..with_address],
+    ];
     let written = filled.iter().fold(0, |at, column| at + pack(column, &mut columns.plane, &mut out[at..]));
     (words.len() - rest.len(), written)
 }
@@ -177,16 +222,24 @@ impl Decoder {
     pub fn decode(&mut self, mut payload: &[u8], count: usize) -> Option<Vec<u64>> {
         let Columns { values, plane } = &mut *self.0;
         let mut lengths = [0; COLUMNS];
-        for (column, length) in values.iter_mut().zip(&mut lengths) {
-            *length = unpack(&mut payload, plane, column)?;
+        for (index, column) in values.iter_mut().enumerate() {
+            lengths[index] = if index == COLUMNS - 1 && payload.is_empty() {
+                // Format 1 has no distances, and every address is new.
+                column[..lengths[2]].fill(0);
+                lengths[2]
+            } else {
+                unpack(&mut payload, plane, column)?
+            };
         }
-        let [heads, stamps, addresses, sizes, lists] = &*values;
+        let [heads, stamps, addresses, sizes, lists, distances] = &*values;
+        let mut recent = Recent::NONE;
+        let mut new_addresses = 0;
         let mut at = 0;
         let mut with_address = 0;
         let mut with_size = 0;
         let mut listed = 0;
         let mut stamp = 0u64;
-        let mut address = 0u64;
+        let mut last_address = 0u64;
         // A record with an address is always written as four words. If it has three, the next record overwrites the fourth.
         let mut words = vec![0; count + 2];
         for (&head, &step) in heads[..lengths[0]].iter().zip(stamps) {
@@ -194,7 +247,12 @@ impl Decoder {
             let shape = Head(head).shape();
             let length = Head(head).words();
             if matches!(shape, Shape::Address | Shape::Range) {
-                address = address.wrapping_add(unfold_address(*addresses.get(with_address)?));
+                let distance = *distances.get(with_address)? as u8;
+                let new = last_address.wrapping_add(unfold_address(*addresses.get(new_addresses)?));
+                let address = select_unpredictable(distance == 0, new, recent.get(distance));
+                last_address = select_unpredictable(distance == 0, new, last_address);
+                new_addresses += usize::from(distance == 0);
+                recent.push(address);
                 *words.get_mut(at..)?.first_chunk_mut()? = [head, stamp, address, *sizes.get(with_size)?];
                 with_address += 1;
                 with_size += length - 3;
@@ -207,7 +265,7 @@ impl Decoder {
             at += length;
         }
         words.truncate(count);
-        (at == count && lengths[1..] == [lengths[0], with_address, with_size, listed]).then_some(words)
+        (at == count && lengths[1..] == [lengths[0], new_addresses, with_size, listed, with_address]).then_some(words)
     }
 }
 
@@ -265,6 +323,20 @@ mod tests {
         let words = cases.map(|(kind, exact, _)| record(kind, exact)).concat();
         let expected = cases.map(|(kind, _, stored)| record(kind, stored)).concat();
         assert_eq!(rounded(&words, Rounding { exact_until: 1000, grain: 16 }), expected);
+    }
+
+    #[test]
+    fn addresses_that_come_again_take_next_to_no_room() {
+        let scattered = |index: u64| (index % 200 + 1).wrapping_mul(0xd6e8_feb8_6659_fd93).swap_bytes() >> 20 << 4;
+        // No run of differences repeats, since the blocks come in another order each time.
+        let address =
+            |index: u64| scattered(if index.is_multiple_of(2) { index / 2 } else { index / 2 * (index / 400) % 7 });
+        let words =
+            Vec::from_iter((0..800).flat_map(|index| [Head::new(Kind::Free, CallId(0), 0, 0).0, 1, address(index)]));
+        let exact = Rounding { exact_until: u64::MAX, grain: 1 };
+        let (_, written) = encode(&words, exact, &mut Scratch::boxed().columns, &mut vec![0; MAX_ENCODED_BYTES]);
+        assert_eq!(round_trip(&words), words);
+        assert!(written < 400 * 6 + 800, "{written}");
     }
 
     #[test]

@@ -155,7 +155,7 @@ pub fn seal(files: &ImageFiles, scratch: &mut Scratch) -> io::Result<()> {
         let to = Destination { events: &files.events, status, clock: status.clock() };
         drain_until(slot.ring(), index, to, scratch, last_stamp).map(|()| slot.ring().tail())
     };
-    // The first ring goes last: it defines the stacks that the others refer to.
+    // The first ring goes last: it defines what the others refer to.
     let mut ends = vec![0];
     for index in 1..status.rings() {
         ends.push(finish(&MappedSlot::open(&files.rings, index)?, index)?);

@@ -48,7 +48,8 @@ pub struct MixedStack<'a> {
     pub native: StackId,
     /// The number of the Python stack.
     pub python: u32,
-    evaluations: &'a [u64],
+    /// The word of each [`Evaluation`], innermost first.
+    pub evaluations: &'a [u64],
 }
 
 impl<'a> MixedStack<'a> {

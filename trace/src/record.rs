@@ -65,9 +65,11 @@ pub enum Kind {
     TensorFree = 21 << 2 | 3,
     /// There was no memory for a tensor.
     TensorFailed = 22 << 2 | 3,
-    /// Defines the stack in the reference by an [`Edit`](crate::edit::Edit) of the latest stack whose record has the same call.
+    /// Defines the stack in the reference by an [`Edit`](crate::edit::Edit) of its ring's latest stack whose record has the same call.
     /// It is a native or a Python one as that is.
     StackEdit = 23 << 2 | 3,
+    /// A walk has come to the address in the operand, which may be on a stack. So names can be found without reading all rings.
+    FrameAddress = 24 << 2 | 3,
     /// The thread's innermost call has been off the CPU for this many nanoseconds. 0 only says that such times are recorded.
     OffCpu = 26 << 2 | 1,
     /// An [`Enter`](Self::Enter), and one word of [`values`](crate::values).
@@ -82,7 +84,7 @@ pub enum Kind {
 
 impl Kind {
     /// Every kind.
-    pub const ALL: [Self; 28] = {
+    pub const ALL: [Self; 29] = {
         use Kind::*;
         [
             Alloc,
@@ -103,6 +105,7 @@ impl Kind {
             Protect,
             Stack,
             StackEdit,
+            FrameAddress,
             Message,
             GpuAlloc,
             GpuFree,
@@ -199,7 +202,7 @@ impl Head {
 
     /// The length of the whole record.
     #[inline]
-    pub(crate) fn words(self) -> usize {
+    pub fn words(self) -> usize {
         match self.0 as usize & 3 {
             3 => 2 + usize::from(self.detail()),
             operands => 2 + operands,

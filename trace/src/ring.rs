@@ -155,7 +155,13 @@ impl<'a, const WORDS: usize> Producer<'a, WORDS> {
     /// A word that the producer will write soon, to prefetch: its cache line is with the drainer's core.
     #[inline(always)]
     pub fn upcoming(&self) -> &'a AtomicU64 {
-        self.ring.word(self.head + 64)
+        self.upcoming_after(0)
+    }
+
+    /// The same, once it has written this many more words.
+    #[inline(always)]
+    pub fn upcoming_after(&self, words: usize) -> &'a AtomicU64 {
+        self.ring.word(self.head + words as u64 + 64)
     }
 
     /// Whether a record of this length fits now.

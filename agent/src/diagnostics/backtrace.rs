@@ -3,7 +3,6 @@
 use protocol::notice;
 use trace::message::{Crash, Message};
 use trace::read::{self, Parsed, What};
-use trace::record::TRUNCATED;
 
 use crate::record::modules::modules;
 use crate::record::{self, ProcessRecorder, ThreadRecorder, python, stack};
@@ -13,6 +12,8 @@ use crate::sys::lock::{self, Held};
 
 const MAX_FRAMES: usize = 64;
 const LAST_EVENTS: usize = 8;
+/// Enough for those, even if each has a new stack.
+const RECENT_WORDS: usize = 512 * LAST_EVENTS;
 
 /// The addresses of a stack, innermost first, each with how often it repeats.
 pub struct Backtrace {
@@ -41,11 +42,9 @@ impl Backtrace {
 
     /// Tells the trace that the process dies here.
     pub fn record(&self, signal: i32) {
-        let mut frames = [TRUNCATED; MAX_FRAMES + 1];
-        frames[..self.count].copy_from_slice(&self.addresses[..self.count]);
         let is_cut = self.addresses[..self.count].last().is_some_and(|&last| !stack::is_outermost(last as usize));
-        let native = stack::intern(&frames[..self.count + usize::from(is_cut)]);
-        let mix = |recorder: &mut ThreadRecorder| recorder.unwinder.add_python_frames(native, self.first, MAX_FRAMES);
+        let native = stack::intern(&self.addresses[..self.count], is_cut);
+        let mix = |recorder: &mut ThreadRecorder| recorder.add_python_frames(native, self.first, MAX_FRAMES);
         let mixed = python::is_present().then(|| record::with_recorder(record::Local::current(), mix)).flatten();
         let stack = mixed.unwrap_or(native).0;
         lock::with(|held| {
@@ -97,9 +96,11 @@ pub fn last_events(held: Held<'_>) -> Vec<String> {
         })
     };
     // What comes before a thread's ID in a ring is an earlier thread's.
-    let words = record::Local::current().recent_words(8 * LAST_EVENTS);
+    let words = record::Local::current().recent_words(RECENT_WORDS);
     let mut records = read::last_records(&words);
-    records.retain(|record| !matches!(record, Parsed::Event(What::OffCpu(_))));
+    records.retain(|record| {
+        !matches!(record, Parsed::Event(What::OffCpu(_) | What::MixedStack { .. }) | Parsed::Stack(..))
+    });
     let mut lines = Vec::from_iter(records.iter().rev().map_while(line).take(LAST_EVENTS));
     lines.extend((!lines.is_empty()).then(|| "its last events:".into()));
     lines.reverse();

@@ -209,6 +209,13 @@ pub fn with_recorder<T>(local: &Local, record: impl FnOnce(&mut ThreadRecorder) 
     with_claim(local, 0, record)
 }
 
+/// [`with_recorder`] for a call that is recorded [around a release](ThreadRecorder::around_release). It first waits for any scan.
+#[inline(always)]
+pub fn with_recorder_for_release<T>(local: &Local, record: impl FnOnce(&mut ThreadRecorder, u64) -> T) -> Option<T> {
+    super::scan::wait_if_scanning();
+    with_recorder(local, |recorder| recorder.around_release(record))
+}
+
 /// [`with_recorder`] for the entry or exit of a call. Nothing counts as lost if a signal handler leaves it by `longjmp`:
 /// the call has then not begun, or is unwound anyway.
 #[inline(always)]

@@ -1,14 +1,15 @@
 //! Gets events into the trace.
 //!
 //! A hook claims a [`ThreadRecorder`] of its thread's, captures its call [`stack`] with any [`python`] frames, and pushes a record into the
-//! recorder's ring. That takes no lock and makes no system call. Rare records, such as a module's or a stack's
-//! definition, go through the [`ProcessRecorder`], under the agent's lock.
+//! recorder's ring. That takes no lock and makes no system call. Rare records, such as a module's, go
+//! through the [`ProcessRecorder`], under the agent's lock.
 
 mod access;
 pub mod allocator_scope;
 mod call_names;
 mod claim;
 pub mod debug_files;
+mod frame_list;
 pub mod generated;
 mod image;
 pub mod modules;
@@ -26,7 +27,9 @@ mod thread_recorder;
 mod writer;
 
 pub use self::call_names::CallNames;
-pub use self::claim::{Local, ReadyRecorder, publish_staged, with_recorder, with_recorder_for_call};
+pub use self::claim::{
+    Local, ReadyRecorder, publish_staged, with_recorder, with_recorder_for_call, with_recorder_for_release,
+};
 pub use self::image::{count_foreign, count_lost, is_on};
 pub use self::own_stack::set_stack_limit;
 pub use self::process_recorder::{ProcessRecorder, mark_incomplete, message};

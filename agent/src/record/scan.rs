@@ -66,7 +66,7 @@ fn can_pause() -> bool {
 /// Must come before each call that is recorded [around a release](super::ThreadRecorder::around_release). In the middle
 /// of one, the trace cannot tell where a block is. So a scan waits for those that are under way, and holds up new ones.
 #[inline(always)]
-pub fn wait_if_scanning() {
+pub(super) fn wait_if_scanning() {
     #[inline(never)]
     fn look() {
         if let Some(image) = scanned_image().filter(|image| image.status.turnstile().is_closed() && can_pause()) {

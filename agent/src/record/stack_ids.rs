@@ -1,27 +1,38 @@
 //! Gives each distinct stack a number, and defines it in the trace the first time.
+//!
+//! The thread that first has a stack defines it in its own ring, which needs no lock. Only that thread may use the number,
+//! since a reader may have the other rings and not yet that one. So a second thread defines the stack again, in the first ring and
+//! for all.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use trace::edit::Edit;
-use trace::record::{CallId, Kind};
+use trace::record::{CallId, Head, Kind, MAX_STACK_DEPTH};
 
 use super::ProcessRecorder;
+use super::frame_list::Window;
 use crate::sys::lock::{self, Guarded, Held};
 use crate::sys::number_table::NumberTable;
 use crate::sys::word_map::mix;
 
-/// The stacks that events refer to.
-pub static MIXED_AND_NATIVE: Numbering = Numbering(Guarded::new(0));
-/// The Python stacks that mixed ones refer to.
-pub static PYTHON: Numbering = Numbering(Guarded::new(0));
+/// The last numbers that were given to a stack that events refer to, to a Python stack that mixed ones refer to, and to an owner.
+static LAST_MIXED_OR_NATIVE: AtomicU32 = AtomicU32::new(0);
+static LAST_PYTHON: AtomicU32 = AtomicU32::new(0);
+static LAST_OWNER: AtomicU32 = AtomicU32::new(0);
 
-/// Each stack's number, by a 64-bit hash of its record and the generation. Among a million stacks, the chance that any two
-/// are taken for one is 3 in 100 million.
+/// Each stack's owner in the high half and its number in the low, by a 64-bit hash of its record and the generation. Among
+/// a million stacks, the chance that any two are taken for one is 3 in 100 million.
 static NUMBERS: NumberTable = NumberTable::new();
+/// The owner of the numbers that any thread may use.
+const ALL: u32 = 0;
 /// Makes the numbers of places differ in all their bits.
 const PLACE_STEP: u64 = 0xd6e8_feb8_6659_fd93;
 static GENERATION: AtomicU64 = AtomicU64::new(1);
+
+/// Those of a stack's record, with room for the word that says that it is cut, or that begins a mixed stack.
+const MAX_OPERANDS: usize = MAX_STACK_DEPTH + 1;
+/// By the call in their heads, the latest stacks in the first ring that can be edited, each with its generation. An owner has two calls.
+static SHARED_BASES: Guarded<[(u64, u32); 32]> = Guarded::new([(0, 0); _]);
 
 /// Changes whenever a stack's number may no longer be used: in a new image, or when its addresses may mean other code.
 #[inline(always)]
@@ -34,66 +45,143 @@ pub fn forget_stacks() {
     GENERATION.fetch_add(1, Release);
 }
 
-/// A stack that the next one can be written as an edit of.
-struct Base {
-    kind: Kind,
-    generation: u64,
-    number: u32,
-    frames: Vec<u64>,
-    /// How many edits lead to it.
-    edits: u32,
-}
-
-/// Damage to a trace costs at most this many further stacks of a thread.
-const MAX_EDITS: u32 = 256;
-static BASES: Guarded<[Option<Base>; 32]> = Guarded::new([const { None }; _]);
-
-/// Records a stack, as an edit if it is much like the last one of the same thread. Fails if the record is lost.
-fn write_definition(held: Held<'_>, kind: Kind, number: u32, frames: &[u64]) -> Option<()> {
-    let mut recorder = ProcessRecorder::get(held)?;
-    if kind == Kind::MixedStack {
-        return recorder.push_list(kind, CallId(0), number, frames).then_some(());
+/// A hash of some words, and of what the `seed` stands for. The entry for it is fetched into the CPU's cache from now on.
+#[inline(always)]
+pub fn hash(words: &[u64], seed: u64) -> u64 {
+    // Each pair of words is mixed with its place, so that no multiplication waits for the one before.
+    let (pairs, rest) = words.as_chunks();
+    let mut sum = mix(rest.first().copied().unwrap_or(0), words.len() as u64);
+    let mut place = 0u64;
+    for &[one, other] in pairs {
+        place = place.wrapping_add(PLACE_STEP);
+        sum = sum.rotate_left(1).wrapping_add(mix(one.wrapping_add(place), other ^ place));
     }
-    let mut bases = BASES.borrow_mut(held);
-    // Each thread collects each kind of frames in a buffer of its own.
-    let index = mix(frames.as_ptr() as u64, 0) as usize % bases.len();
-    let usable = |base: &Base| base.kind == kind && base.generation == generation() && base.edits < MAX_EDITS;
-    let base = bases[index].take().filter(usable);
-    let edit = base.as_ref().map(|base| Edit::between(base.number, &base.frames, frames));
-    let (mut words, edits) = base.map_or((Vec::new(), 0), |base| (base.frames, base.edits + 1));
-    let edit = edit.filter(|edit| edit.shared() > 1);
-    words.clear();
-    let is_written = match edit {
-        Some(edit) => {
-            words.extend(edit.operands(frames));
-            recorder.push_list(Kind::StackEdit, CallId(index as u8), number, &words)
-        }
-        None => recorder.push_list(kind, CallId(index as u8), number, frames),
-    };
-    frames.clone_into(&mut words);
-    let edits = if edit.is_some() { edits } else { 0 };
-    is_written.then(|| bases[index] = Some(Base { kind, generation: generation(), number, frames: words, edits }))
+    let hash = mix(sum, seed);
+    NUMBERS.prefetch(hash);
+    hash
 }
 
-/// The last number that was given out.
-pub struct Numbering(Guarded<u32>);
+/// The [`hash`] of a native or a Python stack.
+#[inline(always)]
+pub fn hash_of(kind: Kind, window: &Window<'_>) -> u64 {
+    hash(window.frames, mix(generation(), 2 * kind as u64 + u64::from(window.is_truncated)))
+}
 
-impl Numbering {
-    /// The number of the stack that a record with these operands defines, unless that record was lost.
-    pub fn intern(&'static self, kind: Kind, operands: &[u64]) -> Option<u32> {
-        // Each word is mixed with its place, so that no multiplication waits for the one before.
-        let placed = operands.iter().zip(1..).map(|(&word, place): (_, u64)| mix(word, place.wrapping_mul(PLACE_STEP)));
-        let hash = mix(placed.fold(0, u64::wrapping_add), mix(generation(), kind as u64));
-        let known = || NUMBERS.get(hash);
-        let define = |held: Held<'_>| {
-            let mut last = self.0.borrow_mut(held);
-            let number = last.checked_add(1)?;
-            // The definition is in the ring before any other thread can learn the number.
-            write_definition(held, kind, number, operands)?;
-            *last = number;
-            NUMBERS.insert(held, hash, number);
-            Some(number)
-        };
-        known().or_else(|| lock::with(|held| known().or_else(|| define(held)))?)
+/// Where a stack that a thread has no number for is to be defined.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ring {
+    Own,
+    First,
+}
+
+#[inline(always)]
+fn next_number(kind: Kind) -> Option<u32> {
+    let last = if kind == Kind::PythonStack { &LAST_PYTHON } else { &LAST_MIXED_OR_NATIVE };
+    last.fetch_update(Relaxed, Relaxed, |last| last.checked_add(1)).ok().map(|last| last + 1)
+}
+
+/// A number for a stack that any thread may use, unless its record was lost. It is `owner` that asks.
+#[cold]
+pub fn share(kind: Kind, mut window: Window<'_>, hash: u64, owner: u32) -> Option<u32> {
+    let known = || NUMBERS.get(hash).and_then(|entry| u32::try_from(entry).ok());
+    let mut define = |held: Held<'_>| {
+        let mut recorder = ProcessRecorder::get(held)?;
+        let number = next_number(kind)?;
+        let mut bases = SHARED_BASES.borrow_mut(held);
+        let call = (2 * owner as usize + usize::from(kind == Kind::PythonStack)) % bases.len();
+        let last = if bases[call].0 == generation() { bases[call].1 } else { 0 };
+        let mut operands = vec![0; window.frames.len() + 1];
+        let (count, is_edit) = window.encode(Ring::First as usize, last, number, &mut operands);
+        // The definition is in the ring before any other thread can learn the number.
+        let written = if is_edit { Kind::StackEdit } else { kind };
+        recorder.push_list(written, CallId(call as u8), number, &operands[..count]).then_some(())?;
+        if kind != Kind::MixedStack {
+            bases[call] = (generation(), number);
+        }
+        NUMBERS.make_room(held);
+        NUMBERS.set(hash, number.into());
+        Some(number)
+    };
+    known().or_else(|| lock::with(|held| known().or_else(|| define(held)))?)
+}
+
+/// The stacks that one recorder defines in its own ring. All zeros is a valid one.
+#[repr(C)]
+pub struct Definitions {
+    /// Marks its entries among the numbers. 0 until it needs one.
+    owner: u32,
+    /// How many of the `words` are records that wait to be pushed. A capture makes at most one of each kind.
+    waiting: usize,
+    /// The numbers of the latest native stack in the ring, and of the latest Python stack.
+    bases: [u32; 2],
+    words: [u64; 3 * (2 + MAX_OPERANDS)],
+}
+
+impl Definitions {
+    /// Gives up its numbers, and the records that are waiting.
+    pub fn disown(&mut self) {
+        self.owner = ALL;
+        self.waiting = 0;
+        self.bases = [0; 2];
+    }
+
+    /// Changes whenever it has given up its numbers.
+    #[inline(always)]
+    pub fn owner(&mut self) -> u32 {
+        while self.owner == ALL {
+            self.owner = LAST_OWNER.fetch_add(1, Relaxed).wrapping_add(1);
+        }
+        self.owner
+    }
+
+    /// The number of the stack with a hash, or else where to define it.
+    #[inline(always)]
+    pub fn find(&mut self, hash: u64) -> Result<u32, Ring> {
+        let entry = NUMBERS.get(hash).ok_or(Ring::Own)?;
+        [ALL, self.owner()].contains(&((entry >> 32) as u32)).then_some(entry as u32).ok_or(Ring::First)
+    }
+
+    /// Gives a stack a number, unless its record was lost.
+    #[inline(never)]
+    pub fn define(&mut self, kind: Kind, mut window: Window<'_>, hash: u64, ring: Ring) -> Option<u32> {
+        if ring == Ring::First {
+            return share(kind, window, hash, self.owner());
+        }
+        let number = next_number(kind)?;
+        let call = u8::from(kind == Kind::PythonStack);
+        let base = &mut self.bases[usize::from(call)];
+        let last = if kind == Kind::MixedStack { 0 } else { std::mem::replace(base, number) };
+        let record = &mut self.words[self.waiting..];
+        let (count, is_edit) = window.encode(Ring::Own as usize, last, number, &mut record[2..]);
+        record[0] = Head::new(if is_edit { Kind::StackEdit } else { kind }, CallId(call), count as u16, number).0;
+        self.waiting += 2 + count;
+        if NUMBERS.is_full() {
+            lock::with(|held| NUMBERS.make_room(held));
+        }
+        NUMBERS.set(hash, u64::from(self.owner()) << 32 | u64::from(number));
+        Some(number)
+    }
+
+    /// The number of a stack, which is defined if need be.
+    #[inline(always)]
+    pub fn intern(&mut self, kind: Kind, window: Window<'_>, hash: u64) -> Option<u32> {
+        self.find(hash).map_or_else(|ring| self.define(kind, window, hash, ring), Some)
+    }
+
+    #[inline(always)]
+    pub fn waiting_words(&self) -> usize {
+        self.waiting
+    }
+
+    /// Has `push` record those that are waiting, with a stamp. Returns whether it has.
+    #[inline(always)]
+    pub fn flush(&mut self, stamp: u64, push: impl FnOnce(&[u64]) -> bool) -> bool {
+        let records = &mut self.words[..std::mem::take(&mut self.waiting)];
+        let mut start = 0;
+        while let Some([head, place, ..]) = records.get_mut(start..) {
+            *place = stamp;
+            start += Head(*head).words();
+        }
+        push(records)
     }
 }

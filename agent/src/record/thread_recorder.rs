@@ -5,15 +5,17 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
+use hook::Registers;
 use rustix::io::{self, Errno};
 use trace::clock;
 use trace::drain::Scratch;
-use trace::record::{CallId, Head, Kind};
+use trace::record::{CallId, Head, Kind, StackId};
 
 use super::ProcessRecorder;
 use super::image::count_lost;
-use super::stack::Unwinder;
+use super::stack::{Stack, Start, Unwinder};
 use super::writer::Writer;
+use crate::sys::arch::Frame;
 use crate::sys::side_stack::SideStack;
 use crate::sys::{arena, lock, memory, thread};
 
@@ -23,7 +25,7 @@ pub struct ThreadRecorder {
     pub(super) writer: Writer,
     /// The ID of the thread that owns it, until a record of that is in the ring. Then 0.
     pub(super) unrecorded_tid: u32,
-    pub unwinder: Unwinder,
+    pub(super) unwinder: Unwinder,
     scratch: Scratch,
     stack: SideStack<{ 128 << 10 }>,
     /// Mapped when [`ThreadRecorder::run_in_arena`] first needs it.
@@ -99,7 +101,7 @@ impl ThreadRecorder {
     /// Runs `record`, which makes a call that releases memory and records it with the given timestamp from before the call.
     /// Another thread may be given that memory meanwhile, so a live reader is told to wait at that timestamp.
     #[inline(always)]
-    pub fn around_release<T>(&mut self, record: impl FnOnce(&mut Self, u64) -> T) -> T {
+    pub(super) fn around_release<T>(&mut self, record: impl FnOnce(&mut Self, u64) -> T) -> T {
         let before = self.now();
         self.writer.producer.ring().set_pending(before);
         let result = record(self, before);
@@ -141,6 +143,37 @@ impl ThreadRecorder {
         }
     }
 
+    /// The stack that `registers` lead to, with at most `depth` native frames and as many of Python's. If it is new, that is recorded.
+    #[inline(always)]
+    pub fn capture(&mut self, registers: Registers, start: Start, depth: usize) -> Stack {
+        let stack = self.unwinder.capture(registers, start, depth);
+        Stack { id: self.once_defined(stack.id), ..stack }
+    }
+
+    /// [`Unwinder::add_python_frames`], with any new stack recorded.
+    pub fn add_python_frames(&mut self, native: StackId, first: Frame, depth: usize) -> StackId {
+        let mixed = self.unwinder.add_python_frames(native, first, depth);
+        self.once_defined(mixed)
+    }
+
+    /// The stack that has just been captured, or none if its definition is lost.
+    #[inline(always)]
+    fn once_defined(&mut self, id: StackId) -> StackId {
+        if self.unwinder.definitions.waiting_words() == 0 || self.push_definitions() { id } else { StackId(0) }
+    }
+
+    #[inline(never)]
+    fn push_definitions(&mut self) -> bool {
+        let words = self.unwinder.definitions.waiting_words();
+        let stamp = self.now();
+        let has_room = self.try_prepare(words, stamp) || self.prepare(words, stamp);
+        let is_pushed = has_room && self.unwinder.definitions.flush(stamp, |records| self.writer.push_many(records));
+        if !is_pushed {
+            self.unwinder.forget_stacks();
+        }
+        is_pushed
+    }
+
     /// Runs `work` on this recorder's stack, with no lock, and with its allocations in an arena of at least `bytes`. They stay
     /// valid until the next call, and must never be freed.
     pub fn run_in_arena<T>(&mut self, bytes: usize, work: impl FnOnce() -> T) -> io::Result<T> {
@@ -167,42 +200,54 @@ impl ThreadRecorder {
         }
     }
 
-    /// Pushes a record, after the one that names the thread if that is still missing. Returns false if there is no room.
-    fn try_push(&mut self, record: &[u64]) -> bool {
+    /// Pushes the record that names the thread, if that is still missing. Returns whether there is room for more `words` then.
+    #[inline(always)]
+    fn try_prepare(&mut self, words: usize, stamp: u64) -> bool {
         if self.unrecorded_tid != 0 {
             let head = Head::new(Kind::Thread, CallId(0), 0, self.unrecorded_tid);
-            if !self.writer.push([head.0, record[1]], &[]) {
+            if !self.writer.push([head.0, stamp], &[]) {
                 return false;
             }
             self.unrecorded_tid = 0;
         }
-        self.writer.push([], record)
+        self.writer.producer.has_room(words)
     }
 
     #[cold]
     #[inline(never)]
     fn push_slowly(&mut self, record: &[u64]) {
+        if self.prepare(record.len(), record[1]) {
+            self.writer.push([], record);
+        }
+    }
+
+    /// Makes room for records that have this stamp, or counts an event as lost. Returns whether they are to be pushed.
+    #[cold]
+    #[inline(never)]
+    fn prepare(&mut self, words: usize, stamp: u64) -> bool {
         const THREAD_RECORD_WORDS: usize = 2;
         if self.writer.image.is_over() {
             lock::with(ProcessRecorder::stop_if_over);
-            return;
+            return false;
         }
-        if self.try_push(record) {
-            return;
+        if self.try_prepare(words, stamp) {
+            return true;
         }
         self.publish();
         let Self { writer, scratch, stack, .. } = self;
         let room = writer.check_stall().and_then(|()| {
-            let make_room = || writer.make_room(THREAD_RECORD_WORDS + record.len(), scratch);
+            let make_room = || writer.make_room(THREAD_RECORD_WORDS + words, scratch);
             // SAFETY: the stack is this recorder's, which the caller holds, and signals are blocked.
             thread::without_signals(|| unsafe { stack.run(make_room) }).unwrap_or(Err(Errno::NOTRECOVERABLE))
         });
-        if room != Err(Errno::CANCELED) && (room.is_err() || !self.try_push(record)) {
+        let has_room = room.is_ok() && self.try_prepare(words, stamp);
+        if room != Err(Errno::CANCELED) && !has_room {
             count_lost(room.err().unwrap_or(Errno::NOBUFS));
         }
         // With no launcher to read the RSS, a full ring is the occasion to do so.
         if room.is_ok() && !self.writer.image.status.is_watched() {
             lock::with(|held| ProcessRecorder::get(held).map(|mut process| process.record_residency(false)));
         }
+        has_room
     }
 }

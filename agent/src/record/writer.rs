@@ -104,6 +104,13 @@ impl Writer {
         self.producer.push(first, rest)
     }
 
+    /// Pushes records that span several cache lines. Returns false if there is no room.
+    #[inline(always)]
+    pub fn push_many(&mut self, words: &[u64]) -> bool {
+        (0..words.len()).step_by(8).for_each(|further| prefetch(self.producer.upcoming_after(further)));
+        self.producer.push([], words)
+    }
+
     /// Pushes what `make` returns, if the producer already knows of room for it. It calls no function.
     #[inline(always)]
     pub fn push_if_room<const N: usize>(&mut self, make: impl Fn() -> [u64; N]) -> bool {

@@ -188,6 +188,7 @@ fn begin(
     fast_path::invalidate();
     loader::before_new_image(held);
     ProcessRecorder::begin(held, folder.clone(), place, info, Some(lease), spares).map_err(cannot_record)?;
+    crate::record::stack::forget_all_code(held);
 
     let plan = || {
         // SAFETY: with the loader's lock held, no module is being loaded or unloaded.

@@ -99,7 +99,7 @@ impl LiveImage {
         let to = drain::Destination { events: &self.files.events, status: self.status(), clock: self.status().clock() };
         let mut drained = false;
         for (index, ring) in self.slots.iter().map(|slot| slot.ring()).enumerate().rev() {
-            // The first ring defines the stacks in the others, and must not lag behind them in the file.
+            // The first ring defines what the others refer to, and must not lag behind them in the file.
             let threshold = if index == 0 && drained { 1 } else { DRAIN_THRESHOLD_WORDS };
             if ring.head().saturating_sub(ring.tail()) >= threshold
                 && let Ok(_token) = ring.take_token(monotonic_ns() | 1, None)

@@ -72,6 +72,11 @@ impl Adder {
         Self { folding: Some(Folding::default()), ..Self::new(true) }.with_history()
     }
 
+    /// An adder for some of a trace's processes. It leaves the curve and the trends to another, which follows its steps.
+    pub(super) fn for_shard(keeps_accounts: bool) -> Self {
+        Self { step_end_ns: u64::MAX, ..Self::new(keeps_accounts) }
+    }
+
     /// The index of an image's process, while that image runs.
     pub fn process_of(&self, image: usize) -> Option<usize> {
         Some(self.holdings.get(image)?.as_ref()?.process)
@@ -138,11 +143,17 @@ impl Adder {
         });
     }
 
+    /// Must come before each change, with the time of that.
+    #[inline(always)]
+    pub(super) fn come_to(&mut self, time_ns: u64) {
+        if time_ns >= self.step_end_ns {
+            self.plot(time_ns);
+        }
+    }
+
     #[inline(always)]
     pub fn add(&mut self, images: &[Image], event: &Event<'_>) {
-        if event.time_ns >= self.step_end_ns {
-            self.plot(event.time_ns);
-        }
+        self.come_to(event.time_ns);
         let Some(Some(held)) = self.holdings.get_mut(event.image) else { return self.add_uncommon(images, event) };
         let summary = &mut self.summary;
         summary.journal.turn_to(held.process, event.tid, || images[event.image].info.pid);
@@ -225,8 +236,14 @@ impl Adder {
         }
     }
 
-    fn set_resident(&mut self, held: &mut Holdings, bytes: u64) {
-        let before = std::mem::replace(&mut held.resident_bytes, bytes);
+    /// The RSS of all images together.
+    pub(super) fn resident_bytes(&self) -> u64 {
+        self.resident.held
+    }
+
+    /// Changes a part of that.
+    pub(super) fn set_resident(&mut self, part: &mut u64, bytes: u64) {
+        let before = std::mem::replace(part, bytes);
         self.resident.held = self.resident.held.saturating_sub(before).saturating_add(bytes);
         self.resident.high = self.resident.high.max(self.resident.held);
     }
@@ -279,7 +296,7 @@ impl Adder {
                 );
             }
             What::Residency(reading) => {
-                self.set_resident(&mut held, reading.resident_bytes);
+                self.set_resident(&mut held.resident_bytes, reading.resident_bytes);
                 self.explain(image, &held, event, reading);
             }
             What::Crash(crash) => {
@@ -300,7 +317,7 @@ impl Adder {
                     image.ending == Ending::Exec && self.end_ns.is_none_or(|end_ns| event.time_ns < end_ns);
                 summary.end(image, has_execed, &held, &self.functions);
                 summary.stacks.observe(event);
-                self.set_resident(&mut held, 0);
+                self.set_resident(&mut held.resident_bytes, 0);
                 return self.fold(held.process);
             }
             _ => summary.stacks.observe(event),

@@ -48,6 +48,13 @@ impl Totals {
     }
 }
 
+/// By how many bytes what a stack holds has changed.
+#[derive(Clone, Copy)]
+pub enum Step {
+    Rise(u64),
+    Fall(u64),
+}
+
 /// The part of a stack's leak that one allocating function returned. A suppression may name that function, which is
 /// not on the stack itself.
 #[derive(Clone, Serialize, Deserialize)]
@@ -118,7 +125,7 @@ pub fn grow_to<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
 
 impl Ledger {
     #[inline(always)]
-    fn rows_to_change(&mut self, process: usize, stack: Stack) -> [&mut Row; 2] {
+    fn note_change(&mut self, stack: Stack) {
         let (row, part_of) = grow_to(&mut self.stacks, stack.index());
         if *part_of != self.peak_bytes {
             row.totals.peak_bytes = row.held;
@@ -128,7 +135,24 @@ impl Ledger {
             row.inverted_floor = 1;
             self.changed.push((stack, row.held));
         }
-        [row, grow_to(&mut self.processes, process)]
+    }
+
+    #[inline(always)]
+    fn rows_to_change(&mut self, process: usize, stack: Stack) -> [&mut Row; 2] {
+        self.note_change(stack);
+        [&mut self.stacks[stack.index()].0, grow_to(&mut self.processes, process)]
+    }
+
+    #[inline(always)]
+    fn hold_more(&mut self, bytes: u64, time_ns: u64) {
+        self.held = self.held.saturating_add(bytes);
+        if self.held > self.high {
+            self.high = self.held;
+            if self.held > self.peak_bytes {
+                self.peak_bytes = self.held;
+                self.peak_time_ns = time_ns;
+            }
+        }
     }
 
     #[inline(always)]
@@ -138,12 +162,41 @@ impl Ledger {
         own.inverted_floor = own.inverted_floor.max(!own.held);
         process.gain(amount);
         process.totals.peak_bytes = process.totals.peak_bytes.max(process.held);
-        self.held = self.held.saturating_add(amount.bytes);
-        if self.held > self.high {
-            self.high = self.held;
-            if self.held > self.peak_bytes {
-                self.peak_bytes = self.held;
-                self.peak_time_ns = time_ns;
+        self.hold_more(amount.bytes, time_ns);
+    }
+
+    /// Shows `visit` how the stacks have changed since the last call, with the falls first. A ledger that is asked this
+    /// keeps no trend.
+    #[inline(always)]
+    pub fn take_steps(&mut self, mut visit: impl FnMut(Stack, Step)) {
+        for &(stack, before) in &self.changed {
+            if let fall @ 1.. = before.saturating_sub(self.stacks[stack.index()].0.held) {
+                visit(stack, Step::Fall(fall));
+            }
+        }
+        for &(stack, before) in &self.changed {
+            let (row, _) = &mut self.stacks[stack.index()];
+            if std::mem::take(&mut row.inverted_floor) > 1 {
+                visit(stack, Step::Rise(row.held.saturating_sub(before)));
+            }
+        }
+        self.changed.clear();
+    }
+
+    /// Follows a step of another ledger's. That tells on the peak and the trend, and [counts](Self::add_counts) nothing.
+    #[inline(always)]
+    pub fn follow(&mut self, stack: Stack, step: Step, time_ns: u64) {
+        self.note_change(stack);
+        let (row, _) = &mut self.stacks[stack.index()];
+        match step {
+            Step::Rise(bytes) => {
+                row.held = row.held.saturating_add(bytes);
+                row.inverted_floor = row.inverted_floor.max(!row.held);
+                self.hold_more(bytes, time_ns);
+            }
+            Step::Fall(bytes) => {
+                row.held = row.held.saturating_sub(bytes);
+                self.held = self.held.saturating_sub(bytes);
             }
         }
     }
@@ -260,25 +313,34 @@ impl Ledger {
         }
     }
 
-    /// Adds a finished ledger, whose processes come after `processes` others. The two peaks are assumed to coincide.
-    pub fn absorb(&mut self, other: &Self, processes: usize, renumbered: impl Fn(Stack) -> Stack) {
-        let rows =
-            Vec::from_iter(self.stacks().chain(other.stacks().map(|(stack, totals)| (renumbered(stack), totals))));
+    /// Adds all but the peak of a finished ledger, whose processes come after `processes` others. `renumbered` gives the
+    /// number that each of its stacks has here.
+    pub fn add_counts(&mut self, other: &Self, processes: usize, renumbered: &dyn Fn(Stack) -> Stack) {
         self.processes.resize(processes, Row::default());
         self.processes.extend(&other.processes);
+        for StackRow { stack, totals, leaks } in other.rows() {
+            let stack = renumbered(stack);
+            grow_to(&mut self.stacks, stack.index()).0.totals.add(&Totals { peak_bytes: 0, ..totals });
+            for CallLeak { call, bytes, blocks } in leaks {
+                self.add_leak(stack, call, Amount { blocks: *blocks, bytes: *bytes });
+            }
+        }
+    }
+
+    /// [`Self::add_counts`], and the peak too. The two peaks are assumed to coincide.
+    pub fn absorb(&mut self, other: &Self, processes: usize, renumbered: &dyn Fn(Stack) -> Stack) {
+        let all = self.stacks().chain(other.stacks().map(|(stack, totals)| (renumbered(stack), totals)));
+        let shares = Vec::from_iter(all.map(|(stack, totals)| (stack, totals.peak_bytes)));
+        self.add_counts(other, processes, renumbered);
         self.peak_bytes = self.peak_bytes.saturating_add(other.peak_bytes);
-        self.stacks = Vec::new();
-        self.changed = Vec::new();
         self.peak_time_ns = self.peak_time_ns.max(other.peak_time_ns);
-        for (stack, totals) in rows {
-            let (row, part_of) = grow_to(&mut self.stacks, stack.index());
-            row.totals.add(&totals);
+        self.changed = Vec::new();
+        for (row, part_of) in &mut self.stacks {
+            *row = Row { totals: Totals { peak_bytes: 0, ..row.totals }, ..Row::default() };
             *part_of = self.peak_bytes;
         }
-        for StackRow { stack, leaks, .. } in other.rows() {
-            for CallLeak { call, bytes, blocks } in leaks {
-                self.add_leak(renumbered(stack), call, Amount { blocks: *blocks, bytes: *bytes });
-            }
+        for (stack, bytes) in shares {
+            self.stacks[stack.index()].0.totals.add(&Totals { peak_bytes: bytes, ..Totals::default() });
         }
     }
 }

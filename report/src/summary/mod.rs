@@ -4,6 +4,7 @@
 //! sampled, and counted in a `ledger` for each kind of memory, in the process's `account`, and on a `curve` over time.
 //! A ledger's `trend` shows `growth`. `scans` is about what `--leaks` has found. `stored` is the file that `--aggregate` writes.
 //! Calls also go into a `call_tree`, a histogram of `durations`, and a list of `slow_calls`.
+//! Several processes are added up in `parallel`, each in one `shard`, and `join` makes one summary of several.
 //! For a long run it also keeps a `history`, and has ended processes go through `folding`.
 
 mod account;
@@ -18,10 +19,13 @@ mod gpu;
 mod growth;
 mod history;
 mod holdings;
+mod join;
 mod ledger;
+mod parallel;
 mod ranges;
 mod resident;
 mod scans;
+mod shard;
 mod slow_calls;
 mod stored;
 mod tensors;
@@ -51,6 +55,7 @@ pub use self::growth::Growing;
 pub use self::history::{Activity, Cell, History, Part, Selection, Tick};
 use self::history::{Journal, Within};
 pub use self::ledger::{Ledger, StackRow, Totals};
+pub use self::parallel::{MAX_SHARDS, add_up_in_parallel};
 pub use self::resident::Resident;
 pub use self::slow_calls::{Invocation, KeptValues, SlowCall};
 pub use self::stored::lacks_history;
@@ -307,10 +312,32 @@ impl Summary {
         }
     }
 
+    /// Every ledger, with the index of its space, and the part of that which it is for.
+    fn pools(&mut self) -> impl Iterator<Item = (usize, Option<Within>, &mut Ledger)> {
+        let spaces = [&mut self.heap, &mut self.mapped, &mut self.gpu.all, &mut self.python, &mut self.tensors.all];
+        let places = self.gpu.places.iter_mut().map(|(&place, ledger)| (GPU, Some(Within::Gpu(place)), ledger));
+        let devices = self.tensors.devices.iter_mut();
+        let devices = devices.map(|(&device, ledger)| (TENSOR, Some(Within::Tensor(device)), ledger));
+        spaces.into_iter().enumerate().map(|(space, ledger)| (space, None, ledger)).chain(places).chain(devices)
+    }
+
+    /// One of those, which is added if it is new.
+    #[inline(always)]
+    fn pool_mut(&mut self, space: usize, within: Option<Within>) -> &mut Ledger {
+        match (within, space) {
+            (Some(Within::Gpu(place)), _) => self.gpu.places.entry(place).or_default(),
+            (Some(Within::Tensor(device)), _) => self.tensors.devices.entry(device).or_default(),
+            (None, HEAP) => &mut self.heap,
+            (None, MAPPED) => &mut self.mapped,
+            (None, GPU) => &mut self.gpu.all,
+            (None, PYTHON) => &mut self.python,
+            (None, _) => &mut self.tensors.all,
+        }
+    }
+
     /// The ledgers of the [`SPACES`], and then those of their parts.
     fn ledgers_mut(&mut self) -> impl Iterator<Item = &mut Ledger> {
-        let spaces = [&mut self.heap, &mut self.mapped, &mut self.gpu.all, &mut self.python, &mut self.tensors.all];
-        spaces.into_iter().chain(self.gpu.places.values_mut()).chain(self.tensors.devices.values_mut())
+        self.pools().map(|(.., ledger)| ledger)
     }
 
     /// One more than the highest index of a stack that has allocated anything.

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
@@ -80,14 +81,19 @@ fn replace(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
     Ok(file.persist(folder.join(name)).map(drop)?)
 }
 
-/// Saves the symbols in the trace. Only symbol tables are read.
+/// Saves the symbols in the trace. Only symbol tables are read, two at a time.
 pub fn keep(stacks: &Stacks, search: &Search, folder: &Path) {
     let symbols_at = |(module, mut offsets): (&Module, Vec<u64>)| {
         let names = Some(ModuleNames::load(search, module, false)).filter(|names| names.why_missing.is_none())?;
         offsets.sort_unstable();
         Some((module.clone(), names.into_symbols(&offsets).collect()))
     };
-    let symbols: ByAddress<String> = offsets_by_module(stacks).filter_map(symbols_at).collect();
+    let modules = Mutex::new(Vec::from_iter(offsets_by_module(stacks)).into_iter());
+    let work = || Vec::from_iter(std::iter::from_fn(|| modules.lock().ok()?.next()).filter_map(symbols_at));
+    let symbols: ByAddress<String> = std::thread::scope(|scope| {
+        let helper = scope.spawn(work);
+        work().into_iter().chain(helper.join().expect("reading symbols does not panic")).collect()
+    });
     let mut bytes = Vec::new();
     if !symbols.is_empty() && ciborium::into_writer(&symbols, &mut bytes).is_ok() {
         let _ = replace(folder, NAMES, &bytes);

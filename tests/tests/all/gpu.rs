@@ -34,6 +34,14 @@ fn gpu_events(sandbox: &Sandbox) -> Vec<Value> {
     sandbox.events(r#""vendor":"#)
 }
 
+#[test]
+#[ignore = "needs NVIDIA's headers: scripts/test runs it"]
+fn processes_that_are_added_up_in_parallel_have_the_same_figures_for_each_device() {
+    let sandbox = with_runtime("exhaust.c");
+    crate::shortcuts::adds_up_alike_in_parallel(&sandbox, &[], "./exhaust & ./exhaust & ./exhaust");
+    assert!(integer(&sandbox.summary()["gpu"]["peak_bytes"]) > 0);
+}
+
 /// Records a command, checks the trace against what the driver has printed, and returns the calls in it.
 #[track_caller]
 fn agrees(sandbox: &Sandbox, mode: &str, words: &[&str]) -> BTreeSet<String> {

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use inject_tests::*;
 
-/// The instructions of one round of a workload. With a bare preload, that includes compressing its events.
+/// The instructions of one round of a workload. Compressing is left out, since its work depends on the events' times.
 fn per_round(sandbox: &Sandbox, program: &str, variables: &str) -> u64 {
     let [few, many] = [50_000, 150_000].map(|rounds| {
-        let callgrind =
-            "valgrind --tool=callgrind --smc-check=all-non-file --trace-children=yes --callgrind-out-file=/dev/null";
+        let callgrind = "valgrind --tool=callgrind --smc-check=all-non-file --trace-children=yes --callgrind-out-file=/dev/null \
+            --toggle-collect=inject_trace::codec::encode --collect-atstart=yes";
         let said = sandbox
             .shell(&format!("rm -rf trace; {callgrind} env {variables} ./{program} {rounds}"))
             .run()
@@ -33,12 +33,12 @@ fn the_hot_paths_stay_within_their_instructions() {
     // A round of calls.c is three calls, and its bound is close enough to show a fast path that is not taken.
     // On aarch64 nothing has been counted, and twice as many are allowed.
     let rows = [
-        ("churn", "", [970, 1020]),
-        ("churn", "INJECT_STACK_DEPTH=0", [650, 690]),
+        ("churn", "", [620, 670]),
+        ("churn", "INJECT_STACK_DEPTH=0", [345, 400]),
         ("churn", "INJECT_SAMPLE=512K", [23, 23]),
-        ("calls", "INJECT_FUNCTION='*'", [1740, 3650]),
-        ("calls", "INJECT_ARGS='*'", [3250, 6000]),
-        ("calls", "INJECT_FUNCTION='*' INJECT_MIN_DURATION=1s", [1160, 3650]),
+        ("calls", "INJECT_FUNCTION='*'", [1070, 3200]),
+        ("calls", "INJECT_ARGS='*'", [1310, 12700]),
+        ("calls", "INJECT_FUNCTION='*' INJECT_MIN_DURATION=1s", [1120, 3250]),
     ];
     let has_counter =
         sandbox.command(&["inject-info", "--parsable"]).run().quiet().contains("source:the CPU's counter");

@@ -1,8 +1,10 @@
-//! What makes a run cheap changes no result: summing during the run, rounded times, edits of stacks, and the cache of jumps.
+//! What makes a run cheap changes no result: summing during the run and in parallel, rounded times, walking and writing only
+//! what has changed in a stack, and the cache of jumps.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use inject_tests::*;
+use serde_json::Value;
 
 #[test]
 fn the_closing_summary_is_the_reports_however_much_was_added_up_during_the_run() {
@@ -46,6 +48,56 @@ fn stacks_that_differ_in_a_few_frames_are_all_told_apart() {
             [&*((1 << 13) / distinct).to_string()].into()
         );
     }
+}
+
+#[test]
+fn each_stack_is_right_however_much_it_shares_with_the_last() {
+    let sandbox = Sandbox::with(&["programs/wander.c"]);
+    for (depth, deepest) in [(1, 30), (8, 30), (64, 150), (1024, 1500)] {
+        let printed =
+            sandbox.launch(&["--stack-depth", &depth.to_string(), "./wander", &deepest.to_string()]).run().quiet();
+        let path_of = |event: &Value| {
+            let names = items(&event["stack"]).iter().filter_map(|frame| frame["function"].as_str());
+            String::from_iter(names.filter(|name| name.len() == 1))
+        };
+        let mut events = sandbox.events("\"size\":7");
+        events.retain(|event| event["kind"] == "alloc");
+        let paths = HashMap::<_, _>::from_iter(events.iter().map(|event| (integer(&event["size"]), path_of(event))));
+        for (size, path) in printed.lines().map(|line| line.split_once(' ').unwrap()) {
+            assert_eq!(
+                paths[&size.parse().unwrap()],
+                String::from_iter(path.chars().rev().take(depth)),
+                "{size} bytes"
+            );
+        }
+        assert_eq!(printed.lines().count(), 2100);
+    }
+}
+
+/// Checks that a script's trace has the same reports on one core as on all.
+pub fn adds_up_alike_in_parallel(sandbox: &Sandbox, options: &[&str], script: &str) {
+    sandbox.build("workloads/forks.c", &[]);
+    // With this many processes, even two cores add up a share each.
+    sandbox.launch(&[options, &["sh", "-c", &format!("./forks 300 & {script}; wait")]].concat()).run().success();
+    let cores = rustix::thread::sched_getaffinity(None).unwrap();
+    assert!(cores.count() > 1, "this test needs two cores");
+    let core = (0..).find(|&core| cores.is_set(core)).unwrap().to_string();
+    for format in ["json", "text", "massif"] {
+        let report = ["inject-report", "trace", "--format", format, "--top", "1000", "--max-peak", "1000G"];
+        let on_one = sandbox.command(&[&["taskset", "-c", &core], &report[..]].concat()).run().success();
+        let on_all = sandbox.command(&report).run().success();
+        assert_eq!(on_all.stdout, on_one.stdout);
+        assert_eq!(on_all.stderr, on_one.stderr);
+    }
+}
+
+#[test]
+fn processes_that_are_added_up_in_parallel_have_the_figures_of_one_pass() {
+    let sandbox = Sandbox::with(&["workloads/churn.c", "programs/leaks.c"]);
+    let script =
+        "./churn 30000 2 & ./leaks & (./churn 20000; exec ./leaks) & ./churn 40000; ./leaks; sh -c 'kill -9 $$'";
+    adds_up_alike_in_parallel(&sandbox, &["-F", "lose_*"], script);
+    assert!(integer(&sandbox.exact_summary()["heap"]["peak_bytes"]) > 50_000_000);
 }
 
 #[test]

@@ -14,6 +14,7 @@ use crate::record::{Head, Kind, StackId};
 #[derive(Clone, Copy)]
 pub struct Origin {
     pub image: usize,
+    pub ring: u32,
     tid: u32,
     track: usize,
     /// Whether some of the ring's records were missing or damaged.
@@ -35,15 +36,15 @@ pub struct Dispatch {
     pub warnings: Vec<String>,
     /// The time of the last event. No later event gets an earlier one.
     time_ns: u64,
-    /// By image, and by the call in their records' heads.
-    bases: BTreeMap<(usize, u8), Base>,
+    /// By image, by ring, and by the call in their records' heads.
+    bases: BTreeMap<(usize, u32, u8), Base>,
 }
 
 impl Dispatch {
     /// The origin that an image's rings start with: its main thread.
     pub fn origin(&mut self, images: &[Image], image: usize) -> Origin {
         let tid = images[image].info.pid;
-        Origin { image, tid, track: self.calls.track(image, tid), has_gap: false }
+        Origin { image, ring: 0, tid, track: self.calls.track(image, tid), has_gap: false }
     }
 
     #[inline(always)]
@@ -62,7 +63,7 @@ impl Dispatch {
         match parse(head, operands) {
             Some(Parsed::Event(what)) => visit(&Event { image, tid, track, time_ns, what })?,
             Some(Parsed::Call(mark)) => self.calls.apply(track, mark, time_ns, visit)?,
-            Some(Parsed::Stack(kind, operands)) => match self.define(image, kind, head, operands) {
+            Some(Parsed::Stack(kind, operands)) => match self.define(*origin, kind, head, operands) {
                 Some(what) => visit(&Event { image, tid, track, time_ns, what })?,
                 None => origin.has_gap = true,
             },
@@ -78,8 +79,8 @@ impl Dispatch {
 
     /// The stack that a record defines, unless it is an edit of one that is missing.
     #[inline(never)]
-    fn define(&mut self, image: usize, kind: Kind, head: Head, operands: &[u64]) -> Option<What<'_>> {
-        let base = self.bases.entry((image, head.call().0)).or_default();
+    fn define(&mut self, origin: Origin, kind: Kind, head: Head, operands: &[u64]) -> Option<What<'_>> {
+        let base = self.bases.entry((origin.image, origin.ring, head.call().0)).or_default();
         if kind == Kind::StackEdit {
             Edit::apply(operands, base.number, &mut base.frames)?;
         } else {
@@ -139,16 +140,38 @@ impl Dispatch {
     ) -> Result<(), E> {
         self.warnings.extend(has_gap.then(|| format!("{} has a gap in its record", images[origin.image])));
         self.time_ns = self.time_ns.max(time_ns);
-        self.bases.extract_if((origin.image, 0)..=(origin.image, u8::MAX), |_, _| true).for_each(drop);
+        self.bases.extract_if((origin.image, 0, 0)..(origin.image + 1, 0, 0), |_, _| true).for_each(drop);
         self.calls.end(origin.image, self.time_ns, visit)?;
         self.emit(origin, time_ns, What::End, visit)
     }
 
-    /// The reasons so far why events may be missing. If the run goes on, `now_ns` is how far it has come, at the least.
-    pub fn gaps(&self, images: &[Image], now_ns: Option<u64>) -> Vec<String> {
+    /// What it has found so far.
+    pub fn gaps(&self) -> Gaps {
+        Gaps { warnings: self.warnings.clone(), execs: self.execs.clone(), time_ns: self.time_ns }
+    }
+}
+
+/// What a replay has found about events that may be missing.
+#[derive(Default)]
+pub struct Gaps {
+    pub(super) warnings: Vec<String>,
+    execs: Execs,
+    /// How far it has come.
+    time_ns: u64,
+}
+
+impl Gaps {
+    pub(super) fn append(&mut self, mut other: Self) {
+        self.warnings.append(&mut other.warnings);
+        self.execs.append(other.execs);
+        self.time_ns = self.time_ns.max(other.time_ns);
+    }
+
+    /// The reasons why events may be missing. If the run goes on, `now_ns` is how far it has come, at the least.
+    pub(super) fn into_warnings(self, images: &[Image], now_ns: Option<u64>) -> Vec<String> {
         let now_ns = now_ns.map(|now_ns| now_ns.max(self.time_ns));
         let mut seen = std::collections::HashSet::new();
-        let all = self.warnings.iter().cloned().chain(self.execs.clone().unfollowed(images, now_ns));
+        let all = self.warnings.into_iter().chain(self.execs.unfollowed(images, now_ns));
         all.filter(|warning| seen.insert(warning.clone())).collect()
     }
 }

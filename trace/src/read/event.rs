@@ -97,6 +97,7 @@ pub enum What<'a> {
         /// Each is the word of a [`Frame`](crate::python::Frame).
         frames: &'a [u64],
     },
+    FrameAddress(u64),
     MixedStack {
         id: StackId,
         stack: MixedStack<'a>,
@@ -236,6 +237,7 @@ pub fn parse(head: Head, operands: &[u64]) -> Option<Parsed<'_>> {
         }
         (kind @ (Kind::Stack | Kind::PythonStack | Kind::StackEdit), words) => return Some(Parsed::Stack(kind, words)),
         (Kind::MixedStack, words) => What::MixedStack { id: stack, stack: MixedStack::from_words(words)? },
+        (Kind::FrameAddress, &[address]) => What::FrameAddress(address),
         (Kind::Thread, _) => return Some(Parsed::Thread(head.reference())),
         (Kind::Message, words) => {
             return Some(Parsed::Message { tid: head.reference(), message: Box::new(Message::from_words(words)?) });

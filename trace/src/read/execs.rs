@@ -19,6 +19,15 @@ impl Execs {
         self.made.entry((boot, exec.pid)).or_default().push((exec, time_ns));
     }
 
+    /// Adds those that other images have announced.
+    pub fn append(&mut self, other: Self) {
+        for (process, more) in other.made {
+            let made = self.made.entry(process).or_default();
+            made.extend(more);
+            made.sort_by_key(|&(_, time_ns)| time_ns);
+        }
+    }
+
     /// Takes back a process's last exec, which has failed.
     pub fn withdraw(&mut self, boot: u32, pid: u32) {
         self.remove((boot, pid), |made| made.len().checked_sub(1));

@@ -24,13 +24,15 @@ pub struct Request {
     reply: SyncSender<Words>,
 }
 
-pub enum Fetcher {
-    /// Decodes on the caller's thread.
+enum Place {
     Inline(Decoder),
-    Threaded {
-        requests: Sender<Request>,
-        read_ahead: usize,
-    },
+    Thread { requests: Sender<Request>, read_ahead: usize },
+}
+
+pub struct Fetcher {
+    place: Place,
+    /// Counts the words that have been requested.
+    progress: Arc<AtomicU64>,
 }
 
 /// A piece that has been requested.
@@ -48,6 +50,11 @@ impl Pending {
     }
 }
 
+/// How many pieces each of some rings may read ahead.
+pub fn read_ahead_in(rings: usize) -> usize {
+    (MAX_TOTAL_READ_AHEAD / rings.max(1)).min(MAX_READ_AHEAD)
+}
+
 fn load(events: &CStr, piece: Piece, decoder: &mut Decoder) -> Words {
     match piece.store {
         Store::Words(words) => Some(Arc::unwrap_or_clone(words)),
@@ -60,32 +67,38 @@ fn load(events: &CStr, piece: Piece, decoder: &mut Decoder) -> Words {
 }
 
 impl Fetcher {
-    /// Starts a thread, which ends when the fetcher is dropped. It adds the words that it has read to `progress`.
-    pub fn threaded<'scope>(scope: &'scope Scope<'scope, '_>, rings: usize, progress: &'scope AtomicU64) -> Self {
+    /// One that decodes on the caller's thread.
+    pub fn inline(progress: Arc<AtomicU64>) -> Self {
+        Self { place: Place::Inline(Decoder::default()), progress }
+    }
+
+    /// Starts a thread, which ends when the fetcher is dropped. With too many `rings` to read ahead in, it needs none.
+    pub fn threaded<'scope>(scope: &'scope Scope<'scope, '_>, rings: usize, progress: Arc<AtomicU64>) -> Self {
+        let read_ahead @ 1.. = read_ahead_in(rings) else { return Self::inline(progress) };
         let (requests, queue) = mpsc::channel();
         scope.spawn(move || {
             let mut decoder = Decoder::default();
             for Request { events, piece, reply } in queue {
-                progress.fetch_add(piece.span.words.into(), Relaxed);
                 let _ = reply.send(load(&events, piece, &mut decoder));
             }
         });
-        Self::Threaded { requests, read_ahead: (MAX_TOTAL_READ_AHEAD / rings.max(1)).min(MAX_READ_AHEAD) }
+        Self { place: Place::Thread { requests, read_ahead }, progress }
     }
 
     /// How many pieces a ring should request before it needs them.
     pub fn read_ahead(&self) -> usize {
-        match *self {
-            Self::Inline(_) => 0,
-            Self::Threaded { read_ahead, .. } => read_ahead,
+        match self.place {
+            Place::Inline(_) => 0,
+            Place::Thread { read_ahead, .. } => read_ahead,
         }
     }
 
     /// Requests a piece of an events file.
     pub fn fetch(&mut self, events: &Arc<CStr>, piece: Piece) -> Pending {
-        match self {
-            Self::Inline(decoder) => Pending::Ready(load(events, piece, decoder)),
-            Self::Threaded { requests, .. } => {
+        self.progress.fetch_add(piece.span.words.into(), Relaxed);
+        match &mut self.place {
+            Place::Inline(decoder) => Pending::Ready(load(events, piece, decoder)),
+            Place::Thread { requests, .. } => {
                 let (reply, pending) = mpsc::sync_channel(1);
                 let _ = requests.send(Request { events: Arc::clone(events), piece, reply });
                 Pending::Waiting(pending)

@@ -138,6 +138,11 @@ impl Source {
         self.open_rings.as_ref().is_some_and(|rings| rustix::fs::stat(rings).is_err())
     }
 
+    /// How many words of records it has.
+    pub fn words(&self) -> u64 {
+        self.rings.iter().flat_map(|ring| &ring.pieces).map(|piece| u64::from(piece.span.words)).sum()
+    }
+
     pub fn first_stamp(&self) -> u64 {
         self.rings.iter().filter_map(|ring| Some(ring.pieces.first()?.span.first_stamp)).min().unwrap_or(0)
     }
@@ -164,7 +169,7 @@ impl Contents {
         // A damaged count must not cost more than the file could hold.
         let count = u64::from(claimed).min(rustix::fs::stat(rings).ok()?.st_size as u64 / SLOT_BYTES as u64) as u32;
         self.damaged |= count < claimed;
-        // Backwards, because the first ring defines the stacks that the others refer to.
+        // Backwards, because the first ring defines what the others refer to.
         let mut ends: Vec<u64> = (0..count)
             .rev()
             .map(|ring| {

@@ -39,7 +39,8 @@ pub struct RingReader {
 }
 
 impl RingReader {
-    fn new(origin: Origin) -> Self {
+    fn new(mut origin: Origin, number: u32) -> Self {
+        origin.ring = number;
         Self {
             origin,
             queued: VecDeque::new(),
@@ -146,7 +147,7 @@ pub struct Input {
 impl Input {
     /// The ring with this number.
     pub fn ring(&mut self, number: u32) -> &mut RingReader {
-        self.rings.entry(number).or_insert_with(|| RingReader::new(self.origin))
+        self.rings.entry(number).or_insert_with(|| RingReader::new(self.origin, number))
     }
 
     /// The offset in the events file of the first chunk that has still to be fetched.
@@ -180,7 +181,7 @@ struct Progress {
     has_gap: bool,
 }
 
-/// Whose turn comes when. In a tie the earlier cursor goes first, because an image's first ring defines its stacks.
+/// Whose turn comes when. In a tie the earlier cursor goes first, because an image's first ring defines what the others refer to.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Turn {
     time: u64,

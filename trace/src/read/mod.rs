@@ -20,13 +20,17 @@ mod scan;
 mod tail;
 mod timeline;
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
+pub use self::dispatch::Gaps;
 pub use self::event::{Callee, Event, Leaving, Mark, Operands, Parsed, What, last_records};
 use self::fetch::Fetcher;
 pub use self::index::Image;
@@ -36,6 +40,9 @@ pub use self::tail::Tail;
 use crate::FORMAT_VERSION;
 use crate::folder::{Folder, ImageName, Manifest};
 use crate::record::Events;
+
+/// Beginning and ending an image takes about as long as reading this many words of records.
+const IMAGE_WORDS: u64 = 4096;
 
 /// Why a path cannot be read as a trace.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -75,7 +82,7 @@ pub struct Trace {
     totals: Vec<PathBuf>,
     /// Whether only one rank's part of a job's trace was opened.
     is_part: bool,
-    words_read: AtomicU64,
+    words_read: Arc<AtomicU64>,
 }
 
 impl Trace {
@@ -135,7 +142,7 @@ impl Trace {
         }
         let remarks = timeline::calibrate(&mut images, &mut sources).into_iter().collect();
         let is_part = folder.is_part();
-        let mut trace = Self { images, sources, warnings, remarks, totals, is_part, words_read: AtomicU64::new(0) };
+        let mut trace = Self { images, sources, warnings, remarks, totals, is_part, words_read: Arc::default() };
         if trace.totals.is_empty() {
             trace.remarks.extend(trace.missing_ranks(trace.images.iter()));
         }
@@ -196,8 +203,7 @@ impl Trace {
 
     /// How many words of records have been replayed, and how many there are.
     pub fn progress(&self) -> (u64, u64) {
-        let pieces = self.sources.iter().flat_map(|source| &source.rings).flat_map(|ring| &ring.pieces);
-        (self.words_read.load(Relaxed), pieces.map(|piece| u64::from(piece.span.words)).sum())
+        (self.words_read.load(Relaxed), self.sources.iter().map(index::Source::words).sum())
     }
 
     /// Its images. Those of one process ID are adjacent, in the order in which they ran.
@@ -208,25 +214,73 @@ impl Trace {
     /// Shows every event to `visit`, in time order, until that fails. Returns the reasons why events
     /// may be missing; there are none if the trace is complete.
     pub fn replay<E>(&self, visit: impl FnMut(&Event<'_>) -> Result<(), E>) -> Result<Vec<String>, E> {
-        self.replay_rings(usize::MAX, visit)
+        Ok(self.gaps([self.replay_rings(0..self.images.len(), usize::MAX, visit)?]))
+    }
+
+    fn rings(&self) -> usize {
+        self.sources.iter().map(|source| source.rings.len()).sum()
+    }
+
+    /// Deals the indices of its images out into groups that take about equally long to read, and together keep this many `cores`
+    /// busy. The images of one process ID stay together. There is one group if a second would have little to do, or if an
+    /// image has no end.
+    pub fn split(&self, cores: usize) -> Vec<Vec<usize>> {
+        // A replay that reads ahead has a second thread for that.
+        let count = if fetch::read_ahead_in(self.rings()) > 0 { cores / 2 } else { cores };
+        let weigh = |index: usize| IMAGE_WORDS + self.sources[index].words();
+        let mut processes = BTreeMap::<_, (u64, Vec<usize>)>::new();
+        for (index, image) in self.images.iter().enumerate() {
+            let (words, indices) = processes.entry((image.name.space, image.name.pid)).or_default();
+            *words += weigh(index);
+            indices.push(index);
+        }
+        let mut processes = Vec::from_iter(processes.into_values());
+        processes.sort_by_key(|&(words, _)| Reverse(words));
+        let all_words: u64 = processes.iter().map(|(words, _)| words).sum();
+        let is_spread = processes.first().is_some_and(|&(most, _)| most <= all_words / 8 * 7);
+        let count = if is_spread && self.images.iter().all(|image| image.sealed) { count } else { 1 };
+        let mut groups = vec![(0, Vec::new()); count.min(processes.len()).max(1)];
+        for (words, indices) in processes {
+            let lightest = groups.iter_mut().min_by_key(|group| group.0).expect("there is a group");
+            lightest.0 += words;
+            lightest.1.extend(indices);
+        }
+        groups.into_iter().map(|(_, indices)| indices).collect()
+    }
+
+    /// [`Self::replay`] for one of the groups of a [split](Self::split).
+    pub fn replay_group<E>(&self, group: &[usize], visit: impl FnMut(&Event<'_>) -> Result<(), E>) -> Result<Gaps, E> {
+        self.replay_rings(group.iter().copied(), usize::MAX, visit)
+    }
+
+    /// The reasons why events may be missing, from what the replays of all its groups have found.
+    pub fn gaps(&self, found: impl IntoIterator<Item = Gaps>) -> Vec<String> {
+        let mut all = Gaps::default();
+        all.warnings.extend(self.warnings.iter().map(|(_, warning)| warning.clone()));
+        found.into_iter().for_each(|more| all.append(more));
+        all.into_warnings(&self.images, self.images.iter().any(|image| image.running).then_some(0))
     }
 
     /// The reasons why events may be missing, as far as they show without decoding every event. `visit` is
     /// shown the events about modules and hooks.
     pub fn check(&self, mut visit: impl FnMut(&Event<'_>)) -> Vec<String> {
         // An image's messages are all in its first ring.
-        let Ok(warnings) = self.replay_rings(1, |event| {
+        let Ok(found) = self.replay_rings(0..self.images.len(), 1, |event| {
             visit(event);
             Ok::<_, Infallible>(())
         });
-        warnings
+        self.gaps([found])
     }
 
-    /// Replays the first `rings` rings of each image.
-    fn replay_rings<E>(&self, rings: usize, visit: impl FnMut(&Event<'_>) -> Result<(), E>) -> Result<Vec<String>, E> {
+    /// Replays the first `rings` rings of the images with these indices.
+    fn replay_rings<E>(
+        &self,
+        indices: impl Iterator<Item = usize>,
+        rings: usize,
+        visit: impl FnMut(&Event<'_>) -> Result<(), E>,
+    ) -> Result<Gaps, E> {
         let mut merge = Merge::default();
-        merge.dispatch.warnings.extend(self.warnings.iter().map(|(_, warning)| warning.clone()));
-        for (index, source) in self.sources.iter().enumerate() {
+        for (index, source) in indices.map(|index| (index, &self.sources[index])) {
             let input = merge.add(&self.images, index, &source.events);
             input.scale = source.scale;
             input.readings.extend(source.readings.iter().cloned());
@@ -238,10 +292,9 @@ impl Trace {
             }
         }
         std::thread::scope(|scope| {
-            let all_rings = self.sources.iter().map(|source| source.rings.len()).sum();
-            let mut fetcher = Fetcher::threaded(scope, all_rings, &self.words_read);
+            let mut fetcher = Fetcher::threaded(scope, self.rings(), Arc::clone(&self.words_read));
             merge.run(&self.images, &mut fetcher, Limit::NONE, visit)
         })?;
-        Ok(merge.dispatch.gaps(&self.images, self.images.iter().any(|image| image.running).then_some(0)))
+        Ok(merge.dispatch.gaps())
     }
 }

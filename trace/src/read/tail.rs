@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
 
 use prost::Message as _;
 
@@ -19,7 +19,6 @@ use super::scan::{Found, Scanner};
 use super::timeline::{self, Scale, nanoseconds};
 use crate::chunk::{Content, MAX_WORDS};
 use crate::clock::{Clock, Sample};
-use crate::codec::Decoder;
 use crate::folder::{Folder, ImageFiles, ImageName, Place};
 use crate::live::{MappedSlot, RING_WORDS};
 use crate::message::{Info, Seal};
@@ -174,7 +173,7 @@ impl Tail {
             lag: 0,
             ended: Ended::default(),
             merge: Merge::default(),
-            fetcher: Fetcher::Inline(Decoder::default()),
+            fetcher: Fetcher::inline(Arc::default()),
         }
     }
 
@@ -217,9 +216,8 @@ impl Tail {
         self.words_at_once = usize::MAX;
         self.lag = 0;
         let rings = self.followed.values().map(|followed| followed.slots.len().max(2)).sum();
-        let progress = AtomicU64::new(0);
         std::thread::scope(|scope| {
-            let inline = std::mem::replace(&mut self.fetcher, Fetcher::threaded(scope, rings, &progress));
+            let inline = std::mem::replace(&mut self.fetcher, Fetcher::threaded(scope, rings, Arc::default()));
             self.poll(true, visit);
             self.fetcher = inline;
         });
@@ -258,7 +256,8 @@ impl Tail {
 
     /// The reasons so far why events may be missing. That an image has not ended is not among them.
     pub fn gaps(&self) -> Vec<String> {
-        let mut gaps = self.merge.dispatch.gaps(&self.images, (!self.followed.is_empty()).then_some(self.shown_ns));
+        let now_ns = (!self.followed.is_empty()).then_some(self.shown_ns);
+        let mut gaps = self.merge.dispatch.gaps().into_warnings(&self.images, now_ns);
         let others = gaps.drain(MAX_GAPS.min(gaps.len())..).count();
         gaps.extend((others > 0).then(|| format!("there are {others} more reasons why events may be missing")));
         gaps
@@ -389,11 +388,17 @@ impl Tail {
             let watermark = self.watermark.take().unwrap_or_else(|| self.begin_round());
             let images = &self.images;
             let limit = Limit { watermark, words: self.words_at_once };
-            let Ok(is_finished) = self.merge.run(images, &mut self.fetcher, limit, |event: &Event<'_>| {
-                visit(images, event);
-                shown += 1;
-                Ok::<_, Infallible>(())
-            });
+            let Ok(is_finished) = self.merge.run(
+                images,
+                &mut self.fetcher,
+                limit,
+                #[inline(always)]
+                |event: &Event<'_>| {
+                    visit(images, event);
+                    shown += 1;
+                    Ok::<_, Infallible>(())
+                },
+            );
             self.forget_ended_images();
             if self.consumes {
                 self.reclaim();

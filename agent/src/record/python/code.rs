@@ -25,7 +25,9 @@ static LAST_NUMBER: Guarded<u32> = Guarded::new(0);
 /// The address of `PyCode_Type`, once its `tp_dealloc` is the agent's, and the function that was there.
 static CODE_TYPE: Guarded<usize> = Guarded::new(0);
 static DEALLOC: AtomicUsize = AtomicUsize::new(0);
+/// Counts the code objects that have ended: all, and those with each hash of their address.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
+static GENERATIONS: [AtomicU64; 128] = [const { AtomicU64::new(0) }; _];
 
 pub struct Code {
     pub number: u32,
@@ -42,6 +44,17 @@ pub fn generation() -> u64 {
     GENERATION.load(Acquire)
 }
 
+#[inline(always)]
+fn counter_of(object: usize) -> &'static AtomicU64 {
+    &GENERATIONS[object.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - GENERATIONS.len().ilog2())]
+}
+
+/// Changes whenever this address may have.
+#[inline(always)]
+pub fn generation_of(object: usize) -> u64 {
+    counter_of(object).load(Acquire)
+}
+
 /// Forgets all code, unless the agent has gone on hearing of each object's end. It has if this is the interpreter that it
 /// had let go of, and not one that was loaded anew.
 pub fn forget_unless_watched(held: Held<'_>, layout: &Layout) {
@@ -50,12 +63,13 @@ pub fn forget_unless_watched(held: Held<'_>, layout: &Layout) {
     if *code_type != 0 && dealloc != Some(on_dealloc as *const () as usize) {
         CODES.clear_where(held, &|_| true);
         *code_type = 0;
-        GENERATION.fetch_add(1, Release);
+        GENERATIONS.iter().chain([&GENERATION]).for_each(|counter| _ = counter.fetch_add(1, Release));
     }
 }
 
 unsafe extern "C-unwind" fn on_dealloc(object: usize) {
     if let code @ 1.. = CODES.take(object as u64) {
+        counter_of(object).fetch_add(1, Release);
         GENERATION.fetch_add(1, Release);
         // SAFETY: the map has the address of a leaked box. Only a thread that is running the code looks at that.
         lock::hold(|| drop(unsafe { Box::from_raw(code as *mut Code) }));

@@ -1,76 +1,101 @@
-//! Walks the calling thread's Python frames, and finds the native call that runs each.
+//! Reads one of the calling thread's Python frames, and finds the native call that runs it.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
-use trace::python::{Evaluation, Frame};
+use trace::python::Frame;
 
-use super::code::Reader;
+use super::code::{self, Reader};
 use super::interpreter::Interpreter;
 use super::layout::{Entries, FIRST_SHIM_OWNER, FirstFrame, Layout, OWNED_BY_GENERATOR, Position};
-use super::memory::Memory;
+use super::memory::{Memory, Structure};
+use crate::record::stack_ids;
 use crate::sys::word_map::mix;
 
 /// The low bits of a frame's pointer to its code can be a tag.
 const TAG_BITS: usize = 7;
 
-/// A frame as the walk has found it.
-#[derive(Clone, Copy)]
+/// A frame as the interpreter has it.
+#[derive(Clone, Copy, PartialEq)]
 #[repr(C)]
 pub struct RawFrame {
-    address: usize,
-    /// The address of its code object. 0 for a shim.
+    pub address: usize,
+    /// The address of its code object, with any tag.
     code: usize,
     position: usize,
+    /// The address of the frame that has called it, or 0.
+    pub previous: usize,
 }
 
-/// A frame of the native stack.
-pub struct NativeFrame {
-    /// Where it is in its code.
-    pub address: usize,
-    /// Its part of the stack.
-    pub memory: Range<usize>,
+/// What a [`Layout`] says about frames.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub bytes: usize,
+    code: usize,
+    position: usize,
+    position_mask: usize,
+    previous: usize,
+    owner: usize,
+    entries: Entries,
 }
 
-/// Fills `frames` from the innermost, until `depth` of them run code. Returns those, and a hash of them.
+/// The frames of a native stack. Each search goes on after the frame that the last one has found, and returns an index.
+pub trait NativeFrames {
+    /// Finds the next whose address in its code, and whose part of the stack, pass a test.
+    fn find(&mut self, test: impl Fn(usize, Range<usize>) -> bool) -> Option<usize>;
+
+    /// Finds the next that has an address in its part of the stack. It may keep a `hint` for the next search of that address.
+    fn find_around(&mut self, address: usize, _hint: &mut u16) -> Option<usize> {
+        self.find(|_, memory| memory.contains(&address))
+    }
+}
+
+/// The address of the innermost frame of a thread's `state`, or 0.
 #[inline(always)]
-pub fn walk<'a>(
-    layout: &Layout,
-    memory: &mut Memory,
-    state: usize,
-    frames: &'a mut [RawFrame],
-    mut depth: usize,
-) -> Option<(&'a [RawFrame], u64)> {
-    let mut address: usize = match layout.first_frame {
-        FirstFrame::At(offset) => memory.read(state + offset)?,
+pub fn innermost(layout: &Layout, memory: &mut Memory, state: usize) -> Option<usize> {
+    match layout.first_frame {
+        FirstFrame::At(offset) => memory.read(state + offset),
         FirstFrame::ThroughCFrame { cframe, frame } => {
             let cframe: usize = memory.read(state + cframe)?;
-            memory.read(cframe.wrapping_add(frame))?
+            memory.read(cframe.wrapping_add(frame))
         }
-    };
-    let frame_bytes = (layout.frame_position + 8).max(layout.frame_owner + 1);
-    let position_mask = if matches!(layout.position, Position::Index { .. }) { u32::MAX as usize } else { usize::MAX };
-    let has_shims = layout.entries == Entries::Shims;
-    let mut count = 0;
-    let mut hash = 0u64;
-    while address != 0
-        && depth > 0
-        && let Some(slot) = frames.get_mut(count)
-        && let Some(frame) = memory.structure(address, frame_bytes)
-    {
-        *slot = if has_shims && frame.field::<u8>(layout.frame_owner) >= FIRST_SHIM_OWNER {
-            RawFrame { address, code: 0, position: 0 }
-        } else {
-            depth -= 1;
-            let code = frame.field::<usize>(layout.frame_code) & !TAG_BITS;
-            RawFrame { address, code, position: frame.field::<usize>(layout.frame_position) & position_mask }
-        };
-        hash = mix(hash.wrapping_add(slot.code as u64), slot.position as u64);
-        count += 1;
-        address = frame.field(layout.frame_previous);
     }
-    (count > 0).then_some((&frames[..count], hash))
+}
+
+impl Shape {
+    #[inline(always)]
+    pub fn of(layout: &Layout) -> Self {
+        Self {
+            bytes: (layout.frame_position + 8).max(layout.frame_owner + 1),
+            code: layout.frame_code,
+            position: layout.frame_position,
+            position_mask: if matches!(layout.position, Position::Index { .. }) {
+                u32::MAX as usize
+            } else {
+                usize::MAX
+            },
+            previous: layout.frame_previous,
+            owner: layout.frame_owner,
+            entries: layout.entries,
+        }
+    }
+
+    /// Whether a frame runs no code, and only marks a call of the evaluation loop.
+    #[inline(always)]
+    pub fn is_shim(self, frame: Structure) -> bool {
+        self.entries == Entries::Shims && frame.field::<u8>(self.owner) >= FIRST_SHIM_OWNER
+    }
+
+    /// Whether a call of the loop begins with a frame that is no shim.
+    #[inline(always)]
+    pub fn is_entry(self, frame: Structure) -> bool {
+        match self.entries {
+            Entries::EachFrame => true,
+            Entries::CFrames { is_entry, .. } => frame.field::<u8>(is_entry) != 0,
+            Entries::Shims => false,
+        }
+    }
 }
 
 /// Frames that were resolved lately, each with the hash of what it was made from. A new stack mostly has old frames.
@@ -79,10 +104,11 @@ pub fn walk<'a>(
 pub struct Resolved([(u64, u64); 1024]);
 
 impl Resolved {
-    /// The frame as the trace has it. Like `traceback`, this leaves out one that is still being set up. `generations` must
-    /// change whenever an address may have come to mean other code, and in a new image.
+    /// The frame as the trace has it. Like `traceback`, this leaves out one that is still being set up.
     #[inline(always)]
-    pub fn word(&mut self, frame: RawFrame, generations: u64, reader: &mut Reader<'_>) -> Option<u64> {
+    pub fn word(&mut self, frame: RawFrame, reader: &mut Reader<'_>) -> Option<u64> {
+        let frame = RawFrame { code: frame.code & !TAG_BITS, ..frame };
+        let generations = mix(stack_ids::generation(), code::generation_of(frame.code));
         let hash = mix(generations.wrapping_add(frame.code as u64), frame.position as u64);
         let slot = &mut self.0[hash as usize % 1024];
         if slot.0 == hash {
@@ -108,6 +134,31 @@ pub fn store<T>(slot: &mut (u64, T), hash: u64, value: T) {
 }
 
 impl RawFrame {
+    #[inline(always)]
+    pub fn read(address: usize, frame: Structure, shape: Shape) -> Self {
+        let position = frame.field::<usize>(shape.position) & shape.position_mask;
+        Self { address, code: frame.field(shape.code), position, previous: frame.field(shape.previous) }
+    }
+
+    /// The index of the last of the `frames` that has moved on, or has another at its address now.
+    ///
+    /// # Safety
+    ///
+    /// The last must be readable, and so must each that leads on from one that has not changed.
+    #[inline(never)]
+    pub unsafe fn last_changed(frames: &[Self], shape: Shape) -> Option<usize> {
+        let mut index = frames.len();
+        while let Some(old) = frames[..index].last() {
+            index -= 1;
+            // SAFETY: the caller vouches for that.
+            let now = Self::read(old.address, unsafe { Structure::at(old.address, shape.bytes) }, shape);
+            if (now.code ^ old.code) | (now.position ^ old.position) | (now.previous ^ old.previous) != 0 {
+                return Some(index);
+            }
+        }
+        None
+    }
+
     /// Its code and line, and whether it has come to its first traceable instruction.
     fn resolve(self, reader: &mut Reader<'_>) -> Option<(Frame, bool)> {
         let code = reader.code(Some(self.code).filter(|&code| code != 0)?)?;
@@ -131,40 +182,42 @@ impl RawFrame {
     }
 }
 
-/// Matches Python frames, as they come from the innermost, with the native calls of the evaluation loop.
-pub struct Placer<'a, I> {
-    interpreter: &'a Interpreter,
-    native: std::iter::Enumerate<I>,
-    /// With [`Entries::CFrames`], the one whose frames are coming.
+/// Matches the calls of the evaluation loop, as they come from the innermost, with native frames.
+#[derive(Clone, Copy)]
+pub struct Placer {
+    interpreter: &'static Interpreter,
+    /// With [`Entries::CFrames`], that of the call which is coming. It is on the native stack.
     cframe: usize,
 }
 
-impl<'a, I: Iterator<Item = NativeFrame>> Placer<'a, I> {
-    pub fn new(interpreter: &'a Interpreter, memory: &mut Memory, state: usize, native: I) -> Self {
+impl Placer {
+    #[inline(always)]
+    pub fn new(interpreter: &'static Interpreter, memory: &mut Memory, state: usize) -> Self {
         let cframe = match interpreter.layout.first_frame {
             FirstFrame::ThroughCFrame { cframe, .. } => memory.read(state + cframe).unwrap_or(0),
             FirstFrame::At(_) => 0,
         };
-        Self { interpreter, native: native.enumerate(), cframe }
+        Self { interpreter, cframe }
     }
 
-    /// The call of the loop, if `frame` is the outermost of those that it runs. `python_frames` have been kept so far.
-    pub fn after(&mut self, memory: &mut Memory, frame: RawFrame, python_frames: usize) -> Option<Evaluation> {
+    /// The index of the native frame for the next call, which begins with the Python frame at an address.
+    #[inline(always)]
+    pub fn next(
+        &mut self,
+        memory: &mut Memory,
+        native: &mut impl NativeFrames,
+        frame: usize,
+        hint: &mut u16,
+    ) -> Option<usize> {
         let Interpreter { layout, evaluation_loop, .. } = self.interpreter;
-        let on_stack = match (layout.entries, layout.first_frame) {
-            (Entries::Shims, _) => Some((frame.code == 0).then_some(frame.address)?),
-            (Entries::CFrames { previous }, FirstFrame::ThroughCFrame { frame: current_frame, .. }) => {
-                let outer: usize = memory.read(self.cframe.wrapping_add(previous))?;
-                let caller = memory.read::<usize>(frame.address + layout.frame_previous)?;
-                (caller == 0 || memory.read(outer.wrapping_add(current_frame)) == Some(caller)).then_some(())?;
-                Some(std::mem::replace(&mut self.cframe, outer))
+        match layout.entries {
+            Entries::Shims => native.find_around(frame, hint),
+            Entries::CFrames { previous, .. } => {
+                let index = native.find_around(self.cframe, hint)?;
+                self.cframe = memory.read(self.cframe.wrapping_add(previous))?;
+                Some(index)
             }
-            _ => None,
-        };
-        let (native_index, _) = self.native.find(|(_, native)| match on_stack {
-            Some(address) => native.memory.contains(&address),
-            None => evaluation_loop.iter().any(|code| code.contains(&native.address)),
-        })?;
-        Some(Evaluation { native_index: native_index as u32, python_frames: python_frames as u32 })
+            Entries::EachFrame => native.find(|address, _| evaluation_loop.iter().any(|code| code.contains(&address))),
+        }
     }
 }

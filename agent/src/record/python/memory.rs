@@ -24,6 +24,11 @@ impl Memory {
         self.round = self.round.wrapping_add(1 << ROUND_SHIFT);
     }
 
+    /// Changes whenever it forgets them.
+    pub fn round(&self) -> usize {
+        self.round
+    }
+
     #[inline(always)]
     fn has_page(&mut self, address: usize) -> bool {
         let page = address / PAGE_BYTES;
@@ -73,6 +78,14 @@ pub struct Structure {
 }
 
 impl Structure {
+    /// # Safety
+    ///
+    /// The bytes must be readable.
+    #[inline(always)]
+    pub unsafe fn at(address: usize, bytes: usize) -> Self {
+        Self { address, bytes }
+    }
+
     /// The field at an offset, which is one of the layout's and so within the structure.
     #[inline(always)]
     pub fn field<T: Integers>(self, offset: usize) -> T {

@@ -12,6 +12,7 @@ use hook::Registers;
 use trace::record::{Owner, StackId};
 
 use super::Stack;
+use super::trail::Check;
 use crate::sys::arch::strip_signature;
 
 const ARENA_WORDS: usize = 1 << 15;
@@ -150,19 +151,31 @@ impl StackCache {
         self.entries = 0;
     }
 
-    /// Starts an entry for the walk that `look_up` has just asked for.
-    pub fn draft(&mut self, registers: Registers, is_own_stack: bool, mut key: Key) -> Draft<'_> {
+    /// Keeps the walk that `look_up` has just asked for, unless an entry cannot express it.
+    pub fn insert(&mut self, registers: Registers, is_own_stack: bool, mut key: Key, checks: &[Check], stack: Stack) {
         if self.used + MAX_ENTRY_WORDS > ARENA_WORDS || self.entries >= SLOTS / 2 {
             self.clear(self.generation);
             key = Key::first(registers, is_own_stack);
         }
-        let end = self.used + HEADER_WORDS;
-        Draft {
-            cache: self,
-            key,
-            base: registers.frame_pointer_slot,
-            end,
-            is_usable: registers.return_address >> 48 == 0,
+        let at = self.used;
+        let base = registers.frame_pointer_slot;
+        let Some((header, body)) = self.arena[at..][..MAX_ENTRY_WORDS].split_first_chunk_mut::<HEADER_WORDS>() else {
+            return;
+        };
+        let mut excess = registers.return_address >> 48 | usize::from(checks.len() > body.len());
+        for (word, &Check { address, value }) in body.iter_mut().zip(checks) {
+            let distance = address.wrapping_sub(base) / 8;
+            excess |= distance >> 16 | value >> 48;
+            *word = (value << 16 | distance) as u64;
+        }
+        let result = u64::from(stack.id.0) | (stack.caller as u64) << 32 | (checks.len() as u64) << 48;
+        *header = [key.0, base as u64, result, at as u64];
+        let start = key.slot(base as u64);
+        let free = (start..start + SLOTS).map(|slot| slot % SLOTS).find(|&slot| self.slots[slot] == 0);
+        if let Some(slot) = free.filter(|_| excess == 0) {
+            self.slots[slot] = at as u16;
+            self.used += HEADER_WORDS + checks.len();
+            self.entries += 1;
         }
     }
 }
@@ -184,48 +197,4 @@ fn first_mismatch(
         }
     }
     None
-}
-
-/// An entry in the making.
-pub struct Draft<'a> {
-    cache: &'a mut StackCache,
-    key: Key,
-    base: usize,
-    end: usize,
-    is_usable: bool,
-}
-
-impl Draft<'_> {
-    /// Notes that the walk read `value` at `address`, and passes the value on.
-    #[inline(always)]
-    pub fn note(&mut self, address: usize, value: usize) -> usize {
-        let distance = address.wrapping_sub(self.base) / 8;
-        if distance >> 16 | value >> 48 == 0 && self.end < self.cache.used + MAX_ENTRY_WORDS {
-            self.cache.arena[self.end % ARENA_WORDS] = (value << 16 | distance) as u64;
-            self.end += 1;
-        } else {
-            self.discard();
-        }
-        value
-    }
-
-    /// Keeps the entry out of the cache, because the walk depended on something that no check can express.
-    pub fn discard(&mut self) {
-        self.is_usable = false;
-    }
-
-    pub fn commit(self, stack: Stack) {
-        let Self { cache, key, base, end, is_usable: true } = self else { return };
-        let at = cache.used;
-        let checks = (end - at - HEADER_WORDS) as u64;
-        let header =
-            [key.0, base as u64, u64::from(stack.id.0) | (stack.caller as u64) << 32 | checks << 48, at as u64];
-        cache.arena[at..][..HEADER_WORDS].copy_from_slice(&header);
-        let start = key.slot(base as u64);
-        if let Some(slot) = (start..start + SLOTS).map(|slot| slot % SLOTS).find(|&slot| cache.slots[slot] == 0) {
-            cache.slots[slot] = at as u16;
-            cache.used = end;
-            cache.entries += 1;
-        }
-    }
 }

@@ -1,24 +1,29 @@
 //! Captures the call stack that a hook was entered from.
 //!
 //! Unwinding is a pure function of the stack words that it reads. The `cache` keeps those words for stacks that the
-//! thread has had before, and checking them is a row of independent loads. A stack that it lacks is walked, with the rules
-//! that the `store` has for each address, and then given an ID. A rule comes from the unwind `tables`, or else follows the
-//! frame pointer. The few that do not fit in a word are left to the `interpreter`.
+//! thread has had before, and checking them is a row of independent loads. A stack that it lacks is walked as far as it differs
+//! from the thread's `trail`, with the rules that the `store` has for each address, and then given an ID. A rule comes from the
+//! unwind `tables`, or else follows the frame pointer. The few that do not fit in a word are left to the `interpreter`.
 
 mod cache;
 mod interpreter;
 mod store;
 mod tables;
+mod trail;
+
+use std::ops::Range;
 
 use hook::Registers;
-use trace::record::{Kind, MAX_STACK_DEPTH, Owner, StackId, TRUNCATED};
+use trace::record::{Kind, MAX_STACK_DEPTH, Owner, StackId};
 
-use self::cache::StackCache;
-pub use self::store::forget_code;
+use self::cache::{Key, StackCache};
 use self::store::{RecentRules, Rule};
+pub use self::store::{forget_all_code, forget_code};
+use self::trail::Trail;
+use super::frame_list::Window;
 use super::own_stack::Reader;
-use super::python::{self, NativeFrame, PythonUnwinder};
-use super::stack_ids::{MIXED_AND_NATIVE, generation};
+use super::python::{self, NativeFrames, Placer, PythonUnwinder};
+use super::stack_ids::{self, Definitions, generation};
 use crate::sys::arch::{Frame, Step, strip_signature};
 
 /// A call stack.
@@ -58,18 +63,26 @@ pub fn is_outermost(address: usize) -> bool {
     Rule::at(address).step() == Step::OUTERMOST
 }
 
-/// The ID of the stack with these frames. The first time, the stack is defined in the trace.
-pub fn intern(frames: &[u64]) -> StackId {
-    StackId(if frames.is_empty() { 0 } else { MIXED_AND_NATIVE.intern(Kind::Stack, frames).unwrap_or(0) })
+/// The ID of the stack with these frames. The first time, the stack is defined in the trace. This needs no recorder.
+pub fn intern(frames: &[u64], is_truncated: bool) -> StackId {
+    let mut bases = Default::default();
+    let window = Window::whole(frames, is_truncated, &mut bases);
+    let hash = stack_ids::hash_of(Kind::Stack, &window);
+    StackId(if frames.is_empty() { 0 } else { stack_ids::share(Kind::Stack, window, hash, 0).unwrap_or(0) })
 }
 
-/// The frames that a stack has, each with its part of the stack's memory.
-fn native_frames(
-    rules: &mut RecentRules,
-    first: Frame,
-    mut reader: Reader,
-    start: Start,
-) -> impl Iterator<Item = NativeFrame> {
+/// Native frames as a walk comes to them: each one's index, its address, and its part of the stack.
+struct Walked<I>(I);
+
+impl<I: Iterator<Item = (usize, (usize, Range<usize>))>> NativeFrames for Walked<I> {
+    fn find(&mut self, test: impl Fn(usize, Range<usize>) -> bool) -> Option<usize> {
+        self.0.find_map(|(index, (address, memory))| test(address, memory).then_some(index))
+    }
+}
+
+/// The frames from `first` on that a stack has, each with its part of the stack's memory.
+fn native_frames(rules: &mut RecentRules, first: Frame) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let mut reader = Reader::wary();
     let generation = generation();
     let mut next = Some(first);
     let step = move |index: usize| {
@@ -77,7 +90,7 @@ fn native_frames(
         let rule = rules.at(frame.address, generation);
         next = caller_of(frame, rule.step(), |address| reader.read(address).map(strip_signature));
         let memory = frame.stack_pointer()..next.unwrap_or(frame).stack_pointer();
-        Some(start.keeps(index, rule).then_some(NativeFrame { address: frame.address, memory }))
+        Some(Start::Caller.keeps(index, rule).then_some((frame.address, memory)))
     };
     (0..2 * MAX_STACK_DEPTH).map_while(step).flatten()
 }
@@ -124,96 +137,87 @@ pub fn frames_from(first: Frame) -> impl Iterator<Item = Frame> {
 pub struct Unwinder {
     cache: StackCache,
     rules: RecentRules,
-    /// With room for [`TRUNCATED`].
-    frames: [u64; MAX_STACK_DEPTH + 1],
+    /// Those that a capture has made must be recorded before its event.
+    pub(super) definitions: Definitions,
     python: PythonUnwinder,
+    trail: Trail,
 }
 
 impl Unwinder {
     /// The stack that `registers` lead to, with at most `depth` native frames and as many of Python's.
     #[inline(always)]
-    pub fn capture(&mut self, registers: Registers, start: Start, depth: usize) -> Stack {
+    pub(super) fn capture(&mut self, registers: Registers, start: Start, depth: usize) -> Stack {
         // SAFETY: the cache asks only for words that an earlier walk found on this thread's own stack, which stays mapped.
         let read = |address: usize| Some(unsafe { (address as *const usize).read_volatile() });
-        let native = match self.cache.look_up(registers, generation(), true, read) {
-            Ok(stack) => stack,
+        match self.cache.look_up(registers, generation(), true, read) {
+            Ok(native) if python::is_present() => self.add_python_to_cached(native, registers, start, depth),
+            Ok(native) => native,
             Err(key) => self.capture_slowly(registers, start, depth, key),
-        };
-        if python::is_present() && depth > 0 {
-            let rules = &mut self.rules;
-            let id = self.python.capture(native.id, depth, move || {
-                let reader = Reader::from_frame(registers.frame_pointer_slot);
-                native_frames(rules, Frame::of(registers), reader, start).take(depth)
-            });
-            return Stack { id, ..native };
         }
-        native
+    }
+
+    #[inline(always)]
+    fn read_python(&mut self, depth: usize) -> Option<Placer> {
+        (python::is_present() && depth > 0).then(|| self.python.read(depth))?
+    }
+
+    /// Adds any Python frames to a stack that was found without a walk.
+    #[inline(never)]
+    fn add_python_to_cached(&mut self, native: Stack, registers: Registers, start: Start, depth: usize) -> Stack {
+        let Some(placer) = self.read_python(depth) else { return native };
+        let Self { rules, trail, definitions, python, .. } = self;
+        let frames = move || {
+            let trail = trail;
+            trail.walk(rules, generation(), registers, start, depth);
+            trail.frames(rules, generation(), registers, depth)
+        };
+        Stack { id: python.mix_with(native.id, placer, depth, definitions, frames), ..native }
     }
 
     /// Adds the calling thread's Python frames to `native`, the stack that a signal has interrupted at `first`. A run of
     /// frames at one address is one frame of that.
-    pub fn add_python_frames(&mut self, native: StackId, first: Frame, depth: usize) -> StackId {
+    pub(super) fn add_python_frames(&mut self, native: StackId, first: Frame, depth: usize) -> StackId {
+        let Some(placer) = self.read_python(depth) else { return native };
         let mut last_address = 0;
-        let is_new = move |frame: &NativeFrame| std::mem::replace(&mut last_address, frame.address) != frame.address;
-        let frames = native_frames(&mut self.rules, first, Reader::wary(), Start::Caller).filter(is_new).take(depth);
-        if python::is_present() { self.python.capture(native, depth, || frames) } else { native }
+        let is_new = move |&(address, _): &(usize, _)| std::mem::replace(&mut last_address, address) != address;
+        let frames = native_frames(&mut self.rules, first).filter(is_new).take(depth);
+        self.python.mix_with(native, placer, depth, &mut self.definitions, || Walked(frames.enumerate()))
     }
 
     /// Captures a stack that is new, or is not the thread's own. `key` is where it belongs if it is the thread's own.
     #[inline(never)]
-    fn capture_slowly(&mut self, registers: Registers, start: Start, depth: usize, mut key: cache::Key) -> Stack {
-        let Self { cache, rules, frames, .. } = self;
+    fn capture_slowly(&mut self, registers: Registers, start: Start, depth: usize, mut key: Key) -> Stack {
         let generation = generation();
         let mut reader = Reader::from_frame(registers.frame_pointer_slot);
         let is_own_stack = reader.is_on_own_stack();
         if !is_own_stack {
-            match cache.look_up(registers, generation, false, |address| reader.read(address)) {
-                Ok(stack) => return stack,
+            match self.cache.look_up(registers, generation, false, |address| reader.read(address)) {
+                Ok(native) => return self.add_python_to_cached(native, registers, start, depth),
                 Err(other) => key = other,
             }
         }
-        let mut draft = cache.draft(registers, is_own_stack, key);
-        // Unwind tables can be wrong, and a coroutine's stack ends without saying so.
-        let mut read = |address: usize| {
-            let word = reader.read(address);
-            if word.is_none() || is_own_stack && !reader.trusts(address) {
-                draft.discard();
-            }
-            Some(draft.note(address, strip_signature(word?)))
-        };
-        let mut frame = Frame::of(registers);
-        let mut count = 0;
-        let mut caller = None;
-        let mut is_whole = false;
-        // The bound also ends a walk that goes round in circles through frames that are not kept.
-        for index in 0..2 * MAX_STACK_DEPTH {
-            let rule = rules.at(frame.address, generation);
-            is_whole = rule.step() == Step::OUTERMOST;
-            if start.keeps(index, rule) {
-                caller = caller.or((!rule.is_interposer()).then(|| rule.owner()));
-                frames[count] = frame.address as u64;
-                count += 1;
-                if count >= depth && caller.is_some() || count == MAX_STACK_DEPTH {
-                    break;
-                }
-            }
-            let Some(next) = caller_of(frame, rule.step(), &mut read) else { break };
-            frame = next;
+        let walk = self.trail.walk(&mut self.rules, generation, registers, start, depth);
+        let hash = stack_ids::hash_of(Kind::Stack, &self.trail.addresses(depth, walk.is_whole));
+        // The stack's number is being fetched meanwhile.
+        let placer = self.read_python(depth);
+        let Self { cache, rules, trail, definitions, python } = self;
+        let window = trail.addresses(depth, walk.is_whole);
+        let number = if window.frames.is_empty() { Some(0) } else { definitions.intern(Kind::Stack, window, hash) };
+        let native = Stack { id: StackId(number.unwrap_or(0)), caller: walk.caller };
+        if number.is_some() && walk.is_repeatable {
+            cache.insert(registers, is_own_stack, key, trail.checks(), native);
         }
-        let kept = count.min(depth);
-        let is_truncated = kept > 0 && (!is_whole || count > depth);
-        frames[kept] = TRUNCATED;
-        let frames = &frames[..kept + usize::from(is_truncated)];
-        let stack = Stack { id: intern(frames), caller: caller.unwrap_or(Owner::Program) };
-        if stack.id != StackId(0) || frames.is_empty() {
-            draft.commit(stack);
-        }
-        stack
+        let Some(placer) = placer else { return native };
+        let frames = || trail.frames(rules, generation, registers, depth);
+        Stack { id: python.mix_with(native.id, placer, depth, definitions, frames), ..native }
     }
 
-    /// Empties the cache: its entries are of another thread's stack, or a capture that was cut short has left it half changed.
-    pub fn forget_stacks(&mut self) {
+    /// Forgets all that it knows: that is of another thread's stack, or a capture was cut short, or a definition is lost.
+    pub(super) fn forget_stacks(&mut self) {
         self.cache.invalidate();
         self.rules.invalidate();
+        self.trail.invalidate();
+        self.python.invalidate();
+        self.definitions.disown();
     }
 }

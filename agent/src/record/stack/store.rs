@@ -3,32 +3,53 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use trace::record::Owner;
+use trace::record::{CallId, Kind, Owner};
 
 use super::tables;
 use crate::record::modules::{LoadedModule, modules};
 use crate::record::stack_ids::forget_stacks;
-use crate::record::{generated, saved_modules};
+use crate::record::{ProcessRecorder, generated, saved_modules};
 use crate::sys::arch::Step;
 use crate::sys::lock::{self, Guarded, Held};
-use crate::sys::word_map::WordMap;
+use crate::sys::number_table::NumberTable;
 
 /// Rules are forgotten in blocks of this many addresses.
 const BLOCK_BYTES: usize = 4096;
 
-/// The [`Rule`] for each address that a walk has come to.
-static RULES: WordMap = WordMap::new();
+/// The [`Rule`] for each address that a walk has come to, by its [`hash`]. One that has been forgotten is [`FORGOTTEN`].
+static RULES: NumberTable = NumberTable::new();
+const FORGOTTEN: u64 = 1;
+/// An odd number, and its inverse.
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+const GATHER: u64 = 0xf1de_83e1_9937_733d;
+const _: () = assert!(SPREAD.wrapping_mul(GATHER) == 1);
 /// The blocks that have a rule, so that loading a module usually need not search `RULES`.
 static BLOCKS_WITH_RULES: Guarded<BTreeSet<usize>> = Guarded::new(BTreeSet::new());
+
+/// Each address has a hash of its own, whose low bits depend on all of its bits.
+#[inline(always)]
+fn hash(address: usize) -> u64 {
+    (address as u64).wrapping_mul(SPREAD).swap_bytes()
+}
+
+fn address_of(hash: u64) -> usize {
+    hash.swap_bytes().wrapping_mul(GATHER) as usize
+}
 
 /// Forgets what is known about these addresses, as a module is loaded or unloaded there.
 pub fn forget_code(held: Held<'_>, addresses: &Range<usize>) {
     tables::forget(held, addresses.start);
     let blocks = addresses.start / BLOCK_BYTES..addresses.end.div_ceil(BLOCK_BYTES);
     if BLOCKS_WITH_RULES.borrow_mut(held).extract_if(blocks.clone(), |_| true).count() > 0 {
-        RULES.clear_where(held, &|address| blocks.contains(&(address as usize / BLOCK_BYTES)));
+        let is_stale = |&hash: &u64| blocks.contains(&(address_of(hash) / BLOCK_BYTES));
+        RULES.hashes().filter(is_stale).for_each(|hash| RULES.set(hash, FORGOTTEN));
         forget_stacks();
     }
+}
+
+/// Has every rule looked up again, so that a new trace is told of its address.
+pub fn forget_all_code(held: Held<'_>) {
+    forget_code(held, &(0..usize::MAX));
 }
 
 /// What is known about an address in code: its unwind [`Step`], and whose code it is. Never 0.
@@ -42,7 +63,7 @@ impl Rule {
     const COMPILED: u64 = 1 << 60;
     /// The address is no place to return to, so a wrong frame pointer or table has led there.
     const NOT_CODE: u64 = 1 << 61;
-    /// Set in every rule, since 0 in a `WordMap` means no value.
+    /// Set in every rule, which tells it from no rule.
     const PRESENT: u64 = 1 << 63;
     const UNKNOWN: Self = Self(Step::END.0 | Self::PRESENT);
     const THUNK: Self = Self(Step::THUNK.0 | Self::AGENT | Self::COMPILED | Self::PRESENT);
@@ -59,10 +80,10 @@ impl Rule {
 
     #[inline(always)]
     pub fn at(address: usize) -> Self {
-        match RULES.get(address as u64) {
-            0 if hook::Thunk::at(address).is_some() => Self::THUNK,
-            0 => Self::from_unwind_tables(address),
-            known => Self(known),
+        match RULES.get(hash(address)) {
+            Some(known) if known != FORGOTTEN => Self(known),
+            _ if hook::Thunk::at(address).is_some() => Self::THUNK,
+            _ => Self::from_unwind_tables(address),
         }
     }
 
@@ -80,7 +101,11 @@ impl Rule {
                 Some(loaded) => saved_modules::on_stack(held, loaded),
                 None => generated::on_stack(held, address),
             }
-            RULES.set(held, address as u64, rule.0);
+            if let Some(mut recorder) = ProcessRecorder::get(held).filter(|_| rule.is_code() && !rule.is_agent()) {
+                recorder.push_list(Kind::FrameAddress, CallId(0), 0, &[address as u64]);
+            }
+            RULES.make_room(held);
+            RULES.set(hash(address), rule.0);
             BLOCKS_WITH_RULES.borrow_mut(held).insert(address / BLOCK_BYTES);
             rule
         };
@@ -133,7 +158,7 @@ impl RecentRules {
     #[inline(always)]
     pub fn at(&mut self, address: usize, generation: u64) -> Rule {
         let age = self.epoch + generation;
-        let entry = &mut self.entries[address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - Self::BITS)];
+        let entry = &mut self.entries[address.wrapping_mul(SPREAD as usize) >> (usize::BITS - Self::BITS)];
         if entry[0] == address as u64 && entry[2] == age {
             return Rule(entry[1]);
         }

@@ -37,10 +37,12 @@ struct Local {
 
 static_thread_local!(Local, "inject_gpu_local");
 
+fn is_recorded() -> bool {
+    settings().is_some_and(|settings| settings.events.contains(Events::GPU))
+}
+
 fn recording<T>(work: impl FnOnce(&mut ThreadRecorder) -> T) -> Option<T> {
-    settings()
-        .filter(|settings| settings.events.contains(Events::GPU))
-        .and_then(|_| with_recorder(record::Local::current(), work))
+    is_recorded().then(|| with_recorder(record::Local::current(), work))?
 }
 
 impl Request<'_> {
@@ -75,8 +77,7 @@ impl Request<'_> {
 
     fn record(self, recorder: &mut ThreadRecorder, kind: Kind, stamp: Option<u64>, memory: &Memory, error: i32) {
         let depth = settings().filter(|_| kind != Kind::GpuFree).map_or(0, |settings| settings.stack_depth);
-        let stack =
-            if depth == 0 { 0 } else { recorder.unwinder.capture(self.call.caller(), Start::Caller, depth).id.0 };
+        let stack = if depth == 0 { 0 } else { recorder.capture(self.call.caller(), Start::Caller, depth).id.0 };
         let [a, b, c, d, e] = memory.to_words(error);
         let head = Head::new(kind, CALL_NAMES.id(self.call.context()), 5, stack);
         recorder.push([head.0, stamp.unwrap_or_else(|| recorder.now()), a, b, c, d, e]);
@@ -201,8 +202,8 @@ impl Request<'_> {
         };
         // What goes with its context while the process exits is a leak of the program's, so the trace keeps it.
         let is_leak = what.ends_context() && exit::has_begun();
-        let (result, is_gone) = (!pending.freed.is_empty() && !is_leak)
-            .then(|| recording(|recorder| recorder.around_release(record)))
+        let (result, is_gone) = (!pending.freed.is_empty() && !is_leak && is_recorded())
+            .then(|| record::with_recorder_for_release(record::Local::current(), record))
             .flatten()
             .unwrap_or_else(make);
         if !is_gone {

@@ -24,7 +24,7 @@ pub fn record_allocation(recorder: &mut ThreadRecorder, call: &Call, block: usiz
     let target = Target::of(call);
     let stack = match target.stack_depth {
         0 => 0,
-        depth => recorder.unwinder.capture(call.caller(), Start::Caller, depth).id.0,
+        depth => recorder.capture(call.caller(), Start::Caller, depth).id.0,
     };
     let head = Head::new(if block == 0 { Kind::AllocFailed } else { Kind::Alloc }, target.call, slack_words, stack);
     recorder.push([head.0, recorder.now(), block as u64, size as u64]);
@@ -274,8 +274,7 @@ pub unsafe extern "C-unwind" fn reallocate(call: &Call) -> usize {
         }
         return result;
     }
-    scan::wait_if_scanning();
-    let result = with_recorder(thread, |recorder| recorder.around_release(record)).unwrap_or_else(forward);
+    let result = record::with_recorder_for_release(thread, record).unwrap_or_else(forward);
     let new = target.new_block(call, result);
     if target.is_scanned {
         scan::after_allocation(new);

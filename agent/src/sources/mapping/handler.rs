@@ -10,7 +10,7 @@ use super::effects::{self, Effect, Request};
 use super::publish;
 use crate::record::allocator_scope::{is_in_allocator, may_miss_libc_calls};
 use crate::record::stack::{self, Start};
-use crate::record::{self, ThreadRecorder, python, with_recorder};
+use crate::record::{self, ThreadRecorder, python};
 use crate::sys::lock::{self, Guarded, Held};
 use crate::sys::settings::settings;
 use crate::sys::{maps, own_pages};
@@ -149,8 +149,7 @@ fn record(index: usize, request: Request<'_>, from: Registers, start: Start, mak
                     if number == libc::SYS_shmat {
                         lock::with(|held| SEGMENTS.borrow_mut(held).insert(address, size));
                     }
-                    let stack =
-                        recorder.unwinder.capture(from, start, settings().map_or(0, |settings| settings.stack_depth));
+                    let stack = recorder.capture(from, start, settings().map_or(0, |settings| settings.stack_depth));
                     let owner = match stack.caller {
                         _ if is_in_allocator(from.frame_pointer_slot) => Owner::Allocator,
                         Owner::Libc if may_miss_libc_calls() && is_for_libcs_heap(request, from) => Owner::Allocator,
@@ -168,6 +167,5 @@ fn record(index: usize, request: Request<'_>, from: Registers, start: Start, mak
         });
         result
     };
-    record::scan::wait_if_scanning();
-    with_recorder(record::Local::current(), |recorder| recorder.around_release(record)).unwrap_or_else(make)
+    record::with_recorder_for_release(record::Local::current(), record).unwrap_or_else(make)
 }

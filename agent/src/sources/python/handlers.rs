@@ -90,7 +90,7 @@ impl<'a> Request<'a> {
     fn record_new(self, recorder: &mut ThreadRecorder, block: usize, size: usize) {
         let stack = match self.stack_depth {
             0 => 0,
-            depth => recorder.unwinder.capture(self.call.caller(), Start::Caller, depth).id.0,
+            depth => recorder.capture(self.call.caller(), Start::Caller, depth).id.0,
         };
         let head = Head::new(Kind::PythonAlloc, CALL_NAMES.id(self.call.context()), 0, stack);
         recorder.push([head.0, recorder.now(), block as u64, size as u64]);
@@ -127,9 +127,7 @@ impl<'a> Request<'a> {
             }
             new
         };
-        record::scan::wait_if_scanning();
-        with_recorder(record::Local::current(), |recorder| recorder.around_release(record))
-            .unwrap_or_else(|| self.forward())
+        record::with_recorder_for_release(record::Local::current(), record).unwrap_or_else(|| self.forward())
     }
 
     #[inline(always)]

@@ -131,9 +131,7 @@ fn record(call: &Call, kind: Kind, storage: Storage) {
     }
     with_recorder(record::Local::current(), |recorder| {
         let stack = match settings.stack_depth {
-            depth @ 1.. if kind != Kind::TensorFree => {
-                recorder.unwinder.capture(call.caller(), Start::Caller, depth).id.0
-            }
+            depth @ 1.. if kind != Kind::TensorFree => recorder.capture(call.caller(), Start::Caller, depth).id.0,
             _ => 0,
         };
         let [a, b, c, d] = storage.to_words();

@@ -45,6 +45,48 @@ fn each_greenlet_has_its_own_frames() {
     assert_eq!(agrees_with_traceback(&with_programs(), &["--python-objects", SYSTEM, "switches.py"]), 200);
 }
 
+#[test]
+#[ignore = "needs Python: scripts/test runs it"]
+fn each_stack_is_right_however_much_it_shares_with_the_last() {
+    let sandbox = with_programs();
+    let runs = every_python().into_iter().map(|python| (python, 1024)).chain([(SYSTEM.into(), 6), (conda("3.13"), 6)]);
+    for (python, depth) in runs {
+        let printed = sandbox.launch(&["--stack-depth", &depth.to_string(), &python, "wander.py"]).run().quiet();
+        let events = sandbox.events(r#""size":77"#);
+        let recorded: HashMap<_, _> = events.iter().map(|event| (integer(&event["size"]), &event["stack"])).collect();
+        let brief = |frame: &Value| match frame["function"].as_str()? {
+            name if is_python(frame) => Some(json!([name.rsplit('.').next(), frame["line"]])),
+            name => (name == "deliver").then(|| json!(name)),
+        };
+        for line in printed.lines() {
+            let (size, mut expected): (u64, Vec<Value>) = serde_json::from_str(line).unwrap();
+            if depth < 1024 {
+                // The native frames do not reach the bridge.
+                expected = expected.into_iter().filter(Value::is_array).take(depth - 1).collect();
+            }
+            let frames = Vec::from_iter(items(recorded[&size]).iter().filter_map(brief));
+            assert_eq!(frames[1..], expected, "{size} bytes, in {python}");
+        }
+        assert_eq!(printed.lines().count(), 450);
+    }
+}
+
+#[test]
+#[ignore = "needs Python: scripts/test runs it"]
+fn stacks_that_differ_only_in_where_c_comes_between_are_told_apart() {
+    let sandbox = with_programs();
+    for levels in [10, 60, 64, 200] {
+        sandbox.launch(&["--stack-depth", "1024", SYSTEM, "detour.py", &levels.to_string()]).run().quiet();
+        for detour in 0..4 {
+            // There is a byte for a final zero.
+            let stack = allocation(&sandbox, "heap", 7_700_001 + detour)["stack"].take();
+            let names = items(&stack).iter().rev().filter_map(|frame| frame["function"].as_str());
+            let steps_before = names.take_while(|&name| name != "ffi_call").filter(|&name| name == "step").count();
+            assert_eq!(steps_before as u64, detour + 1, "{levels} levels: {stack}");
+        }
+    }
+}
+
 /// The frames of `relay.py` and its library.
 fn relay_frames(stack: &Value) -> Vec<&str> {
     let is_ours =

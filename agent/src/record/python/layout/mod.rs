@@ -35,8 +35,9 @@ pub struct Bytecode {
 pub enum Entries {
     /// Each frame has a call of its own.
     EachFrame,
-    /// Each call has a `_PyCFrame` on the native stack, with the next one's address at this offset.
-    CFrames { previous: usize },
+    /// Each call has a `_PyCFrame` on the native stack, with the next one's address at `previous`. Its first frame has
+    /// a flag at `is_entry`.
+    CFrames { previous: usize, is_entry: usize },
     /// Each call begins with a frame on the native stack that runs no code, and that its owner gives away.
     Shims,
 }
@@ -111,7 +112,7 @@ const V3_10: Layout =
 const V3_11: Layout = Layout {
     first_frame: FirstFrame::ThroughCFrame { cframe: 56, frame: 8 },
     thread_id: Some(152),
-    entries: Entries::CFrames { previous: 16 },
+    entries: Entries::CFrames { previous: 16, is_entry: 68 },
     frame_previous: 48,
     frame_position: 56,
     frame_owner: 69,

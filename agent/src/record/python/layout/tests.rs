@@ -40,7 +40,9 @@ fn claims(minor: u8, layout: &Layout) -> Vec<(String, usize)> {
     }
     match layout.entries {
         Entries::EachFrame => {}
-        Entries::CFrames { previous } => all.push(at("_PyCFrame", "previous", previous)),
+        Entries::CFrames { previous, is_entry } => {
+            all.extend([at("_PyCFrame", "previous", previous), at(frame, "is_entry", is_entry)])
+        }
         Entries::Shims => {
             let owner = by_version(&[(12, "FRAME_OWNED_BY_CSTACK"), (14, "FRAME_OWNED_BY_INTERPRETER")]);
             all.push((owner.into(), FIRST_SHIM_OWNER.into()));

@@ -101,7 +101,7 @@ impl Step {
 }
 
 /// A frame of a stack that is being unwound.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Frame {
     /// An address within the instruction that the frame is at.
     pub address: usize,

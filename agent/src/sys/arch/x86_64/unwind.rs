@@ -61,8 +61,9 @@ impl Step {
     /// unwind entry.
     pub fn of_kernel(address: usize) -> Option<Self> {
         const SIGNAL_RETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05];
-        let next =
-            Some(address.wrapping_add(1)).filter(|&next| hook::is_readable(next) && hook::is_readable(next + 8))?;
+        let is_readable =
+            |&next: &usize| hook::is_readable(next) && (next % 4096 < 4088 || hook::is_readable(next + 8));
+        let next = Some(address.wrapping_add(1)).filter(is_readable)?;
         // SAFETY: the bytes are readable.
         (unsafe { *(next as *const [u8; 9]) } == SIGNAL_RETURN).then_some(Self::new(Base::Signal, 0, 0))
     }
@@ -118,7 +119,7 @@ impl Step {
 }
 
 /// A frame of a stack that is being unwound.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Frame {
     /// An address within the instruction that the frame is at.
     pub address: usize,
