@@ -13,6 +13,7 @@ use trace::read::{Event, Image, What};
 use trace::record::{CallId, Events, Kind, Mapping, Owner, StackId};
 use trace::scan::{self, Clue, Interpreter, Scan};
 
+use super::aliases::Aliases;
 use super::blocks::{Block, Blocks};
 
 /// What a parent has held is kept this long for its child, which may never come.
@@ -124,6 +125,7 @@ impl Holdings {
 struct Running {
     name: ImageName,
     holdings: Holdings,
+    aliases: Aliases,
     /// By ID: whose each call stack is, and the number of its first site.
     roles: Vec<Role>,
     sites_by_stack: Vec<u32>,
@@ -146,6 +148,7 @@ impl Running {
         Self {
             name: image.name,
             holdings,
+            aliases: Aliases::default(),
             roles: Vec::new(),
             sites_by_stack: Vec::new(),
             other_sites: HashMap::default(),
@@ -174,14 +177,26 @@ impl Running {
 
     #[inline]
     fn site(&mut self, stack: StackId, call: CallId) -> u32 {
-        let first = self.sites_by_stack.get(stack.0 as usize).copied();
-        match first.filter(|&number| self.holdings.site(number).is_some_and(|site| site.call == call)) {
-            Some(number) => number,
-            None => self.other_site(stack, call),
-        }
+        self.usual_site(stack, call).unwrap_or_else(|| self.site_of_original(stack, call))
     }
 
+    #[inline]
+    fn usual_site(&self, stack: StackId, call: CallId) -> Option<u32> {
+        let first = self.sites_by_stack.get(stack.0 as usize).copied();
+        first.filter(|&number| self.holdings.site(number).is_some_and(|site| site.call == call))
+    }
+
+    /// All numbers of a stack lead to the sites of its first one.
     #[inline(never)]
+    fn site_of_original(&mut self, stack: StackId, call: CallId) -> u32 {
+        let original = self.aliases.first(stack);
+        let number = self.usual_site(original, call).unwrap_or_else(|| self.other_site(original, call));
+        if original != stack {
+            self.sites_by_stack[stack.0 as usize] = number;
+        }
+        number
+    }
+
     fn other_site(&mut self, stack: StackId, call: CallId) -> u32 {
         let site = Site { stack, call, role: self.role(stack) };
         let Holdings { sites, first_own_site, .. } = &mut self.holdings;
@@ -240,10 +255,20 @@ impl Running {
                     self.holdings.mappings.get(&address).copied().filter(|_| image.call_name(call) == "mremap");
                 pages(call, address, size).into_iter().for_each(|range| self.holdings.mappings.remove(range));
             }
-            What::Stack { id, frames } => self.define(id, self.role_of_frames(frames)),
-            What::MixedStack { id, stack } => self.define(id, self.role(stack.native)),
+            What::Stack { id, frames } => {
+                self.aliases.add_native(id, frames);
+                self.define(id, self.role_of_frames(frames));
+            }
+            What::PythonStack { number, frames } => self.aliases.add_python(number, frames),
+            What::MixedStack { id, stack } => {
+                self.aliases.add_mixed(id, stack);
+                self.define(id, self.role(stack.native));
+            }
             What::Load(module) => _ = self.holdings.modules.insert(module.start, (module.clone(), Role::of(module))),
-            What::Unload(module) => _ = self.holdings.modules.remove(&module.start),
+            What::Unload(module) => {
+                self.holdings.modules.remove(&module.start);
+                self.aliases.forget_addresses();
+            }
             What::Clue(&Clue::Ignore(address)) => _ = self.holdings.ignored.insert(address),
             What::Clue(&Clue::Interpreter(interpreter)) => _ = self.holdings.interpreter.get_or_insert(interpreter),
             _ => {}

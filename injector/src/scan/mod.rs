@@ -7,6 +7,7 @@
 //! 4. The `graph` has every word that points into a node.
 //! 5. The `verdict` says what is lost. The `holders` come from the graph's `dominators`, and are broken down into `parts`.
 
+mod aliases;
 mod blocks;
 mod census;
 mod dominators;

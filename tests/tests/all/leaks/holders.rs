@@ -27,6 +27,13 @@ fn a_global_has_its_line_and_the_fields_that_lead_to_its_blocks() {
 }
 
 #[test]
+fn blocks_from_one_stack_are_one_part_whichever_thread_made_them() {
+    let sandbox = with_programs(&["shared.c"]);
+    let holder = scan(&sandbox, &["./shared"])["holders"][0].take();
+    assert_eq!(parts(&holder, "field"), [json!([0, "[]", 400])], "{holder}");
+}
+
+#[test]
 fn a_container_is_seen_before_its_destructor_empties_it() {
     let sandbox = with_programs(&["containers.cpp"]);
     let holder = scan(&sandbox, &["./containers"])["holders"][0].take();
