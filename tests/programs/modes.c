@@ -69,6 +69,12 @@ static void lock_memory(void)
     CHECK(!mlockall(MCL_CURRENT | MCL_FUTURE), "mlockall: %s", strerror(errno));
     CHECK(madvise(range, 1 << 20, MADV_DONTNEED), "an old range is not locked");
     CHECK(madvise(map_anonymous(1 << 20), 1 << 20, MADV_DONTNEED), "a new range is not locked");
+
+    /* It uses all of the limit but what its second thread needs, which is less than a ring. */
+    void *spare = map_anonymous(384 << 10);
+    for (size_t bytes = 0; bytes < limit.rlim_cur; bytes += 16 << 10)
+        kept = mmap(NULL, 16 << 10, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    munmap(spare, 384 << 10);
 }
 
 /* Unmaps the rings, as stress-ng does, together with a page of its own next to them where that is free. */

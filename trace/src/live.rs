@@ -5,7 +5,7 @@
 mod anchor;
 mod turnstile;
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::mem::offset_of;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
@@ -224,6 +224,27 @@ pub struct MappedSlot {
 // SAFETY: the mapping belongs to no thread, and every field of a slot is atomic.
 unsafe impl Send for MappedSlot {}
 
+/// Has `map` map this many bytes. After `mlockall(MCL_FUTURE)` the kernel refuses a mapping that would pass the limit on locked
+/// memory, but it lets one grow that has been unlocked.
+///
+/// # Safety
+///
+/// `map` must return a new mapping of the size that it is given, which may be grown and moved.
+pub unsafe fn map_despite_lock_limit(
+    bytes: usize,
+    map: impl Fn(usize) -> io::Result<*mut c_void>,
+) -> io::Result<*mut c_void> {
+    let page = match map(bytes) {
+        Err(Errno::AGAIN) => map(1)?,
+        other => return other,
+    };
+    // SAFETY: the page is new, and nothing else knows of it.
+    unsafe {
+        let grown = mm::munlock(page, 1).and_then(|()| mm::mremap(page, 1, bytes, mm::MremapFlags::MAYMOVE));
+        grown.inspect_err(|_| _ = mm::munmap(page, 1))
+    }
+}
+
 impl MappedSlot {
     /// Grows the file by slot number `index` and maps it. The disk space is claimed first, because a
     /// write to a mapped hole on a full disk is a SIGBUS.
@@ -267,7 +288,9 @@ impl MappedSlot {
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, at an address that the kernel picks, of bytes that the file has.
-        let memory = unsafe { mm::mmap(ptr::null_mut(), SLOT_BYTES, access, flags, file, start)? };
+        let memory = unsafe {
+            map_despite_lock_limit(SLOT_BYTES, |bytes| mm::mmap(ptr::null_mut(), bytes, access, flags, file, start))?
+        };
         // Without this, the first touch reads ahead through the whole file.
         // SAFETY: the advice changes no contents.
         let _ = unsafe { mm::madvise(memory, SLOT_BYTES, mm::Advice::Random) };

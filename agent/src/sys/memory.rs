@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use dlmalloc::Dlmalloc;
 use rustix::io::{self, Errno};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use trace::live::map_despite_lock_limit;
 
 use super::thread::sleep_us;
 use super::{arena, own_pages, sandbox};
@@ -23,7 +24,9 @@ pub fn map<T>() -> io::Result<NonNull<T>> {
 pub fn map_bytes(bytes: usize) -> io::Result<NonNull<u8>> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: a new mapping, at an address that the kernel picks.
-    let pages = unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE)? };
+    let map = |bytes| unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE) };
+    // SAFETY: so it is a new one.
+    let pages = if sandbox::is_confined() { map(bytes) } else { unsafe { map_despite_lock_limit(bytes, map) } }?;
     own_pages::add(pages as usize, bytes);
     // A reading of the RSS knows the agent's memory by this pair of flags, which also keeps it out of core dumps.
     for advice in [mm::Advice::Random, mm::Advice::LinuxDontDump] {
