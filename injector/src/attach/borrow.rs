@@ -231,7 +231,8 @@ impl<'a> Search<'a> {
         }
         // A signal frame cancels `restart_syscall`, so the call itself must be known.
         let blocked = call.filter(|call| call.is_blocked);
-        if judge(&stack, call, self.purpose) < least
+        let signal_mask = thread.signal_mask()?;
+        if judge(&stack, call, signal_mask, self.purpose) < least
             || blocked.is_some_and(|call| call.number == libc::SYS_restart_syscall)
         {
             return Ok(Err(if blocked.is_none() { Passed::Running } else { Passed::Busy }));
@@ -259,7 +260,6 @@ impl<'a> Search<'a> {
             return Ok(Err(Passed::OtherStack));
         }
         let registers = blocked.map_or(registers, |call| registers.repeating(call));
-        let signal_mask = thread.signal_mask()?;
         Ok(Ok(Borrowed { process, thread, registers, vectors, signal_mask, blocked, restorer, stack_top }))
     }
 }

@@ -51,7 +51,10 @@ pub fn reaches_start(stack: &Stack) -> bool {
     within_start(stack).is_some()
 }
 
-pub fn judge(stack: &Stack, call: Option<SystemCall>, purpose: Purpose) -> Safety {
+/// The first signal that libc keeps for itself, and lets no program block. The agent blocks it while it holds its lock.
+const LIBCS_SIGNAL: u64 = 1 << (32 - 1);
+
+pub fn judge(stack: &Stack, call: Option<SystemCall>, signal_mask: u64, purpose: Purpose) -> Safety {
     let call = call.filter(|call| !FORKS.contains(&call.number) && !MEMORY_CALLS.contains(&call.number));
     let blocked = call.filter(|call| call.is_blocked);
     // The agent makes a `wait` for the program, and holds nothing meanwhile.
@@ -60,7 +63,12 @@ pub fn judge(stack: &Stack, call: Option<SystemCall>, purpose: Purpose) -> Safet
         return Safety::Unsafe;
     }
     if purpose == Purpose::LetGo {
-        return Safety::Certain;
+        // The lock's holder can be outside the agent's own code: in libc, the vDSO or a stub.
+        return match signal_mask & LIBCS_SIGNAL {
+            0 => Safety::Certain,
+            _ if stack.roles.contains(&Role::Agent) => Safety::Unsafe,
+            _ => Safety::Likely,
+        };
     }
     let frames = within_start(stack).unwrap_or(&stack.roles);
     let (system, callers) =
@@ -117,7 +125,22 @@ mod tests {
         ] {
             let start: &[Role] = if end == End::Outermost { &[Libc, Libc] } else { &[] };
             let stack = Stack { roles: [inner, start].concat(), end };
-            assert_eq!(judge(&stack, call, Purpose::Attach), safety, "{inner:?} {end:?} {call:?}");
+            assert_eq!(judge(&stack, call, 0, Purpose::Attach), safety, "{inner:?} {end:?} {call:?}");
+        }
+    }
+
+    #[test]
+    fn a_thread_that_may_hold_the_agents_lock_is_not_asked_to_let_go() {
+        let as_a_program_can = !(3 << 31);
+        for (roles, signal_mask, safety) in [
+            (&[Libc, Agent, Program][..], 0, Safety::Certain),
+            (&[Libc, Agent, Program], as_a_program_can, Safety::Certain),
+            (&[Libc, Agent, Program], u64::MAX, Safety::Unsafe),
+            (&[], u64::MAX, Safety::Likely),
+            (&[Agent, Program], 0, Safety::Unsafe),
+        ] {
+            let stack = Stack { roles: roles.into(), end: End::Lost };
+            assert_eq!(judge(&stack, None, signal_mask, Purpose::LetGo), safety, "{roles:?} {signal_mask:x}");
         }
     }
 }
