@@ -10,7 +10,7 @@ use trace::drain::{self, Scratch};
 use trace::folder::{Folder, Place};
 use trace::gpu::{Memory, Space, Vendor};
 use trace::message::{Code, Crash, Definition, Exec, Function, Hooked, Info, Message, Module, ThreadName, Unhooked};
-use trace::python::{Evaluation, Frame, MixedStack};
+use trace::python::{Frame, MixedStack};
 use trace::read::Trace;
 use trace::record::{CallId, Events, Head, Kind, Mapping, Owner, StackId};
 use trace::residency::{Area, Residency};
@@ -90,10 +90,7 @@ impl Records {
                 let edit = trace::edit::Edit::new(1, 1, 1, 1);
                 self.push_list(kind, 2, &[edit.to_word(), Frame { code: 1, line: 4 }.to_word()]);
             }
-            Kind::MixedStack => {
-                let evaluation = Evaluation { native_index: 1, python_frames: 2 };
-                self.push_list(kind, 2, &[MixedStack::first_word(StackId(1), 1), evaluation.to_word()]);
-            }
+            Kind::MixedStack => self.push_list(kind, 2, &[MixedStack::first_word(StackId(1), 1), 0b10, 0b10]),
             Kind::TensorAlloc => (2..4).for_each(|serial| self.push_list(kind, 2, &tensor(serial << 20))),
             Kind::TensorFree => self.push_list(kind, 2, &tensor(3 << 20)),
             Kind::TensorFailed => self.push_list(kind, 2, &tensor(0)),

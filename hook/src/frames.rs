@@ -58,6 +58,15 @@ impl<'a> Entry<'a> {
         Row::of(&self.section, &self.bases, &self.description, address as u64)
     }
 
+    /// Shows `visit` the rules of the whole function in order, until they end or cannot be read.
+    pub fn for_each_row(&self, mut visit: impl FnMut(&Row<'a>)) {
+        let mut context = UnwindContext::new();
+        let Ok(mut table) = self.description.rows(&self.section, &self.bases, &mut context) else { return };
+        while let Ok(Some(rules)) = table.next_row() {
+            visit(&Row::new(&self.section, &self.description, rules));
+        }
+    }
+
     /// The function's addresses.
     pub fn function(&self) -> Range<usize> {
         self.description.initial_address() as usize..self.description.end_address() as usize
@@ -91,15 +100,22 @@ impl<'a> Row<'a> {
         description: &FrameDescriptionEntry<Bytes<'a>>,
         address: u64,
     ) -> Option<Self> {
-        Some(Self {
-            rules: description
-                .unwind_info_for_address(section, bases, &mut UnwindContext::new(), address)
-                .ok()?
-                .clone(),
+        let mut context = UnwindContext::new();
+        let rules = description.unwind_info_for_address(section, bases, &mut context, address).ok()?;
+        Some(Self::new(section, description, rules))
+    }
+
+    fn new(
+        section: &impl UnwindSection<Bytes<'a>>,
+        description: &FrameDescriptionEntry<Bytes<'a>>,
+        rules: &UnwindTableRow<usize>,
+    ) -> Self {
+        Self {
+            rules: rules.clone(),
             return_address: description.cie().return_address_register(),
             is_signal_frame: description.is_signal_trampoline(),
             section: *section.section(),
-        })
+        }
     }
 
     /// The operations of an expression in one of the rules.

@@ -25,22 +25,6 @@ impl Frame {
     }
 }
 
-/// One call of the interpreter's evaluation loop.
-#[derive(Clone, Copy)]
-pub struct Evaluation {
-    /// The index of the loop's own frame in the native stack.
-    pub native_index: u32,
-    /// How many Python frames it and the calls within it are running.
-    pub python_frames: u32,
-}
-
-impl Evaluation {
-    /// Encodes it as an operand.
-    pub fn to_word(self) -> u64 {
-        u64::from(self.native_index) << 32 | u64::from(self.python_frames)
-    }
-}
-
 /// A native stack and a Python stack that a thread had at one time.
 #[derive(Clone, Copy, Debug)]
 pub struct MixedStack<'a> {
@@ -48,19 +32,35 @@ pub struct MixedStack<'a> {
     pub native: StackId,
     /// The number of the Python stack.
     pub python: u32,
-    /// The word of each [`Evaluation`], innermost first.
-    pub evaluations: &'a [u64],
+    /// Where the calls of the interpreter's evaluation loop are: two words for every 64 frames, whose lowest bit is for the
+    /// innermost. The first has the native frames that run Python frames, and the second the outermost that each of them runs.
+    /// One of the two may have more bits than the other, and those mean nothing.
+    pub evaluations: &'a [[u64; 2]],
 }
 
 impl<'a> MixedStack<'a> {
-    /// The first operand. An [`Evaluation`] follows for each call of the loop, innermost first.
+    /// The first operand. The [`Self::evaluations`] follow.
     pub fn first_word(native: StackId, python: u32) -> u64 {
         u64::from(python) << 32 | u64::from(native.0)
     }
 
     pub(crate) fn from_words(words: &'a [u64]) -> Option<Self> {
-        let (&first, evaluations) = words.split_first()?;
+        let (&first, rest) = words.split_first()?;
+        let (evaluations, []) = rest.as_chunks() else { return None };
         Some(Self { native: StackId(first as u32), python: (first >> 32) as u32, evaluations })
+    }
+
+    /// The index of each frame that has its bit set, in the first or the second word of the evaluations.
+    fn marked(&self, side: usize) -> impl Iterator<Item = usize> {
+        self.evaluations.iter().enumerate().flat_map(move |(index, words)| {
+            let rests = std::iter::successors(Some(words[side]), |rest| Some(rest & rest.wrapping_sub(1)));
+            rests.take_while(|&rest| rest != 0).map(move |rest| 64 * index + rest.trailing_zeros() as usize)
+        })
+    }
+
+    /// For each call of the loop from the innermost, the index of its native frame and of its outermost Python frame.
+    pub fn calls(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.marked(0).zip(self.marked(1))
     }
 
     /// The frames of both stacks in the order of the calls, innermost first. Python frames come just before the frame of
@@ -69,9 +69,9 @@ impl<'a> MixedStack<'a> {
         let mut all = Vec::with_capacity(native.len() + python.len());
         let mut native_done = 0;
         let mut python_done = 0;
-        for &word in self.evaluations {
-            let native_end = ((word >> 32) as usize).clamp(native_done, native.len());
-            let python_end = (word as u32 as usize).clamp(python_done, python.len());
+        for (call, outermost) in self.calls() {
+            let native_end = call.min(native.len());
+            let python_end = (outermost + 1).min(python.len());
             all.extend_from_slice(&native[native_done..native_end]);
             all.extend_from_slice(&python[python_done..python_end]);
             native_done = native_end;
@@ -87,17 +87,26 @@ impl<'a> MixedStack<'a> {
 mod tests {
     use super::*;
 
-    fn mixed(evaluations: &[(u32, u32)]) -> String {
-        let word = |&(native_index, python_frames)| Evaluation { native_index, python_frames }.to_word();
-        let words = Vec::from_iter([0].into_iter().chain(evaluations.iter().map(word)));
+    fn mixed(evaluations: &[u64]) -> String {
+        let words = [&[0], evaluations].concat();
         MixedStack::from_words(&words).unwrap().interleave(&['a', 'b', 'c', 'd'], &['1', '2', '3']).iter().collect()
     }
 
     #[test]
     fn each_frame_comes_once_whatever_the_record_says() {
-        assert_eq!(mixed(&[(1, 2), (3, 3)]), "a12bc3d");
-        assert_eq!(mixed(&[(0, 1)]), "1abcd23");
+        assert_eq!(mixed(&[0b1010, 0b110]), "a12bc3d");
+        assert_eq!(mixed(&[0b1, 0b101]), "1abcd23");
         assert_eq!(mixed(&[]), "abcd123");
-        assert_eq!(mixed(&[(3, 2), (1, 1), (99, 99)]), "abc12d3");
+        assert_eq!(mixed(&[0b1000, 0b10, u64::MAX, u64::MAX]), "abc12d3");
+        assert!(MixedStack::from_words(&[0, 1]).is_none());
+    }
+
+    #[test]
+    fn each_further_pair_of_words_is_for_64_more_frames() {
+        let stack = MixedStack { native: StackId(1), python: 1, evaluations: &[[1 << 63, 0], [0b10, 0b11]] };
+        let native = Vec::from_iter(0..70);
+        let python = Vec::from_iter(100..166);
+        let expected = [&native[..63], &python[..65], &native[63..65], &python[65..], &native[65..]].concat();
+        assert_eq!(stack.interleave(&native, &python), expected);
     }
 }

@@ -1,4 +1,4 @@
-//! Gives each distinct stack a number, and defines it in the trace the first time.
+//! Gives each stack a number, and defines it in the trace the first time. A stack may get a few numbers before one stays.
 //!
 //! The thread that first has a stack defines it in its own ring, which needs no lock. Only that thread may use the number,
 //! since a reader may have the other rings and not yet that one. So a second thread defines the stack again, in the first ring and
@@ -23,6 +23,8 @@ static LAST_OWNER: AtomicU32 = AtomicU32::new(0);
 /// Each stack's owner in the high half and its number in the low, by a 64-bit hash of its record and the generation. Among
 /// a million stacks, the chance that any two are taken for one is 3 in 100 million.
 static NUMBERS: NumberTable = NumberTable::new();
+/// The most stacks in a row that are defined without a search for their number.
+const MAX_SKIPPED: u8 = 31;
 /// The owner of the numbers that any thread may use.
 const ALL: u32 = 0;
 /// Makes the numbers of places differ in all their bits.
@@ -45,31 +47,22 @@ pub fn forget_stacks() {
     GENERATION.fetch_add(1, Release);
 }
 
-/// A hash of some words, and of what the `seed` stands for. The entry for it is fetched into the CPU's cache from now on.
 #[inline(always)]
-pub fn hash(words: &[u64], seed: u64) -> u64 {
+fn hash_of(kind: Kind, window: &Window<'_>) -> u64 {
     // Each pair of words is mixed with its place, so that no multiplication waits for the one before.
-    let (pairs, rest) = words.as_chunks();
-    let mut sum = mix(rest.first().copied().unwrap_or(0), words.len() as u64);
+    let (pairs, rest) = window.frames.as_chunks();
+    let mut sum = mix(rest.first().copied().unwrap_or(0), window.frames.len() as u64);
     let mut place = 0u64;
     for &[one, other] in pairs {
         place = place.wrapping_add(PLACE_STEP);
         sum = sum.rotate_left(1).wrapping_add(mix(one.wrapping_add(place), other ^ place));
     }
-    let hash = mix(sum, seed);
-    NUMBERS.prefetch(hash);
-    hash
-}
-
-/// The [`hash`] of a native or a Python stack.
-#[inline(always)]
-pub fn hash_of(kind: Kind, window: &Window<'_>) -> u64 {
-    hash(window.frames, mix(generation(), 2 * kind as u64 + u64::from(window.is_truncated)))
+    mix(sum, mix(generation(), 2 * kind as u64 + u64::from(window.is_truncated)))
 }
 
 /// Where a stack that a thread has no number for is to be defined.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Ring {
+enum Ring {
     Own,
     First,
 }
@@ -82,7 +75,8 @@ fn next_number(kind: Kind) -> Option<u32> {
 
 /// A number for a stack that any thread may use, unless its record was lost. It is `owner` that asks.
 #[cold]
-pub fn share(kind: Kind, mut window: Window<'_>, hash: u64, owner: u32) -> Option<u32> {
+pub fn share(kind: Kind, mut window: Window<'_>, owner: u32) -> Option<u32> {
+    let hash = hash_of(kind, &window);
     let known = || NUMBERS.get(hash).and_then(|entry| u32::try_from(entry).ok());
     let mut define = |held: Held<'_>| {
         let mut recorder = ProcessRecorder::get(held)?;
@@ -105,6 +99,31 @@ pub fn share(kind: Kind, mut window: Window<'_>, hash: u64, owner: u32) -> Optio
     known().or_else(|| lock::with(|held| known().or_else(|| define(held)))?)
 }
 
+/// Decides when to search for a stack's number. All zeros is one that searches.
+///
+/// A search misses the CPU's caches, and takes longer than a definition. So while searches fail, as they do when a program
+/// starts, ever more stacks are defined without one, and get no entry. Each failure does add an entry, which bounds the repeats.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Backoff {
+    /// How many are still to be skipped, and how many will be after the next failure.
+    left: u8,
+    next: u8,
+}
+
+impl Backoff {
+    #[inline(always)]
+    fn skips(&mut self) -> bool {
+        self.left.checked_sub(1).map(|left| self.left = left).is_some()
+    }
+
+    #[inline(always)]
+    fn note(&mut self, has_found: bool) {
+        *self =
+            if has_found { Self::default() } else { Self { left: self.next, next: MAX_SKIPPED.min(self.next + 1) } };
+    }
+}
+
 /// The stacks that one recorder defines in its own ring. All zeros is a valid one.
 #[repr(C)]
 pub struct Definitions {
@@ -114,6 +133,8 @@ pub struct Definitions {
     waiting: usize,
     /// The numbers of the latest native stack in the ring, and of the latest Python stack.
     bases: [u32; 2],
+    /// For native, Python and mixed stacks.
+    backoffs: [Backoff; 3],
     words: [u64; 3 * (2 + MAX_OPERANDS)],
 }
 
@@ -123,6 +144,7 @@ impl Definitions {
         self.owner = ALL;
         self.waiting = 0;
         self.bases = [0; 2];
+        self.backoffs = Default::default();
     }
 
     /// Changes whenever it has given up its numbers.
@@ -134,19 +156,9 @@ impl Definitions {
         self.owner
     }
 
-    /// The number of the stack with a hash, or else where to define it.
+    /// Gives a stack a number in the thread's own ring, unless there are none left.
     #[inline(always)]
-    pub fn find(&mut self, hash: u64) -> Result<u32, Ring> {
-        let entry = NUMBERS.get(hash).ok_or(Ring::Own)?;
-        [ALL, self.owner()].contains(&((entry >> 32) as u32)).then_some(entry as u32).ok_or(Ring::First)
-    }
-
-    /// Gives a stack a number, unless its record was lost.
-    #[inline(never)]
-    pub fn define(&mut self, kind: Kind, mut window: Window<'_>, hash: u64, ring: Ring) -> Option<u32> {
-        if ring == Ring::First {
-            return share(kind, window, hash, self.owner());
-        }
+    fn define(&mut self, kind: Kind, mut window: Window<'_>) -> Option<u32> {
         let number = next_number(kind)?;
         let call = u8::from(kind == Kind::PythonStack);
         let base = &mut self.bases[usize::from(call)];
@@ -155,17 +167,30 @@ impl Definitions {
         let (count, is_edit) = window.encode(Ring::Own as usize, last, number, &mut record[2..]);
         record[0] = Head::new(if is_edit { Kind::StackEdit } else { kind }, CallId(call), count as u16, number).0;
         self.waiting += 2 + count;
-        if NUMBERS.is_full() {
-            lock::with(|held| NUMBERS.make_room(held));
-        }
-        NUMBERS.set(hash, u64::from(self.owner()) << 32 | u64::from(number));
         Some(number)
     }
 
-    /// The number of a stack, which is defined if need be.
+    /// The number of a stack, which is defined if need be. There is none if its record was lost.
     #[inline(always)]
-    pub fn intern(&mut self, kind: Kind, window: Window<'_>, hash: u64) -> Option<u32> {
-        self.find(hash).map_or_else(|ring| self.define(kind, window, hash, ring), Some)
+    pub fn intern(&mut self, kind: Kind, window: Window<'_>) -> Option<u32> {
+        let backoff = &mut self.backoffs[usize::from(kind != Kind::Stack) + usize::from(kind == Kind::MixedStack)];
+        let mut hash = None;
+        if !backoff.skips() {
+            let entry = NUMBERS.get(*hash.insert(hash_of(kind, &window)));
+            backoff.note(entry.is_some());
+            if let Some(entry) = entry {
+                let is_usable = [ALL, self.owner()].contains(&((entry >> 32) as u32));
+                return if is_usable { Some(entry as u32) } else { share(kind, window, self.owner()) };
+            }
+        }
+        let number = self.define(kind, window)?;
+        if let Some(hash) = hash {
+            if NUMBERS.is_full() {
+                lock::with(|held| NUMBERS.make_room(held));
+            }
+            NUMBERS.set(hash, u64::from(self.owner()) << 32 | u64::from(number));
+        }
+        Some(number)
     }
 
     #[inline(always)]

@@ -147,25 +147,36 @@ impl ThreadRecorder {
     #[inline(always)]
     pub fn capture(&mut self, registers: Registers, start: Start, depth: usize) -> Stack {
         let stack = self.unwinder.capture(registers, start, depth);
-        Stack { id: self.once_defined(stack.id), ..stack }
+        Stack { id: self.once_defined(stack.id, Self::now), ..stack }
+    }
+
+    /// The ID of a hooked function's stack, or none if `depth` is 0, and a timestamp for its event. A new stack shares that.
+    #[inline(always)]
+    pub fn capture_now(&mut self, registers: Registers, depth: usize) -> (StackId, u64) {
+        let id = if depth == 0 { StackId(0) } else { self.unwinder.capture(registers, Start::Caller, depth).id };
+        let stamp = self.now();
+        (self.once_defined(id, |_| stamp), stamp)
     }
 
     /// [`Unwinder::add_python_frames`], with any new stack recorded.
     pub fn add_python_frames(&mut self, native: StackId, first: Frame, depth: usize) -> StackId {
         let mixed = self.unwinder.add_python_frames(native, first, depth);
-        self.once_defined(mixed)
+        self.once_defined(mixed, Self::now)
     }
 
     /// The stack that has just been captured, or none if its definition is lost.
     #[inline(always)]
-    fn once_defined(&mut self, id: StackId) -> StackId {
-        if self.unwinder.definitions.waiting_words() == 0 || self.push_definitions() { id } else { StackId(0) }
+    fn once_defined(&mut self, id: StackId, stamp: impl FnOnce(&Self) -> u64) -> StackId {
+        if self.unwinder.definitions.waiting_words() == 0 || self.push_definitions(stamp(self)) {
+            id
+        } else {
+            StackId(0)
+        }
     }
 
     #[inline(never)]
-    fn push_definitions(&mut self) -> bool {
+    fn push_definitions(&mut self, stamp: u64) -> bool {
         let words = self.unwinder.definitions.waiting_words();
-        let stamp = self.now();
         let has_room = self.try_prepare(words, stamp) || self.prepare(words, stamp);
         let is_pushed = has_room && self.unwinder.definitions.flush(stamp, |records| self.writer.push_many(records));
         if !is_pushed {

@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::mm;
 
-use super::arch::prefetch;
 use super::lock::Held;
 use super::{memory, sandbox};
 
@@ -79,13 +78,6 @@ impl NumberTable {
     fn slots(&self) -> &'static [Slot] {
         // SAFETY: only `make_room` stores the word.
         unsafe { slots_at(self.slots.load(Acquire)) }
-    }
-
-    /// Gets a hash's slot into the CPU's cache.
-    #[inline(always)]
-    pub fn prefetch(&self, hash: u64) {
-        let slots = self.slots();
-        prefetch(slots.as_ptr().wrapping_add(hash as usize & slots.len().wrapping_sub(1)));
     }
 
     #[inline(always)]

@@ -267,7 +267,7 @@ impl Running {
             What::Load(module) => _ = self.holdings.modules.insert(module.start, (module.clone(), Role::of(module))),
             What::Unload(module) => {
                 self.holdings.modules.remove(&module.start);
-                self.aliases.forget_addresses();
+                self.aliases.forget_addresses(module.start..module.end);
             }
             What::Clue(&Clue::Ignore(address)) => _ = self.holdings.ignored.insert(address),
             What::Clue(&Clue::Interpreter(interpreter)) => _ = self.holdings.interpreter.get_or_insert(interpreter),

@@ -6,6 +6,17 @@ void *volatile kept;
 
 void take_block(void) { kept = malloc(7700001); }
 
+/* Allocates from one place with the GIL, and then without. */
+void take_twice(void *(*release)(void), void (*acquire)(void *)) {
+    void *state = NULL;
+    for (volatile int turn = 0; turn < 2; turn++) {
+        state = turn ? release() : NULL;
+        __asm__ volatile("" ::: "memory");
+        kept = malloc(7700003 + turn);
+    }
+    acquire(state);
+}
+
 void deliver(void (*callback)(void)) {
     callback();
     kept = NULL;

@@ -2,9 +2,11 @@
 //! what has changed in a stack, and the cache of jumps.
 
 use std::collections::{BTreeSet, HashMap};
+use std::convert::Infallible;
 
 use inject_tests::*;
 use serde_json::Value;
+use trace::read::{Trace, What};
 
 #[test]
 fn the_closing_summary_is_the_reports_however_much_was_added_up_during_the_run() {
@@ -72,6 +74,20 @@ fn each_stack_is_right_however_much_it_shares_with_the_last() {
         }
         assert_eq!(printed.lines().count(), 2100);
     }
+}
+
+#[test]
+fn a_stack_that_keeps_coming_back_is_defined_only_a_few_times() {
+    let sandbox = Sandbox::with(&["programs/revisits.c"]);
+    sandbox.record(&["./revisits", "100"]);
+    let mut definitions = 0;
+    let Ok(_) = Trace::open(&sandbox.path("trace")).unwrap().replay(|event| {
+        definitions += usize::from(matches!(event.what, What::Stack { .. }));
+        Ok::<_, Infallible>(())
+    });
+    assert!((8192..33 * 8192).contains(&definitions), "{definitions}");
+    let folded = sandbox.report(&["--format", "folded", "--by", "count"]);
+    assert!(folded.contains(&format!(";descend {}\n", 100 * 8192)), "{folded}");
 }
 
 /// Checks that a script's trace has the same reports on one core as on all.

@@ -1,13 +1,11 @@
-//! Reads one of the calling thread's Python frames, and finds the native call that runs it.
+//! Reads one of the calling thread's Python frames.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
 use trace::python::Frame;
 
 use super::code::{self, Reader};
-use super::interpreter::Interpreter;
 use super::layout::{Entries, FIRST_SHIM_OWNER, FirstFrame, Layout, OWNED_BY_GENERATOR, Position};
 use super::memory::{Memory, Structure};
 use crate::record::stack_ids;
@@ -15,6 +13,7 @@ use crate::sys::word_map::mix;
 
 /// The low bits of a frame's pointer to its code can be a tag.
 const TAG_BITS: usize = 7;
+const RESOLVED_SLOTS: usize = 4096;
 
 /// A frame as the interpreter has it.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,17 +37,6 @@ pub struct Shape {
     previous: usize,
     owner: usize,
     entries: Entries,
-}
-
-/// The frames of a native stack. Each search goes on after the frame that the last one has found, and returns an index.
-pub trait NativeFrames {
-    /// Finds the next whose address in its code, and whose part of the stack, pass a test.
-    fn find(&mut self, test: impl Fn(usize, Range<usize>) -> bool) -> Option<usize>;
-
-    /// Finds the next that has an address in its part of the stack. It may keep a `hint` for the next search of that address.
-    fn find_around(&mut self, address: usize, _hint: &mut u16) -> Option<usize> {
-        self.find(|_, memory| memory.contains(&address))
-    }
 }
 
 /// The address of the innermost frame of a thread's `state`, or 0.
@@ -101,7 +89,7 @@ impl Shape {
 /// Frames that were resolved lately, each with the hash of what it was made from. A new stack mostly has old frames.
 /// All zeros is an empty one.
 #[repr(C)]
-pub struct Resolved([(u64, u64); 1024]);
+pub struct Resolved([(u64, u64); RESOLVED_SLOTS]);
 
 impl Resolved {
     /// The frame as the trace has it. Like `traceback`, this leaves out one that is still being set up.
@@ -110,7 +98,7 @@ impl Resolved {
         let frame = RawFrame { code: frame.code & !TAG_BITS, ..frame };
         let generations = mix(stack_ids::generation(), code::generation_of(frame.code));
         let hash = mix(generations.wrapping_add(frame.code as u64), frame.position as u64);
-        let slot = &mut self.0[hash as usize % 1024];
+        let slot = &mut self.0[hash as usize % RESOLVED_SLOTS];
         if slot.0 == hash {
             return Some(slot.1);
         }
@@ -147,16 +135,16 @@ impl RawFrame {
     /// The last must be readable, and so must each that leads on from one that has not changed.
     #[inline(never)]
     pub unsafe fn last_changed(frames: &[Self], shape: Shape) -> Option<usize> {
-        let mut index = frames.len();
-        while let Some(old) = frames[..index].last() {
-            index -= 1;
+        // A pointer into the bytecode tells the code too.
+        let tells_code = shape.position_mask == usize::MAX;
+        let mut address = frames.last()?.address;
+        frames.iter().rposition(|old| {
             // SAFETY: the caller vouches for that.
-            let now = Self::read(old.address, unsafe { Structure::at(old.address, shape.bytes) }, shape);
-            if (now.code ^ old.code) | (now.position ^ old.position) | (now.previous ^ old.previous) != 0 {
-                return Some(index);
-            }
-        }
-        None
+            let now = unsafe { Structure::at(std::mem::replace(&mut address, old.previous), shape.bytes) };
+            let position = now.field::<usize>(shape.position) & shape.position_mask;
+            (position ^ old.position) | (now.field::<usize>(shape.previous) ^ old.previous) != 0
+                || !tells_code && now.field::<usize>(shape.code) != old.code
+        })
     }
 
     /// Its code and line, and whether it has come to its first traceable instruction.
@@ -179,45 +167,5 @@ impl RawFrame {
             }
         };
         Some((Frame { code: code.number, line: code.lines.at(offset) }, offset >= code.first_traceable))
-    }
-}
-
-/// Matches the calls of the evaluation loop, as they come from the innermost, with native frames.
-#[derive(Clone, Copy)]
-pub struct Placer {
-    interpreter: &'static Interpreter,
-    /// With [`Entries::CFrames`], that of the call which is coming. It is on the native stack.
-    cframe: usize,
-}
-
-impl Placer {
-    #[inline(always)]
-    pub fn new(interpreter: &'static Interpreter, memory: &mut Memory, state: usize) -> Self {
-        let cframe = match interpreter.layout.first_frame {
-            FirstFrame::ThroughCFrame { cframe, .. } => memory.read(state + cframe).unwrap_or(0),
-            FirstFrame::At(_) => 0,
-        };
-        Self { interpreter, cframe }
-    }
-
-    /// The index of the native frame for the next call, which begins with the Python frame at an address.
-    #[inline(always)]
-    pub fn next(
-        &mut self,
-        memory: &mut Memory,
-        native: &mut impl NativeFrames,
-        frame: usize,
-        hint: &mut u16,
-    ) -> Option<usize> {
-        let Interpreter { layout, evaluation_loop, .. } = self.interpreter;
-        match layout.entries {
-            Entries::Shims => native.find_around(frame, hint),
-            Entries::CFrames { previous, .. } => {
-                let index = native.find_around(self.cframe, hint)?;
-                self.cframe = memory.read(self.cframe.wrapping_add(previous))?;
-                Some(index)
-            }
-            Entries::EachFrame => native.find(|address, _| evaluation_loop.iter().any(|code| code.contains(&address))),
-        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! The thread reads its own `frames` from the `interpreter`'s `memory`, by that version's `layout`, as far as they differ from
 //! its `trail`. Each is resolved to its `code` and one of its `lines`. A hash of them, and the native stack's ID, usually lead
-//! to a stack that is known. Otherwise the stack is defined in the trace.
+//! to a stack that is known. Otherwise the stack is defined in the trace, with the `placement` of its frames among the native ones.
 
 mod code;
 mod frames;
@@ -10,6 +10,7 @@ mod interpreter;
 mod layout;
 mod lines;
 mod memory;
+mod placement;
 mod trail;
 
 use trace::python::MixedStack;
@@ -17,26 +18,35 @@ use trace::record::{Kind, MAX_STACK_DEPTH, StackId};
 
 use self::code::Reader;
 use self::frames::Resolved;
-pub use self::frames::{NativeFrames, Placer};
 pub(super) use self::interpreter::after_fork;
 pub use self::interpreter::{
     Getter, Interpreter, Subinterpreters, before_unmap, is_asking, is_finalizing, is_present, loaded_module, unload,
 };
 pub use self::layout::Layout;
 use self::memory::Memory;
+use self::placement::Places;
+pub use self::placement::{NativeFrames, Placer};
 use self::trail::Trail;
 use super::frame_list::Window;
-use super::stack_ids::{self, Definitions, Ring};
+use super::stack_ids::{self, Definitions};
 use crate::sys::lock::Held;
 use crate::sys::word_map::mix;
 
-/// Few enough to stay in the CPU's nearest cache.
-const CACHE_SLOTS: usize = 256;
+const CACHE_SLOTS: usize = 2048;
 
 /// Has call stacks include this interpreter's frames from now on.
 pub fn follow(held: Held<'_>, interpreter: Interpreter) {
     code::forget_unless_watched(held, &interpreter.layout);
     interpreter::set(interpreter);
+}
+
+/// What is kept with a native stack. All zeros is nothing yet.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Memo {
+    places: Places,
+    /// The trail's hash when the stack last had Python frames, and the stack that those made of it.
+    latest: [u64; 2],
 }
 
 /// A thread's working memory for Python's frames. All zeros is a valid one.
@@ -45,10 +55,12 @@ pub struct PythonUnwinder {
     memory: Memory,
     /// Recent stacks, each with the 64-bit hash of all that it was made from.
     cache: [(u64, StackId); CACHE_SLOTS],
+    /// The same for the numbers of Python stacks.
+    numbers: [(u64, u32); CACHE_SLOTS],
     resolved: Resolved,
     trail: Trail,
     /// The operands of the record that defines a mixed stack.
-    mixed_words: [u64; 1 + MAX_STACK_DEPTH],
+    mixed_words: [u64; 1 + 2 * MAX_STACK_DEPTH.div_ceil(64)],
 }
 
 impl PythonUnwinder {
@@ -75,58 +87,72 @@ impl PythonUnwinder {
         interpreter::read(read).flatten()
     }
 
-    /// The stack that has the frames which were just read among those of `native`. `native_frames` gives the frames of that one.
+    /// The stack that has the frames which were just read among those of `native`. `native_frames` gives the frames of that one,
+    /// and `memo` is kept with it.
     #[inline(always)]
     pub fn mix_with<N: NativeFrames>(
         &mut self,
         native: StackId,
+        memo: &mut Memo,
         placer: Placer,
         depth: usize,
         definitions: &mut Definitions,
         native_frames: impl FnOnce() -> N,
     ) -> StackId {
-        let Some(python) = self.trail.hash() else { return native };
-        let whose = u64::from(definitions.owner()) << 32 | u64::from(native.0);
-        let hash = mix(python.wrapping_add(stack_ids::generation()), whose);
+        let Some(of_trail) = self.trail.hash() else { return native };
+        if memo.latest[0] == of_trail {
+            return StackId(memo.latest[1] as u32);
+        }
+        let whose = u64::from(definitions.owner()) << 32 | depth as u64;
+        let frames = mix(of_trail.wrapping_add(stack_ids::generation()), whose);
+        let hash = mix(frames, native.0.into());
         let slot = hash as usize % CACHE_SLOTS;
         if self.cache[slot].0 != hash {
-            let Some(id) = self.intern(native, placer, depth, definitions, native_frames) else { return native };
+            let Some(python) = self.python_number(frames, depth, definitions) else { return native };
+            let pair = MixedStack::first_word(native, python);
+            let Some(id) = self.intern(pair, &mut memo.places, placer, depth, definitions, native_frames) else {
+                return native;
+            };
             frames::store(&mut self.cache[slot], hash, id);
         }
-        self.cache[slot].1
+        let id = self.cache[slot].1;
+        memo.latest = [of_trail, id.0.into()];
+        id
     }
 
-    /// Finds or defines that stack.
+    /// Finds or defines the Python stack, for which `hash` stands.
+    #[inline(never)]
+    fn python_number(&mut self, hash: u64, depth: usize, definitions: &mut Definitions) -> Option<u32> {
+        let slot = &mut self.numbers[hash as usize % CACHE_SLOTS];
+        if slot.0 != hash {
+            frames::store(slot, hash, definitions.intern(Kind::PythonStack, self.trail.words(depth))?);
+        }
+        Some(slot.1)
+    }
+
+    /// Finds or defines the mixed stack whose first operand is `pair`.
     #[inline(never)]
     fn intern<N: NativeFrames>(
         &mut self,
-        native: StackId,
-        mut placer: Placer,
+        pair: u64,
+        places: &mut Places,
+        placer: Placer,
         depth: usize,
         definitions: &mut Definitions,
         native_frames: impl FnOnce() -> N,
     ) -> Option<StackId> {
         let Self { memory, trail, mixed_words, .. } = self;
-        let python_hash = stack_ids::hash_of(Kind::PythonStack, &trail.words(depth));
-        // This hash needs neither the Python stack's number nor the frames' places, so its entry is fetched while those are found.
-        let early_hash = trail.entries(depth).map(|entries| stack_ids::hash(&[native.0.into(), entries], python_hash));
-        let mut native_frames = native_frames();
-        let place = |frame, hint: &mut u16| placer.next(memory, &mut native_frames, frame, hint);
-        let count = 1 + trail.evaluations(depth, &mut mixed_words[1..], place);
-        let hash =
-            early_hash.unwrap_or_else(|| stack_ids::hash(&mixed_words[1..count], mix(python_hash, native.0.into())));
-        let ring = match definitions.find(hash) {
-            Ok(number) => return Some(StackId(number)),
-            Err(ring) => ring,
+        mixed_words[0] = pair;
+        let evaluations = mixed_words[1..].as_chunks_mut().0;
+        let count = match placer.recall(trail, depth, *places) {
+            Some(words) => {
+                evaluations[0] = words;
+                1
+            }
+            None => placer.place(memory, native_frames(), trail, depth, places, evaluations).len(),
         };
-        let python = match ring {
-            Ring::Own => definitions.intern(Kind::PythonStack, trail.words(depth), python_hash),
-            Ring::First => definitions.define(Kind::PythonStack, trail.words(depth), python_hash, ring),
-        };
-        mixed_words[0] = MixedStack::first_word(native, python?);
         let mut bases = Default::default();
-        definitions
-            .define(Kind::MixedStack, Window::whole(&mixed_words[..count], false, &mut bases), hash, ring)
-            .map(StackId)
+        let window = Window::whole(&mixed_words[..1 + 2 * count], false, &mut bases);
+        definitions.intern(Kind::MixedStack, window).map(StackId)
     }
 }

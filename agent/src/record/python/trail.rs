@@ -1,6 +1,5 @@
 //! Keeps the calling thread's Python frames from one event to the next, and reads only those anew that have changed.
 
-use trace::python::Evaluation;
 use trace::record::MAX_STACK_DEPTH;
 
 use super::code::Reader;
@@ -19,12 +18,35 @@ const HINTS: usize = 512;
 #[repr(C)]
 struct Sums {
     hash: u64,
-    /// A bit for each that the trace has, from bit 1 on, if a call of the evaluation loop begins with it. Bit 0 is for one to come.
+    /// A bit for each of the innermost 64 that the trace has, if it is the outermost of a call of the evaluation loop.
     entries: u64,
     /// How many of them the trace has.
-    kept: usize,
+    kept: u16,
     /// How many levels there are up to the last one with which such a call begins.
-    to_entry: usize,
+    to_entry: u16,
+    /// How many calls have begun since the last frame that the trace has.
+    open: u16,
+    /// How many earlier calls have no frame that the trace has.
+    empty: u16,
+}
+
+/// The calls of the evaluation loop that run a stack's frames, in short.
+#[derive(Clone, Copy)]
+pub struct Calls {
+    /// How many calls within the innermost frame have no frame yet, or none left.
+    pub open: u32,
+    /// A bit for the outermost frame of each other call.
+    pub entries: u64,
+}
+
+/// A call of the evaluation loop.
+#[derive(Clone, Copy)]
+pub struct Call {
+    /// The address of its first frame.
+    pub frame: usize,
+    level: usize,
+    /// The index of its outermost frame in the stack, if it has any there.
+    pub outermost: Option<usize>,
 }
 
 /// A frame that is new.
@@ -68,9 +90,9 @@ impl Trail {
     /// The outermost level that is needed for `wanted` frames of the trace's, from `level` outwards.
     #[inline(always)]
     fn bottom(&self, level: usize, wanted: usize) -> Option<usize> {
-        let below = self.sums[level].kept.checked_sub(wanted)?;
+        let below = usize::from(self.sums[level].kept).checked_sub(wanted)?;
         let mut bottom = (level + 1).saturating_sub(wanted.max(1));
-        while bottom > 0 && self.sums[bottom - 1].kept > below {
+        while bottom > 0 && usize::from(self.sums[bottom - 1].kept) > below {
             bottom -= 1;
         }
         Some(bottom)
@@ -130,15 +152,16 @@ impl Trail {
             address = frame.previous;
         }
         let mut sums = self.sums[..shared].last().copied().unwrap_or_default();
-        self.words.keep_only(MAX_LEVELS - sums.kept..MAX_LEVELS);
+        self.words.keep_only(MAX_LEVELS - usize::from(sums.kept)..MAX_LEVELS);
         for (level, &Newcomer { frame, word, is_entry }) in (shared..).zip(self.newcomers[..new].iter().rev()) {
             sums.hash = mix(sums.hash.wrapping_add(is_entry.into()), word);
-            sums.to_entry = if is_entry { level + 1 } else { sums.to_entry };
-            sums.entries |= u64::from(is_entry);
+            sums.to_entry = if is_entry { level as u16 + 1 } else { sums.to_entry };
+            sums.open += u16::from(is_entry);
             if word != 0 {
-                sums.entries <<= 1;
+                sums.entries = sums.entries << 1 | u64::from(sums.open > 0);
+                sums.empty += std::mem::take(&mut sums.open).saturating_sub(1);
                 sums.kept += 1;
-                self.words.words[MAX_LEVELS - sums.kept] = word;
+                self.words.words[MAX_LEVELS - usize::from(sums.kept)] = word;
             }
             self.frames[level] = frame;
             self.sums[level] = sums;
@@ -158,42 +181,62 @@ impl Trail {
         Some(self.top()).filter(|top| top.kept > 0).map(|top| top.hash)
     }
 
-    /// Says which of the frames that bear on the [evaluations](Self::evaluations) begin a call of the loop, if a word can.
+    /// The calls that run the innermost `depth` frames, if they can be told in short.
     #[inline(always)]
-    pub fn entries(&self, depth: usize) -> Option<u64> {
-        let Sums { entries, kept, .. } = self.top();
-        let bits = 1 + kept.min(depth + 1) as u32;
-        (bits <= u64::BITS).then(|| entries & !u64::MAX.unbounded_shl(bits))
+    pub fn calls_in_short(&self, depth: usize) -> Option<Calls> {
+        let Sums { entries, kept, open, empty, .. } = self.top();
+        let bits = depth.min(kept.into()) as u32;
+        (bits <= u64::BITS && empty == 0)
+            .then(|| Calls { open: open.into(), entries: entries & !u64::MAX.unbounded_shl(bits) })
+    }
+
+    /// The address of the frame that the innermost call of the loop begins with, or 0.
+    #[inline(always)]
+    pub fn innermost_entry(&self) -> usize {
+        self.frames[..self.top().to_entry.into()].last().map_or(0, |frame| frame.address)
     }
 
     /// The innermost `depth` frames, as the trace has them.
     #[inline(always)]
     pub fn words(&mut self, depth: usize) -> Window<'_> {
-        let all = self.top().kept;
+        let all = usize::from(self.top().kept);
         self.words.window(MAX_LEVELS - all, all.min(depth), all > depth)
     }
 
-    /// Writes an [`Evaluation`] for each call of the loop that `place` finds, innermost first, and returns how many there are.
-    /// That gets the address of the call's first frame and a hint of its own, and returns the index of the native frame.
+    /// The calls of the loop that lie within the innermost `depth` frames, from the innermost.
     #[inline(always)]
-    pub fn evaluations(
-        &mut self,
-        depth: usize,
-        out: &mut [u64],
-        mut place: impl FnMut(usize, &mut u16) -> Option<usize>,
-    ) -> usize {
+    pub fn calls(&mut self, depth: usize) -> EachCall<'_> {
         let top = self.top();
-        let mut outside = top;
-        let mut count = 0;
-        while let Some((level, word)) = outside.to_entry.checked_sub(1).zip(out.get_mut(count))
-            && top.kept - self.sums[level].kept <= depth
-            && let Some(native_index) = place(self.frames[level].address, &mut self.places[level])
-        {
-            outside = self.sums[..level].last().copied().unwrap_or_default();
-            let python_frames = depth.min(top.kept - outside.kept) as u32;
-            *word = Evaluation { native_index: native_index as u32, python_frames }.to_word();
-            count += 1;
-        }
-        count
+        EachCall { kept: top.kept, inside: top, depth, trail: self }
+    }
+}
+
+pub struct EachCall<'a> {
+    trail: &'a mut Trail,
+    depth: usize,
+    kept: u16,
+    /// Up to the frame before those of the last call.
+    inside: Sums,
+}
+
+impl EachCall<'_> {
+    /// Where a call was last found among the native frames.
+    #[inline(always)]
+    pub fn hint(&mut self, call: Call) -> &mut u16 {
+        &mut self.trail.places[call.level]
+    }
+}
+
+impl Iterator for EachCall<'_> {
+    type Item = Call;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Call> {
+        let level = usize::from(self.inside.to_entry).checked_sub(1)?;
+        let outside = self.trail.sums[..level].last().copied().unwrap_or_default();
+        let frames = Some(usize::from(self.kept - outside.kept)).filter(|&frames| frames <= self.depth)?;
+        let outermost = (outside.kept < self.inside.kept).then(|| frames - 1);
+        self.inside = outside;
+        Some(Call { frame: self.trail.frames[level].address, level, outermost })
     }
 }

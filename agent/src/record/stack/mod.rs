@@ -16,13 +16,13 @@ use std::ops::Range;
 use hook::Registers;
 use trace::record::{Kind, MAX_STACK_DEPTH, Owner, StackId};
 
-use self::cache::{Key, StackCache};
+use self::cache::{Hit, Key, StackCache};
 use self::store::{RecentRules, Rule};
 pub use self::store::{forget_all_code, forget_code};
 use self::trail::Trail;
 use super::frame_list::Window;
 use super::own_stack::Reader;
-use super::python::{self, NativeFrames, Placer, PythonUnwinder};
+use super::python::{self, Memo, NativeFrames, Placer, PythonUnwinder};
 use super::stack_ids::{self, Definitions, generation};
 use crate::sys::arch::{Frame, Step, strip_signature};
 
@@ -67,8 +67,7 @@ pub fn is_outermost(address: usize) -> bool {
 pub fn intern(frames: &[u64], is_truncated: bool) -> StackId {
     let mut bases = Default::default();
     let window = Window::whole(frames, is_truncated, &mut bases);
-    let hash = stack_ids::hash_of(Kind::Stack, &window);
-    StackId(if frames.is_empty() { 0 } else { stack_ids::share(Kind::Stack, window, hash, 0).unwrap_or(0) })
+    StackId(if frames.is_empty() { 0 } else { stack_ids::share(Kind::Stack, window, 0).unwrap_or(0) })
 }
 
 /// Native frames as a walk comes to them: each one's index, its address, and its part of the stack.
@@ -150,8 +149,8 @@ impl Unwinder {
         // SAFETY: the cache asks only for words that an earlier walk found on this thread's own stack, which stays mapped.
         let read = |address: usize| Some(unsafe { (address as *const usize).read_volatile() });
         match self.cache.look_up(registers, generation(), true, read) {
-            Ok(native) if python::is_present() => self.add_python_to_cached(native, registers, start, depth),
-            Ok(native) => native,
+            Ok(hit) if python::is_present() => self.add_python_to_cached(hit, registers, start, depth),
+            Ok(hit) => hit.stack,
             Err(key) => self.capture_slowly(registers, start, depth, key),
         }
     }
@@ -163,15 +162,16 @@ impl Unwinder {
 
     /// Adds any Python frames to a stack that was found without a walk.
     #[inline(never)]
-    fn add_python_to_cached(&mut self, native: Stack, registers: Registers, start: Start, depth: usize) -> Stack {
+    fn add_python_to_cached(&mut self, hit: Hit, registers: Registers, start: Start, depth: usize) -> Stack {
+        let native = hit.stack;
         let Some(placer) = self.read_python(depth) else { return native };
-        let Self { rules, trail, definitions, python, .. } = self;
+        let Self { cache, rules, trail, definitions, python } = self;
         let frames = move || {
             let trail = trail;
             trail.walk(rules, generation(), registers, start, depth);
             trail.frames(rules, generation(), registers, depth)
         };
-        Stack { id: python.mix_with(native.id, placer, depth, definitions, frames), ..native }
+        Stack { id: python.mix_with(native.id, cache.memo(hit), placer, depth, definitions, frames), ..native }
     }
 
     /// Adds the calling thread's Python frames to `native`, the stack that a signal has interrupted at `first`. A run of
@@ -181,7 +181,8 @@ impl Unwinder {
         let mut last_address = 0;
         let is_new = move |&(address, _): &(usize, _)| std::mem::replace(&mut last_address, address) != address;
         let frames = native_frames(&mut self.rules, first).filter(is_new).take(depth);
-        self.python.mix_with(native, placer, depth, &mut self.definitions, || Walked(frames.enumerate()))
+        let frames = || Walked(frames.enumerate());
+        self.python.mix_with(native, &mut Memo::default(), placer, depth, &mut self.definitions, frames)
     }
 
     /// Captures a stack that is new, or is not the thread's own. `key` is where it belongs if it is the thread's own.
@@ -192,24 +193,23 @@ impl Unwinder {
         let is_own_stack = reader.is_on_own_stack();
         if !is_own_stack {
             match self.cache.look_up(registers, generation, false, |address| reader.read(address)) {
-                Ok(native) => return self.add_python_to_cached(native, registers, start, depth),
+                Ok(hit) => return self.add_python_to_cached(hit, registers, start, depth),
                 Err(other) => key = other,
             }
         }
         let walk = self.trail.walk(&mut self.rules, generation, registers, start, depth);
-        let hash = stack_ids::hash_of(Kind::Stack, &self.trail.addresses(depth, walk.is_whole));
-        // The stack's number is being fetched meanwhile.
         let placer = self.read_python(depth);
         let Self { cache, rules, trail, definitions, python } = self;
         let window = trail.addresses(depth, walk.is_whole);
-        let number = if window.frames.is_empty() { Some(0) } else { definitions.intern(Kind::Stack, window, hash) };
+        let number = if window.frames.is_empty() { Some(0) } else { definitions.intern(Kind::Stack, window) };
         let native = Stack { id: StackId(number.unwrap_or(0)), caller: walk.caller };
-        if number.is_some() && walk.is_repeatable {
-            cache.insert(registers, is_own_stack, key, trail.checks(), native);
-        }
-        let Some(placer) = placer else { return native };
+        let mut memo = Memo::default();
         let frames = || trail.frames(rules, generation, registers, depth);
-        Stack { id: python.mix_with(native.id, placer, depth, definitions, frames), ..native }
+        let mixed = placer.map(|placer| python.mix_with(native.id, &mut memo, placer, depth, definitions, frames));
+        if number.is_some() && walk.is_repeatable {
+            cache.insert(registers, is_own_stack, key, trail.checks(), native, memo);
+        }
+        Stack { id: mixed.unwrap_or(native.id), ..native }
     }
 
     /// Forgets all that it knows: that is of another thread's stack, or a capture was cut short, or a definition is lost.

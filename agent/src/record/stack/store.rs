@@ -38,7 +38,7 @@ fn address_of(hash: u64) -> usize {
 
 /// Forgets what is known about these addresses, as a module is loaded or unloaded there.
 pub fn forget_code(held: Held<'_>, addresses: &Range<usize>) {
-    tables::forget(held, addresses.start);
+    tables::forget(held, addresses);
     let blocks = addresses.start / BLOCK_BYTES..addresses.end.div_ceil(BLOCK_BYTES);
     if BLOCKS_WITH_RULES.borrow_mut(held).extract_if(blocks.clone(), |_| true).count() > 0 {
         let is_stale = |&hash: &u64| blocks.contains(&(address_of(hash) / BLOCK_BYTES));

@@ -12,7 +12,6 @@ use super::target::Target;
 use super::validation::{VALIDATION, validate};
 use super::{callback_heap, clear, intercept};
 use crate::record::allocator_scope::Scope;
-use crate::record::stack::Start;
 use crate::record::{self, ThreadRecorder, sample, scan, with_recorder};
 use crate::subscribe::abi::{self, Event};
 use crate::subscribe::{self, Phase, deferred};
@@ -22,12 +21,9 @@ use crate::sys::{foreign, memory};
 #[inline(always)]
 pub fn record_allocation(recorder: &mut ThreadRecorder, call: &Call, block: usize, size: usize, slack_words: u16) {
     let target = Target::of(call);
-    let stack = match target.stack_depth {
-        0 => 0,
-        depth => recorder.capture(call.caller(), Start::Caller, depth).id.0,
-    };
-    let head = Head::new(if block == 0 { Kind::AllocFailed } else { Kind::Alloc }, target.call, slack_words, stack);
-    recorder.push([head.0, recorder.now(), block as u64, size as u64]);
+    let (stack, stamp) = recorder.capture_now(call.caller(), target.stack_depth);
+    let head = Head::new(if block == 0 { Kind::AllocFailed } else { Kind::Alloc }, target.call, slack_words, stack.0);
+    recorder.push([head.0, stamp, block as u64, size as u64]);
 }
 
 /// [`record_allocation`], with the sizes that the call and its allocator tell.

@@ -7,7 +7,6 @@ use hook::{Call, Handler};
 use trace::record::{Head, Kind};
 
 use crate::record::sample::{self, Sampler};
-use crate::record::stack::Start;
 use crate::record::{self, CallNames, ThreadRecorder, with_recorder};
 use crate::sys::foreign;
 use crate::sys::settings::settings;
@@ -88,12 +87,9 @@ impl<'a> Request<'a> {
 
     #[inline(always)]
     fn record_new(self, recorder: &mut ThreadRecorder, block: usize, size: usize) {
-        let stack = match self.stack_depth {
-            0 => 0,
-            depth => recorder.capture(self.call.caller(), Start::Caller, depth).id.0,
-        };
-        let head = Head::new(Kind::PythonAlloc, CALL_NAMES.id(self.call.context()), 0, stack);
-        recorder.push([head.0, recorder.now(), block as u64, size as u64]);
+        let (stack, stamp) = recorder.capture_now(self.call.caller(), self.stack_depth);
+        let head = Head::new(Kind::PythonAlloc, CALL_NAMES.id(self.call.context()), 0, stack.0);
+        recorder.push([head.0, stamp, block as u64, size as u64]);
     }
 
     #[inline(always)]

@@ -13,7 +13,6 @@ use trace::tensor::{Device, Storage};
 
 use crate::loader::{self, Source, patcher};
 use crate::record::modules::LoadedModule;
-use crate::record::stack::Start;
 use crate::record::{self, CallNames, with_recorder};
 use crate::sys::foreign;
 use crate::sys::lock::{Guarded, Held};
@@ -130,12 +129,10 @@ fn record(call: &Call, kind: Kind, storage: Storage) {
         return record::count_foreign();
     }
     with_recorder(record::Local::current(), |recorder| {
-        let stack = match settings.stack_depth {
-            depth @ 1.. if kind != Kind::TensorFree => recorder.capture(call.caller(), Start::Caller, depth).id.0,
-            _ => 0,
-        };
+        let depth = if kind == Kind::TensorFree { 0 } else { settings.stack_depth };
+        let (stack, stamp) = recorder.capture_now(call.caller(), depth);
         let [a, b, c, d] = storage.to_words();
-        recorder.push([Head::new(kind, CALL_NAMES.id(call.context()), 4, stack).0, recorder.now(), a, b, c, d]);
+        recorder.push([Head::new(kind, CALL_NAMES.id(call.context()), 4, stack.0).0, stamp, a, b, c, d]);
     });
 }
 

@@ -1,6 +1,6 @@
 //! Each stack has the Python frames that the interpreter itself reports, in their places among the native ones.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::*;
 
@@ -36,6 +36,19 @@ fn a_subinterpreter_has_its_own_frames() {
         assert_eq!(agrees_with_traceback(&sandbox, &[&python, "tenant.py"]), 1);
         let frames = python_frames(&allocation(&sandbox, "heap", 7_800_001)["stack"]);
         assert_eq!(frames, [json!(["serve", "<string>", 2]), json!(["<module>", "<string>", 4])], "{python}");
+    }
+}
+
+/// Before 3.12, a thread without the GIL shows only its frames in the main interpreter.
+#[test]
+#[ignore = "needs Python: scripts/test runs it"]
+fn one_native_stack_can_have_the_frames_of_two_interpreters() {
+    let sandbox = with_programs();
+    sandbox.launch(&[&conda("3.11"), "unlocks.py"]).run().quiet();
+    for (size, expected) in [(7_700_003, ["serve", "run_in_subinterp"]), (7_700_004, ["run_in_subinterp", "host"])] {
+        let stack = allocation(&sandbox, "heap", size)["stack"].take();
+        let names = items(&stack).iter().filter_map(|frame| frame["function"].as_str());
+        assert!(names.filter(|name| ["serve", "run_in_subinterp", "host"].contains(name)).eq(expected), "{stack}");
     }
 }
 
@@ -84,6 +97,25 @@ fn stacks_that_differ_only_in_where_c_comes_between_are_told_apart() {
             let steps_before = names.take_while(|&name| name != "ffi_call").filter(|&name| name == "step").count();
             assert_eq!(steps_before as u64, detour + 1, "{levels} levels: {stack}");
         }
+    }
+}
+
+#[test]
+#[ignore = "needs Python: scripts/test runs it"]
+fn frames_keep_their_places_when_a_native_stack_comes_again_with_others() {
+    let sandbox = with_programs();
+    for python in every_python() {
+        sandbox.launch(&["--python-objects", &python, "-IS", "returns.py"]).run().quiet();
+        let mut innermost = HashSet::new();
+        for event in sandbox.events(r#""function":"dispatch""#) {
+            let names = Vec::from_iter(items(&event["stack"]).iter().filter_map(|frame| frame["function"].as_str()));
+            if names.contains(&"callback") && names.contains(&"deliver") {
+                let ours = |name: &&&str| ["callback", "deliver", "dispatch"].contains(name);
+                assert!(names.iter().filter(ours).eq(&["callback", "deliver", "dispatch"]), "{python}: {names:?}");
+                innermost.insert(python_frames(&event["stack"])[0][0].as_str().unwrap().replace("Mortal.", ""));
+            }
+        }
+        assert_eq!(["dive", "__del__", "collecting"].map(|name| innermost.contains(name)), [true; 3], "{python}");
     }
 }
 
