@@ -1,6 +1,6 @@
 """Keeps objects in an attribute of a module's object, and fewer in a plain list."""
 
-from array import array
+# It imports nothing: compiling a module would leave stale pointers, which depend on the heap's layout.
 
 
 class Entry:
@@ -20,4 +20,4 @@ for number in range(5000):
     cache.entries[number] = Entry(number)
 blobs = [bytes(3_000_000)]
 # What a block's last owner might have left in it.
-leftover = array("Q", [id(blobs[0]) + 100_000])
+leftover = bytearray((id(blobs[0]) + 100_000).to_bytes(8, "little"))

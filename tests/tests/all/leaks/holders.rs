@@ -68,7 +68,7 @@ fn pythons_holders_have_pythons_names_and_types() {
         let has =
             |name: &str| parts(holder, "python_type").iter().any(|part| part[1] == name && integer(&part[2]) > 4500);
         assert!(holder["parts"][0]["python_type"] == "dict" && has("Entry") && has("bytes"), "{python}: {holder}");
-        assert!(items(&leaks["holders"]).iter().any(|holder| holder["name"] == "__main__.recent"), "{python}");
+        assert!(items(&leaks["holders"]).iter().any(|holder| holder["name"] == "__main__.recent"), "{python}: {leaks}");
         let blobs = &leaks["holders"][1];
         assert!(
             blobs["name"] == "__main__.blobs" && integer(&blobs["retained_bytes"]) > 3_000_000,
