@@ -1,4 +1,4 @@
-//! Gives each stack a number, and defines it in the trace the first time. A stack may get a few numbers before one stays.
+//! Gives each stack a number, and defines it in the trace the first time. A stack may get several numbers before one stays.
 //!
 //! The thread that first has a stack defines it in its own ring, which needs no lock. Only that thread may use the number,
 //! since a reader may have the other rings and not yet that one. So a second thread defines the stack again, in the first ring and
@@ -48,7 +48,7 @@ pub fn forget_stacks() {
 }
 
 #[inline(always)]
-fn hash_of(kind: Kind, window: &Window<'_>) -> u64 {
+pub fn hash_of(kind: Kind, window: &Window<'_>) -> u64 {
     // Each pair of words is mixed with its place, so that no multiplication waits for the one before.
     let (pairs, rest) = window.frames.as_chunks();
     let mut sum = mix(rest.first().copied().unwrap_or(0), window.frames.len() as u64);
@@ -60,8 +60,7 @@ fn hash_of(kind: Kind, window: &Window<'_>) -> u64 {
     mix(sum, mix(generation(), 2 * kind as u64 + u64::from(window.is_truncated)))
 }
 
-/// Where a stack that a thread has no number for is to be defined.
-#[derive(Clone, Copy, PartialEq)]
+/// Where a stack is defined, as an index into its list's bases.
 enum Ring {
     Own,
     First,
@@ -75,8 +74,7 @@ fn next_number(kind: Kind) -> Option<u32> {
 
 /// A number for a stack that any thread may use, unless its record was lost. It is `owner` that asks.
 #[cold]
-pub fn share(kind: Kind, mut window: Window<'_>, owner: u32) -> Option<u32> {
-    let hash = hash_of(kind, &window);
+pub fn share(kind: Kind, mut window: Window<'_>, hash: u64, owner: u32) -> Option<u32> {
     let known = || NUMBERS.get(hash).and_then(|entry| u32::try_from(entry).ok());
     let mut define = |held: Held<'_>| {
         let mut recorder = ProcessRecorder::get(held)?;
@@ -174,13 +172,13 @@ impl Definitions {
     #[inline(always)]
     pub fn intern(&mut self, kind: Kind, window: Window<'_>) -> Option<u32> {
         let backoff = &mut self.backoffs[usize::from(kind != Kind::Stack) + usize::from(kind == Kind::MixedStack)];
-        let mut hash = None;
-        if !backoff.skips() {
-            let entry = NUMBERS.get(*hash.insert(hash_of(kind, &window)));
+        let hash = (!backoff.skips()).then(|| hash_of(kind, &window));
+        if let Some(hash) = hash {
+            let entry = NUMBERS.get(hash);
             backoff.note(entry.is_some());
             if let Some(entry) = entry {
                 let is_usable = [ALL, self.owner()].contains(&((entry >> 32) as u32));
-                return if is_usable { Some(entry as u32) } else { share(kind, window, self.owner()) };
+                return if is_usable { Some(entry as u32) } else { share(kind, window, hash, self.owner()) };
             }
         }
         let number = self.define(kind, window)?;

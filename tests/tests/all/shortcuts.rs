@@ -77,7 +77,7 @@ fn each_stack_is_right_however_much_it_shares_with_the_last() {
 }
 
 #[test]
-fn a_stack_that_keeps_coming_back_is_defined_only_a_few_times() {
+fn a_stack_that_keeps_coming_back_is_defined_a_bounded_number_of_times() {
     let sandbox = Sandbox::with(&["programs/revisits.c"]);
     sandbox.record(&["./revisits", "100"]);
     let mut definitions = 0;

@@ -67,7 +67,8 @@ pub fn is_outermost(address: usize) -> bool {
 pub fn intern(frames: &[u64], is_truncated: bool) -> StackId {
     let mut bases = Default::default();
     let window = Window::whole(frames, is_truncated, &mut bases);
-    StackId(if frames.is_empty() { 0 } else { stack_ids::share(Kind::Stack, window, 0).unwrap_or(0) })
+    let hash = stack_ids::hash_of(Kind::Stack, &window);
+    StackId(if frames.is_empty() { 0 } else { stack_ids::share(Kind::Stack, window, hash, 0).unwrap_or(0) })
 }
 
 /// Native frames as a walk comes to them: each one's index, its address, and its part of the stack.

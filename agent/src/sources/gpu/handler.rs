@@ -12,7 +12,6 @@ use super::request::{Known, Request, read};
 use super::table::{Action, Allocation, CALL_NAMES, Pool, ROWS, Release, Row};
 use super::tracker::{Name, PendingRelease, TRACKERS, Tracker};
 use super::{driver, exit};
-use crate::record::stack::Start;
 use crate::record::{self, ThreadRecorder, with_recorder};
 use crate::subscribe::abi::{self, Event};
 use crate::subscribe::{self, Phase};
@@ -77,10 +76,10 @@ impl Request<'_> {
 
     fn record(self, recorder: &mut ThreadRecorder, kind: Kind, stamp: Option<u64>, memory: &Memory, error: i32) {
         let depth = settings().filter(|_| kind != Kind::GpuFree).map_or(0, |settings| settings.stack_depth);
-        let stack = if depth == 0 { 0 } else { recorder.capture(self.call.caller(), Start::Caller, depth).id.0 };
+        let (stack, now) = recorder.capture_now(self.call.caller(), depth);
         let [a, b, c, d, e] = memory.to_words(error);
-        let head = Head::new(kind, CALL_NAMES.id(self.call.context()), 5, stack);
-        recorder.push([head.0, stamp.unwrap_or_else(|| recorder.now()), a, b, c, d, e]);
+        let head = Head::new(kind, CALL_NAMES.id(self.call.context()), 5, stack.0);
+        recorder.push([head.0, stamp.unwrap_or(now), a, b, c, d, e]);
     }
 
     unsafe fn allocate(self, allocation: Allocation) -> usize {
